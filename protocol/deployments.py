@@ -1,0 +1,174 @@
+"""The records by which deployments are found by name.
+
+A supervisor holds a lock on its record for as long as it lives. So a record that can be locked is stale, however
+its owner ended, and a process id read from a locked one is never some other process's.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import signal
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from octavo.protocol.errors import DeploymentNotFoundError, OctavoError, StartupError
+
+FORMAT = 1
+# A socket's path may have 103 bytes on a Mac and 107 on Linux. This leaves room for a run folder and a socket.
+_LONGEST_SOCKET_HOME_BYTES = 70
+_STOP_GRACE_S = 10.0
+
+
+class Deployment(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    name: str
+    model: str
+    pid: int
+    folder: str
+    started_at_s: float
+    url: str | None = None
+    ready: bool = False
+
+
+def _private_folder(path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        facts = path.lstat()
+        if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid():
+            raise PermissionError("it is not a folder of your own")
+        if facts.st_mode & 0o022 and not facts.st_mode & stat.S_ISVTX:
+            raise PermissionError("other users can write to it")
+    except OSError as error:
+        raise StartupError(f"cannot keep deployments in {path}: {error}. Set OCTAVO_RUN_DIR to another") from None
+    return path
+
+
+def _default_home() -> Path:
+    """Not under TMPDIR, which can be too long for a socket, and differs between a shell, cron and a service."""
+    return _private_folder(Path(f"/tmp/octavo-{os.getuid()}"))
+
+
+def home() -> Path:
+    chosen = os.environ.get("OCTAVO_RUN_DIR")
+    return _private_folder(Path(chosen).resolve()) if chosen else _default_home()
+
+
+def _record_path(name: str) -> Path:
+    return home() / f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:24]}.deployment"
+
+
+@contextlib.contextmanager
+def _registry_lock() -> Iterator[None]:
+    """Makes reading, claiming and sweeping records atomic with respect to each other."""
+    descriptor = os.open(home(), os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _read_live() -> list[Deployment]:
+    """Removes what killed supervisors left behind."""
+    live = []
+    for path in home().glob("*.deployment"):
+        with path.open("rb") as file:
+            try:
+                record = msgspec.json.decode(file.read(), type=Deployment)
+            except msgspec.DecodeError:
+                record = None
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                live += [record] if record else []
+                continue
+        path.unlink()
+        if record and Path(record.folder).name.startswith("run-"):
+            shutil.rmtree(record.folder, ignore_errors=True)
+    return sorted(live, key=lambda record: record.started_at_s)
+
+
+def list_deployments() -> list[Deployment]:
+    with _registry_lock():
+        return _read_live()
+
+
+def find_deployment(name: str) -> Deployment:
+    live = list_deployments()
+    if found := next((record for record in live if record.name == name), None):
+        return found
+    running = ", ".join(record.name for record in live) or "none"
+    raise DeploymentNotFoundError(f"no deployment is named {name!r}. Running now: {running}")
+
+
+def stop_deployment(record: Deployment) -> None:
+    """Returns once its processes are gone. Does nothing if it has ended already."""
+    if not any(live.folder == record.folder for live in list_deployments()):
+        return
+    with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor = psutil.Process(record.pid)
+        processes = [supervisor, *supervisor.children()]
+        for last_resort in (signal.SIGTERM, signal.SIGKILL):  # actors die with their supervisor
+            if _is_alive(supervisor):
+                supervisor.send_signal(last_resort)
+            deadline_s = time.monotonic() + _STOP_GRACE_S
+            while any(map(_is_alive, processes)) and time.monotonic() < deadline_s:
+                time.sleep(0.02)
+        if stuck := [process.pid for process in processes if _is_alive(process)]:
+            raise OctavoError(f"processes {stuck} of {record.name!r} did not end, even on SIGKILL")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Claim:
+    """A supervisor's hold on a name, and on a fresh run folder."""
+
+    def __init__(self, name: str | None, model: str) -> None:
+        with _registry_lock():
+            taken = {record.name: record for record in _read_live()}
+            if name in taken:
+                holder = taken[name]
+                raise StartupError(f"the name {name!r} is in use by process {holder.pid}, which serves {holder.model}")
+            if name is None:
+                stem = Path(model).resolve().name[:100] or "model"
+                names = (f"{stem}-{number}" if number > 1 else stem for number in range(1, len(taken) + 2))
+                name = next(free for free in names if free not in taken)
+            short = len(os.fsencode(home())) <= _LONGEST_SOCKET_HOME_BYTES
+            folder = tempfile.mkdtemp(prefix="run-", dir=home() if short else _default_home())
+            self.record = Deployment(name=name, model=model, pid=os.getpid(), folder=folder, started_at_s=time.time())
+            self._path = _record_path(name)
+            self._file = self._path.open("wb", buffering=0)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self._write()
+        # systemd-tmpfiles ages old files out of /tmp, but leaves a locked folder alone.
+        self._folder_lock = os.open(folder, os.O_RDONLY)
+        fcntl.flock(self._folder_lock, fcntl.LOCK_SH)
+
+    def save(self) -> None:
+        with _registry_lock():
+            self._write()
+
+    def release(self) -> None:
+        with _registry_lock():
+            shutil.rmtree(self.record.folder, ignore_errors=True)
+            self._path.unlink(missing_ok=True)
+            self._file.close()
+        os.close(self._folder_lock)
+
+    def _write(self) -> None:
+        self._file.seek(0)
+        self._file.write(msgspec.json.encode(self.record))
+        self._file.truncate()

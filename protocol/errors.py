@@ -1,0 +1,82 @@
+"""The errors that users see, and the form in which one crosses the wire."""
+
+from typing import ClassVar, Literal
+
+import msgspec
+
+Kind = Literal["invalid", "overloaded", "unavailable", "failed"]
+
+
+class Problem(msgspec.Struct, frozen=True):
+    kind: Kind
+    reason: str
+    field: str = ""
+
+    def exception(self) -> "ServingError":
+        return _CLASSES[self.kind](self.reason, self.field)
+
+
+class OctavoError(Exception):
+    """The base of every error that Octavo raises."""
+
+
+class StartupError(OctavoError):
+    """A deployment could not start."""
+
+
+class DeploymentNotFoundError(OctavoError):
+    """No running deployment has that name."""
+
+
+class ServingError(OctavoError):
+    """A request ended without an answer. `field` names the part of it that is at fault, if one is."""
+
+    kind: ClassVar[Kind]
+
+    def __init__(self, reason: str, field: str = "") -> None:
+        super().__init__(reason, field)
+        self.reason, self.field = reason, field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}" if self.field else self.reason
+
+    def problem(self) -> Problem:
+        return Problem(self.kind, self.reason, self.field)
+
+    def respelled(self, names: dict[str, str]) -> "ServingError":
+        """The same error, with the field named as the caller's API names it."""
+        return type(self)(self.reason, names.get(self.field, self.field))
+
+
+class RequestError(ServingError, ValueError):
+    """The request is invalid, and would be refused again."""
+
+    kind = "invalid"
+
+
+class OverloadedError(ServingError):
+    """The queue is full. Try again shortly."""
+
+    kind = "overloaded"
+
+
+class UnavailableError(ServingError):
+    """The deployment is starting, stopping or gone."""
+
+    kind = "unavailable"
+
+
+class GenerationError(ServingError):
+    """The engine failed while it ran this request."""
+
+    kind = "failed"
+
+
+_CLASSES = {cls.kind: cls for cls in (RequestError, OverloadedError, UnavailableError, GenerationError)}
+
+
+def blame_field(error: msgspec.ValidationError) -> RequestError:
+    """Turns msgspec's "reason - at `$.path`" into an error that names the field."""
+    reason, _, path = str(error).partition(" - at `")
+    field = path.rpartition("$")[2].strip(".`").removesuffix("[...]")
+    return RequestError(reason[:1].lower() + reason[1:], field)

@@ -1,0 +1,28 @@
+"""Every fixed limit of size. docs/limits.md lists them for users."""
+
+FRAME_BYTES = 64 << 20
+# A peer this far behind is dropped, and told so, rather than buffered for ever.
+BACKLOG_FRAMES = 500_000
+BODY_BYTES = 32 << 20
+JSON_DEPTH = 64
+
+PROMPTS_PER_REQUEST = 2048
+# Encoding costs about 100 bytes of memory a character, so a text that cannot fit is refused unread.
+PROMPT_CHARS_FLOOR = 1 << 20
+PROMPT_CHARS_PER_TOKEN = 32
+CHAT_MESSAGES = 16_384
+
+STOP_STRINGS = 64
+STOP_STRING_CHARS = 1024
+STOP_TOKEN_IDS = 256
+# A request's stop ids together with the model's EOS ids.
+END_TOKEN_IDS = 2 * STOP_TOKEN_IDS
+BIASED_TOKENS = 1024
+TOP_LOGPROBS = 20
+CACHE_SALT_CHARS = 1024
+NAME_CHARS = 128
+
+# Below this, dividing by the temperature only amplifies rounding, so the request is greedy.
+GREEDY_TEMPERATURE = 1e-5
+# Stands in for the logarithm of zero, which JSON cannot carry.
+LOWEST_LOGPROB = -9999.0

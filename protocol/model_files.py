@@ -1,0 +1,84 @@
+"""Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from octavo.protocol.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+class ModelFiles:
+    """`anchor` is a file that the model must have. It pins a hub model to one commit for all later files."""
+
+    def __init__(self, model: str, revision: str | None = None, anchor: str = "config.json") -> None:
+        self.model = model
+        self.folder = Path(model).expanduser()
+        self._hub_has_more = False
+        if self.folder.is_dir():
+            if revision:
+                raise StartupError(f"--revision applies to hub models, and {model} is a folder")
+            if not (self.folder / anchor).is_file():
+                raise StartupError(f"the folder {model} has no {anchor}")
+        elif self.folder.exists() or model.startswith(("/", ".", "~")):
+            raise StartupError(f"{model} is not a folder. Give the folder that holds {anchor}, or a hub id")
+        else:
+            self.folder = self._pin(anchor, revision).parent
+            self._hub_has_more = True
+
+    def has(self, name: str) -> bool:
+        """Whether the file is here already."""
+        return (self.folder / name).is_file()
+
+    def fetch(self, name: str) -> Path | None:
+        """The file's path, after downloading it if need be, or None if the model has no such file."""
+        if not self.has(name) and self._hub_has_more:
+            self._download(name)
+        return self.folder / name if self.has(name) else None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one if the model has no such file."""
+        if not (path := self.fetch(name)):
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise StartupError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object")
+        return content
+
+    def _pin(self, anchor: str, revision: str | None) -> Path:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.model, anchor, revision=revision))
+        except errors.GatedRepoError:
+            cause = "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            cause = f"it has no revision {revision!r}"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            cause = "it is neither a folder nor a hub model that you can read. A private model needs HF_TOKEN"
+        except errors.LocalEntryNotFoundError as error:
+            cause = f"it is not in the local cache, and the hub did not supply it ({error.__cause__ or 'offline'})"
+        except (errors.EntryNotFoundError, OSError) as error:
+            cause = f"the hub did not supply its {anchor}: {error}"
+        raise StartupError(f"cannot load {self.model}: {cause}")
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+
+        commit = self.folder.name
+        if is_offline_mode() or try_to_load_from_cache(self.model, name, revision=commit) is not None:
+            return  # not None, for a file that is not here, means that the hub is known to lack it
+        try:
+            hf_hub_download(self.model, name, revision=commit)
+        except errors.LocalEntryNotFoundError:
+            log.warning("the hub did not answer for %s, so only cached files of %s are used", name, self.model)
+            self._hub_has_more = False
+        except errors.EntryNotFoundError:
+            pass
+        except OSError as error:
+            raise StartupError(f"cannot download {name} of {self.model}: {error}") from None

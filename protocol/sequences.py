@@ -1,0 +1,109 @@
+"""Messages between a tokenizer and the scheduler. They speak of token ids, never of text."""
+
+import msgspec
+
+from octavo.protocol.codec import Message
+from octavo.protocol.control import Status
+from octavo.protocol.errors import Problem
+from octavo.protocol.requests import Accepted, FinishReason
+
+
+class Sampling(msgspec.Struct, array_like=True, frozen=True):
+    """A request's checked and completed sampling settings. A temperature of 0 is greedy, a `top_k` of 0 is off."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_new_tokens: int = 0
+    # They end a lane, and cannot be drawn before `min_new_tokens`.
+    end_token_ids: list[int] = []
+    logprobs: int | None = None
+
+
+class Capacity(Message, frozen=True):
+    """What a replica can hold. Workers tell the scheduler, which tells the tokenizers."""
+
+    vocab_size: int
+    max_length: int
+    # Completes "the limit is N tokens, ..." with where the limit comes from and how to change it.
+    max_length_advice: str
+    pages: int
+    page_tokens: int
+    slots: int
+    step_tokens: int
+    steps_in_flight: int
+    # The most tokens that one decode step can add to a sequence.
+    decode_tokens: int = 1
+
+    def shared_pages(self, prompt_tokens: int) -> int:
+        """Lanes share the prompt's full pages, but each computes the last token, whose logits it samples."""
+        return (prompt_tokens - 1) // self.page_tokens
+
+    def longest(self, prompt_tokens: int, lanes: int) -> int:
+        """The length that each of a request's lanes can reach when it has the whole cache to itself."""
+        shared = self.shared_pages(prompt_tokens)
+        return min(self.max_length, (shared + (self.pages - shared) // lanes) * self.page_tokens)
+
+
+class Submit(Message):
+    id: int
+    prompt: bytes
+    lanes: int
+    max_new_tokens: int
+    sampling: Sampling
+    # A digest of all that shapes this request's KV besides its tokens. Pages are shared only within a scope.
+    cache_scope: bytes = b""
+    score_prompt: bool = False
+
+
+class StopLane(Message):
+    """A stop string turned up in this lane's text."""
+
+    id: int
+    lane: int
+
+
+class Scores(msgspec.Struct, array_like=True, gc=False):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Tokens(Message):
+    id: int
+    lane: int
+    token_ids: list[int]
+    scores: list[Scores]
+    finish_reason: FinishReason | None
+
+
+class Started(Message):
+    """The request was first given to a worker. It comes before any of its tokens."""
+
+    id: int
+    cached_tokens: int
+
+
+class PromptScores(Message):
+    id: int
+    logprobs: list[float]
+
+
+class Ended(Message):
+    """The scheduler's one last word on a request, whether it finished, failed or was aborted."""
+
+    id: int
+    problem: Problem | None = None
+
+
+Event = Accepted | Started | Tokens | PromptScores | Ended | Status
+
+
+class Events(Message):
+    events: list[Event]

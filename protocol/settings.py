@@ -1,0 +1,75 @@
+"""A deployment's settings. Each field is a keyword of `octavo.serve`, a flag and an `OCTAVO_*` variable."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from octavo.protocol import limits
+from octavo.protocol.errors import StartupError, blame_field
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[Text, _help("A Hugging Face hub id, or a folder.")]
+    name: Annotated[Text | None, _help("The deployment's name. By default, the last part of MODEL.")] = None
+    host: Annotated[Text, _help("The address that HTTP listens on.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)] | None, _help("The HTTP port; 0 takes a free one.")] = None
+    served_model_name: Annotated[Text | None, _help("The model's name in requests. By default, MODEL.")] = None
+    revision: Annotated[Text | None, _help("A branch, tag or commit of a hub model.")] = None
+    tokenizer: Annotated[Text | None, _help("A hub id or folder to take the tokenizer from.")] = None
+    chat_template: Annotated[Text | None, _help("A Jinja chat template, or a file that holds one.")] = None
+    hf_overrides: Annotated[dict[str, Any], _help("A JSON object whose keys replace those of config.json.")] = {}
+    random_weights: Annotated[bool, _help("Make up the weights, so that config.json is enough.")] = False
+    model_defaults: Annotated[bool, _help("Take sampling defaults from generation_config.json.")] = True
+    device: Annotated[str, _help("auto, cpu, cuda, or one card for each rank, as in cuda:2,3.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], _help("auto, float32, bfloat16 or float16.")
+    ] = "auto"
+    tensor_parallel: Annotated[Count, _help("How many ranks share the model.")] = 1
+    max_length: Annotated[Count | None, _help("The most tokens in a prompt and its output together.")] = None
+    kv_cache_tokens: Annotated[Count | None, _help("The size of the KV cache, which otherwise sizes itself.")] = None
+    memory_fraction: Annotated[float, Meta(gt=0, le=1), _help("The share of free memory that may be used.")] = 0.9
+    max_sequences: Annotated[Count | None, _help("The most sequences running at once (GPU 256, CPU 64).")] = None
+    step_tokens: Annotated[Count | None, _help("The most tokens computed in a step (GPU 8192, CPU 512).")] = None
+    max_waiting: Annotated[Count, _help("The most requests queued; more are refused.")] = 4096
+    handshake_timeout_s: Annotated[float, Meta(gt=0), _help("How long a new process has to make contact.")] = 120.0
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("debug, info, warning or error.")] = "info"
+
+    def __post_init__(self) -> None:
+        if self.name and (len(self.name) > limits.NAME_CHARS or not self.name.isprintable()):
+            raise ValueError(f"name: must be at most {limits.NAME_CHARS} printable characters")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
+            raise ValueError(
+                f"device: must be auto, cpu, cuda or a list of cards such as cuda:2,3, not {self.device!r}"
+            )
+        if ":" in self.device and len(self.cards) != self.tensor_parallel:
+            raise ValueError(f"device: names {len(self.cards)} cards, and tensor_parallel is {self.tensor_parallel}")
+        if self.max_sequences and self.step_tokens and self.step_tokens < self.max_sequences:
+            raise ValueError("step_tokens: must be at least max_sequences, so that each sequence moves in each step")
+        if self.max_length == 1:
+            raise ValueError("max_length: must be at least 2, for a prompt token and a new one")
+
+    @property
+    def cards(self) -> list[int]:
+        """The GPU of each rank."""
+        listed = self.device.partition(":")[2]
+        return [int(card) for card in listed.split(",")] if listed else list(range(self.tensor_parallel))
+
+    @property
+    def public_model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+def parse_settings(values: dict[str, Any]) -> Settings:
+    try:
+        return msgspec.convert(values, Settings)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"bad setting: {blame_field(error)}") from None

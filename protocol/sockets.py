@@ -1,0 +1,246 @@
+"""Ordered, lossless sessions over ZeroMQ. A `Hub` listens and a `Link` connects to it.
+
+A session opens with Hello and Welcome. Within it every message arrives once and in order. When that cannot be
+kept up, both ends yield `Lost`, and the link greets the hub again until a new session opens.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+
+from octavo.protocol import codec, limits
+from octavo.protocol.codec import Message
+
+log = logging.getLogger(__name__)
+
+BEAT_S = 1.0
+# Silence is counted in our own beats, not by the clock, so that a suspended machine wakes with its sessions whole.
+SILENT_BEATS = 30
+# One busy socket must not keep an actor from its others.
+_FRAMES_PER_TURN = 1024
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_NOBLOCK_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+
+Peer = bytes
+Socket = zmq.Socket[bytes]
+
+
+class Hello(Message):
+    name: str
+    session: int
+
+
+class Welcome(Message):
+    session: int
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Lost(Message):
+    """The session is over. A hub sends it to a peer that it does not know, and a link sends it as it closes."""
+
+    reason: str
+
+
+def _readable(socket: Socket) -> bool:
+    return bool(int(socket.get(_EVENTS)) & _POLLIN)
+
+
+class _End:
+    """One end's socket, its decoder and its heartbeat clock."""
+
+    def __init__(self, kind: int, accepts: Any) -> None:
+        self.socket: Socket = zmq.Context.instance().socket(kind)
+        self.socket.linger = 0
+        self.socket.maxmsgsize = limits.FRAME_BYTES
+        self.socket.hwm = limits.BACKLOG_FRAMES
+        self.watched = [self.socket]
+        self.dropped_frames = 0
+        self._decoder = codec.Decoder(accepts | Heartbeat | Lost)
+        self._next_beat_s = 0.0
+
+    def has_input(self) -> bool:
+        return any(map(_readable, self.watched))
+
+    def _beat_is_due(self) -> bool:
+        now_s = time.monotonic()
+        if now_s < self._next_beat_s:
+            return False
+        self._next_beat_s = now_s + BEAT_S
+        return True
+
+    def _frames(self) -> Iterator[list[bytes]]:
+        for _ in range(_FRAMES_PER_TURN):
+            if not _readable(self.socket):
+                return
+            yield self.socket.recv_multipart(_NOBLOCK)
+
+    def _drop(self, error: codec.FrameError) -> None:
+        self.dropped_frames += 1
+        if self.dropped_frames.bit_count() == 1:  # at powers of two, so that junk cannot flood the log
+            log.warning("dropped a bad frame (%d so far): %r", self.dropped_frames, str(error)[:200])
+
+
+class Hub(_End):
+    def __init__(self, address: str, accepts: Any) -> None:
+        super().__init__(zmq.ROUTER, accepts | Hello)
+        self.socket.router_mandatory = True  # an unsendable frame raises, where ROUTER would drop it
+        self.socket.bind(address)
+        self._sessions: dict[Peer, int] = {}
+        self._lost: list[tuple[Peer, Message]] = []
+
+    def send(self, peer: Peer, message: Message) -> None:
+        """Never blocks. If the peer is gone or too far behind, `receive` yields its `Lost`."""
+        if peer in self._sessions and not self._transmit(peer, message):
+            del self._sessions[peer]
+            self._lost.append((peer, Lost("the peer is gone, or has stopped reading")))
+
+    def receive(self) -> Iterator[tuple[Peer, Message]]:
+        """Yields what has arrived. Each session's messages lie between its `Hello` and its `Lost`."""
+        if self._beat_is_due():
+            for peer in list(self._sessions):
+                self.send(peer, Heartbeat())
+        yield from self._take_lost()
+        for peer, *parts in self._frames():
+            try:
+                message = self._decoder.decode(parts[0])
+            except codec.FrameError as error:
+                self._drop(error)
+                if isinstance(error, codec.VersionError):
+                    self._transmit(peer, Lost(str(error)))  # its header tells the peer our version
+                continue
+            if isinstance(message, Hello):
+                yield from self._greet(peer, message)
+            elif peer not in self._sessions:
+                self._transmit(peer, Lost("the server dropped this session, or restarted"))
+            elif not isinstance(message, Heartbeat):
+                if isinstance(message, Lost):
+                    del self._sessions[peer]
+                yield peer, message
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _take_lost(self) -> Iterator[tuple[Peer, Message]]:
+        while self._lost:
+            yield self._lost.pop(0)
+
+    def _greet(self, peer: Peer, hello: Hello) -> Iterator[tuple[Peer, Message]]:
+        if self._sessions.get(peer) == hello.session:
+            return  # a repeat, sent before our Welcome arrived
+        yield from self._take_lost()
+        if self._sessions.pop(peer, None) is not None:
+            yield peer, Lost("the peer began a new session")
+        if self._transmit(peer, Welcome(hello.session)):
+            self._sessions[peer] = hello.session
+            yield peer, hello
+
+    def _transmit(self, peer: Peer, message: Message) -> bool:
+        frame = codec.encode(message)
+        try:
+            self.socket.send(peer, _NOBLOCK_MORE)
+            self.socket.send(frame, _NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                raise
+            return False
+        return True
+
+
+class Link(_End):
+    def __init__(self, address: str, name: str, accepts: Any) -> None:
+        super().__init__(zmq.DEALER, accepts | Welcome)
+        self.socket.reconnect_ivl = 20
+        self.socket.reconnect_ivl_max = 200
+        self._disconnects = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.watched.append(self._disconnects)
+        self.socket.connect(address)
+        self.up = False
+        self.trouble = "the server has not answered"
+        self._name = name
+        self._session = 0
+        self._silent_beats = 0
+        self._broken = False
+        self._transmit(codec.encode(Hello(name, self._session)))
+
+    def send(self, message: Message) -> None:
+        """Never blocks. Between sessions a message is discarded, since its owner starts afresh on `Welcome`."""
+        self.send_frame(codec.encode(message))
+
+    def send_frame(self, frame: bytes) -> None:
+        if self.up and not self._broken:
+            self._broken = not self._transmit(frame)
+
+    def receive(self) -> Iterator[Message]:
+        """Yields what has arrived. Each session's messages lie between its `Welcome` and its `Lost`."""
+        for parts in self._frames():
+            try:
+                message = self._decoder.decode(parts[0])
+            except codec.FrameError as error:
+                self._drop(error)
+                self.trouble = str(error)
+                continue
+            self._silent_beats = 0
+            if isinstance(message, Welcome):
+                if not self.up and message.session == self._session:
+                    self.up = True
+                    yield message
+            elif isinstance(message, Lost):
+                yield from self._end(message.reason)
+            elif self.up and not isinstance(message, Heartbeat):
+                yield message
+        if not _readable(self.socket):  # a dead hub's last words come before the news of its death
+            yield from self._check_health()
+
+    def close(self) -> None:
+        self.send(Lost("the peer closed its connection"))
+        self.socket.disable_monitor()
+        self._disconnects.close(linger=0)
+        self.socket.close(linger=100 if self.up else 0)
+        self.up = False
+
+    def _check_health(self) -> Iterator[Message]:
+        while _readable(self._disconnects):
+            self._disconnects.recv_multipart()
+            yield from self._end("the server closed the connection")
+        if self._broken:
+            yield from self._end("the server has stopped reading")
+        if self._beat_is_due():
+            self._silent_beats += 1
+            if self._silent_beats > SILENT_BEATS:
+                yield from self._end(f"the server has been silent for {SILENT_BEATS * BEAT_S:.0f} s")
+            self._transmit(codec.encode(Heartbeat() if self.up else Hello(self._name, self._session)))
+
+    def _end(self, reason: str) -> Iterator[Message]:
+        if self.up:
+            self.up = self._broken = False
+            self.trouble = reason
+            self._session += 1
+            self._transmit(codec.encode(Hello(self._name, self._session)))
+            yield Lost(reason)
+
+    def _transmit(self, frame: bytes) -> bool:
+        try:
+            self.socket.send(frame, _NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
+
+
+class Waiter:
+    """Sleeps until one of an actor's sockets or descriptors has input, or a heartbeat may be due."""
+
+    def __init__(self, *sources: Hub | Link | int) -> None:
+        self._poller = zmq.Poller()
+        for source in sources:
+            for item in [source] if isinstance(source, int) else source.watched:
+                self._poller.register(item, zmq.POLLIN)
+
+    def wait(self) -> bool:
+        """Whether there is input."""
+        return bool(self._poller.poll(int(BEAT_S * 500)))

@@ -1,0 +1,1 @@
+"""The scheduler: every live sequence, the queue, and each replica's pages. It never touches torch or text."""

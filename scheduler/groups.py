@@ -1,0 +1,88 @@
+"""A request as the scheduler holds it: a group of lanes, one for each choice, that run and wait together."""
+
+import hashlib
+from array import array
+
+from octavo.protocol import codec
+from octavo.protocol.requests import FinishReason
+from octavo.protocol.sequences import Submit
+from octavo.protocol.sockets import Peer
+
+NO_EPOCH = -1
+
+
+class Lane:
+    """One sequence. Its tokens outlive any placement on a replica, which is why it can resume anywhere."""
+
+    __slots__ = (
+        "_keys",
+        "choice",
+        "epoch",
+        "group",
+        "pages",
+        "prefill_end",
+        "published",
+        "scheduled",
+        "slot",
+        "tokens",
+    )
+
+    def __init__(self, group: "Group", choice: int, prompt: "array[int]") -> None:
+        self.group, self.choice, self.tokens = group, choice, prompt
+        self._keys: list[bytes] = []
+        # The rest describes the present placement.
+        self.epoch = NO_EPOCH
+        self.slot = 0
+        self.pages: list[int] = []
+        self.published = 0
+        # An upper bound on the positions that have KV once the steps in flight are done.
+        self.scheduled = 0
+        # The length at admission. Below it the lane is prefilling; from there on it decodes.
+        self.prefill_end = 0
+
+    def page_keys(self, first: int, end: int, page_tokens: int) -> list[bytes]:
+        """Each key chains the one before it, so it covers every earlier token and the request's scope."""
+        keys = self._keys
+        for index in range(len(keys), end):
+            digest = hashlib.sha256(keys[-1] if keys else self.group.root_key)
+            digest.update(self.tokens[index * page_tokens : (index + 1) * page_tokens])
+            keys.append(digest.digest())
+        return keys[first:end]
+
+    def commit(self, token_ids: list[int]) -> FinishReason | None:
+        """Appends tokens up to the one that ends the lane, and cuts `token_ids` to those."""
+        group = self.group
+        for index, token_id in enumerate(token_ids):
+            self.tokens.append(token_id)
+            stopped = token_id in group.end_token_ids
+            if stopped or len(self.tokens) == group.max_length:
+                del token_ids[index + 1 :]
+                return "stop_token" if stopped else "length"
+        return None
+
+
+class Group:
+    def __init__(self, owner: Peer, request: Submit, arrival: int) -> None:
+        prompt = codec.unpack(request.prompt)
+        self.owner, self.id, self.arrival = owner, request.id, arrival
+        self.sampling = request.sampling
+        self.end_token_ids = frozenset(request.sampling.end_token_ids)
+        self.root_key = hashlib.sha256(request.cache_scope).digest()
+        self.prompt_tokens = len(prompt)
+        self.max_length = len(prompt) + request.max_new_tokens
+        # Unfinished lanes only. The first computes the pages that all of them share.
+        self.lanes = [Lane(self, choice, prompt[:]) for choice in range(request.lanes)]
+        # The position of the first prompt token whose score is still owed.
+        self.next_scored = 1 if request.score_prompt else len(prompt)
+        self.replica: int | None = None
+        self.started = False
+        self.overtaken = 0
+        # It was in a step that failed, so it runs alone until it has shown whether it was the cause.
+        self.suspect = False
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        return self.next_scored < self.prompt_tokens
+
+    def __lt__(self, other: "Group") -> bool:
+        return self.arrival < other.arrival

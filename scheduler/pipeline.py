@@ -1,0 +1,111 @@
+"""Keeps several steps in flight on one replica, and applies their results, which always come late."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from octavo.protocol import codec
+from octavo.protocol.errors import Problem
+from octavo.protocol.sequences import PromptScores, Scores, Tokens
+from octavo.protocol.sockets import Peer
+from octavo.protocol.steps import NO_TOKEN, ChunkScores, StepFailed, StepResult
+from octavo.scheduler.draft import Draft
+from octavo.scheduler.groups import Group, Lane
+from octavo.scheduler.outbox import Outbox
+from octavo.scheduler.planner import Planner
+from octavo.scheduler.replica import Replica
+from octavo.scheduler.waiting import WaitingQueue
+
+log = logging.getLogger(__name__)
+
+End = Callable[[Group, Problem | None], None]
+
+
+class Pipeline:
+    def __init__(self, replica: Replica, ranks: list[Peer], queue: WaitingQueue, outbox: Outbox, end: End) -> None:
+        self.replica, self.ranks = replica, ranks
+        self.planner = Planner(replica, queue, outbox)
+        self._outbox, self._end = outbox, end
+        self._in_flight: deque[tuple[int, Draft]] = deque()
+
+    def fill(self, step_ids: "itertools.count[int]") -> None:
+        while len(self._in_flight) < self.replica.capacity.steps_in_flight:
+            preemptions = self.planner.preemptions
+            draft = self.planner.plan()
+            if not draft.lanes:
+                if self.planner.preemptions == preemptions:
+                    return
+                continue  # what was preempted may fit again, and no reply is due to wake us
+            step = draft.step(next(step_ids), self.replica.releases)
+            self.replica.releases = []
+            self._in_flight.append((step.id, draft))
+            for rank in self.ranks:
+                self._outbox.send(rank, step)
+
+    def apply(self, reply: StepResult | StepFailed) -> None:
+        if not self._in_flight or reply.id != self._in_flight[0][0]:
+            return  # for a step sent before a failure, or before this replica last joined
+        _, draft = self._in_flight.popleft()
+        if isinstance(reply, StepFailed):
+            self._recover(draft, reply.reason)
+            return
+        tokens, cursor = codec.unpack(reply.tokens).tolist(), 0
+        rows = zip(draft.lanes, codec.unpack(reply.epochs), codec.unpack(reply.counts), strict=True)
+        for row, (lane, epoch, gained) in enumerate(rows):
+            cursor += gained
+            if epoch != lane.epoch or lane.group.replica != self.replica.index:
+                continue  # it finished, was aborted or was preempted while this step was in flight
+            if row < draft.decode_rows:
+                lane.scheduled -= draft.counts[row] - gained
+            if row in reply.prompt_scores:
+                self._forward_prompt_scores(lane.group, reply.prompt_scores[row])
+            if gained:
+                self._commit(lane, tokens[cursor - gained : cursor], reply.scores.get(row, []))
+
+    def stop_lane(self, lane: Lane) -> None:
+        group = lane.group
+        if lane.scheduled < group.prompt_tokens:
+            # It may not have written the pages that the other lanes share, so one of them must start over.
+            self.planner.preempt(group)
+        else:
+            self.replica.release(lane)
+        group.lanes.remove(lane)
+
+    def evacuate(self) -> None:
+        """Sends every running group back to the queue. Losing a replica is only a preemption of all it held."""
+        while self.replica.running:
+            self.planner.preempt(self.replica.running[-1])
+
+    def _commit(self, lane: Lane, token_ids: list[int], scores: list[Scores]) -> None:
+        group = lane.group
+        if NO_TOKEN in token_ids:
+            self.replica.pool.unpublish(lane.pages)
+            self._end(group, Problem("failed", "the model's output was not finite; a wider --dtype may help"))
+            return
+        group.suspect = False
+        reason = lane.commit(token_ids)
+        self._outbox.tell(group.owner, Tokens(group.id, lane.choice, token_ids, scores[: len(token_ids)], reason))
+        self.replica.publish(lane, len(lane.tokens) - 1)  # the newest token has no KV yet
+        if reason:
+            self.stop_lane(lane)
+            if not group.lanes:
+                self._end(group, None)
+
+    def _forward_prompt_scores(self, group: Group, chunk: ChunkScores) -> None:
+        # A resumed prompt is scored from its start again.
+        if fresh := chunk.logprobs[group.next_scored - chunk.first_position :]:
+            group.next_scored += len(fresh)
+            self._outbox.tell(group.owner, PromptScores(group.id, fresh))
+
+    def _recover(self, draft: Draft, reason: str) -> None:
+        involved = {lane.group for lane in draft.lanes}
+        live = {lane.group for lane, epoch in zip(draft.lanes, draft.epochs, strict=True) if lane.epoch == epoch}
+        log.warning("a step with %d requests failed: %s", len(involved), reason)
+        self._in_flight.clear()  # the steps behind it built on it, so their replies mean nothing
+        self.replica.pool.unpublish(range(self.replica.pool.pages + 1))
+        self.evacuate()
+        for group in live:
+            if group.suspect and len(involved) == 1:
+                self._end(group, Problem("failed", f"the engine failed twice on this request: {reason}"))
+            group.suspect = True

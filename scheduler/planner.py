@@ -1,0 +1,105 @@
+"""The policy: how one replica's next step spends its token budget."""
+
+from octavo.protocol import limits
+from octavo.protocol.sequences import Started
+from octavo.scheduler.draft import Draft
+from octavo.scheduler.groups import Group
+from octavo.scheduler.outbox import Outbox
+from octavo.scheduler.replica import Replica
+from octavo.scheduler.waiting import WaitingQueue
+
+# Cache hits cost no budget, so this is what keeps a step of many long, cached prompts inside one frame.
+_ADMITTED_TOKENS = limits.FRAME_BYTES // 32
+_ADMITTED_LANES = 1024
+
+
+class Planner:
+    def __init__(self, replica: Replica, queue: WaitingQueue, outbox: Outbox) -> None:
+        self._replica, self._queue, self._outbox = replica, queue, outbox
+        self.preemptions = 0
+
+    def plan(self) -> Draft:
+        replica = self._replica
+        draft = Draft(replica.capacity.step_tokens)
+        if self._plan_trial(draft):
+            return draft
+        preemptions = self.preemptions
+        prefilling = self._decode(replica.running, draft)
+        may_admit = self.preemptions == preemptions
+        backlog = sum(max(lane.prefill_end - lane.scheduled, 0) for group in prefilling for lane in group.lanes)
+        if may_admit and backlog >= draft.budget_tokens:
+            # A long prompt would take the whole step, so short ones get up to half of it first.
+            self._admit(draft, keep_tokens=(draft.budget_tokens + 1) // 2)
+        for group in prefilling:
+            self._prefill(group, draft)
+        if may_admit:
+            self._admit(draft)
+        return draft
+
+    def preempt(self, group: Group) -> None:
+        """Its tokens in flight are dropped, and drawn again, the same, when it resumes."""
+        self._replica.remove(group)
+        self._queue.add(group)
+        self.preemptions += 1
+
+    def _decode(self, groups: list[Group], draft: Draft) -> list[Group]:
+        """Moves every decoding lane on, and returns the groups that are still prefilling."""
+        replica, capacity = self._replica, self._replica.capacity
+        prefilling = []
+        for group in groups:  # preemption pops the youngest, from the end of the list
+            # Oldest first, and a group's pages before its rows: no group that has a row is ever preempted.
+            rows, new_pages = [], 0
+            for lane in group.lanes:
+                count = min(capacity.decode_tokens, group.max_length - 1 - lane.scheduled)
+                if lane.scheduled >= lane.prefill_end and count > 0:
+                    rows.append((lane, count))
+                    if lane.scheduled + count > len(lane.pages) * capacity.page_tokens:
+                        new_pages += replica.pages_for(lane.scheduled + count) - len(lane.pages)
+            while new_pages and new_pages > replica.pool.available and group.replica is not None:
+                self.preempt(replica.running[-1])
+            if group.replica is None:
+                break
+            for lane, count in rows:
+                if new_pages:
+                    replica.grow(lane, lane.scheduled + count, draft)
+                draft.add_row(lane, count)
+            if len(rows) < len(group.lanes) and any(lane.scheduled < lane.prefill_end for lane in group.lanes):
+                prefilling.append(group)
+        draft.decode_rows = len(draft.lanes)
+        return prefilling
+
+    def _prefill(self, group: Group, draft: Draft) -> None:
+        # In order, so a lane never runs before the first has written the pages that they share.
+        for lane in group.lanes:
+            if (count := min(lane.prefill_end - lane.scheduled, draft.budget_tokens)) > 0:
+                draft.add_row(lane, count)
+                self._replica.publish(lane, lane.scheduled)
+
+    def _admit(self, draft: Draft, keep_tokens: int = 0) -> None:
+        """With `keep_tokens`, takes only groups that can finish their prefill and leave that much budget."""
+        for group in self._queue.candidates():
+            full = draft.admitted_tokens > _ADMITTED_TOKENS or len(draft.admissions) > _ADMITTED_LANES
+            if full or group.suspect or draft.budget_tokens <= keep_tokens:
+                return
+            self._start(group, draft, draft.budget_tokens - keep_tokens if keep_tokens else None)
+
+    def _start(self, group: Group, draft: Draft, most_tokens: int | None = None) -> None:
+        placement = self._replica.find_room(group)
+        if placement is None or (most_tokens is not None and placement.uncached_tokens > most_tokens):
+            return
+        self._queue.remove(group)
+        self._replica.place(group, placement, draft)
+        if not group.started:
+            group.started = True
+            self._outbox.tell(group.owner, Started(group.id, cached_tokens=group.lanes[0].scheduled))
+        self._prefill(group, draft)
+
+    def _plan_trial(self, draft: Draft) -> bool:
+        """Gives the step to one suspect alone, so that a second failure can be laid at its door."""
+        if on_trial := next((group for group in self._replica.running if group.suspect), None):
+            for group in self._decode([on_trial], draft):
+                self._prefill(group, draft)
+            return on_trial.replica is not None
+        if (first := next(self._queue.candidates(), None)) and first.suspect:
+            self._start(first, draft)
+        return bool(draft.lanes)

@@ -1,0 +1,53 @@
+"""Octavo, a language-model server. docs/sdk.md describes the names here, which are its whole Python API."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from octavo.async_client import AsyncClient as AsyncClient
+    from octavo.client import Client as Client
+    from octavo.deployment import connect as connect
+    from octavo.deployment import connect_async as connect_async
+    from octavo.deployment import serve as serve
+    from octavo.deployment import serve_async as serve_async
+    from octavo.protocol.errors import DeploymentNotFoundError as DeploymentNotFoundError
+    from octavo.protocol.errors import GenerationError as GenerationError
+    from octavo.protocol.errors import OctavoError as OctavoError
+    from octavo.protocol.errors import OverloadedError as OverloadedError
+    from octavo.protocol.errors import RequestError as RequestError
+    from octavo.protocol.errors import StartupError as StartupError
+    from octavo.protocol.errors import UnavailableError as UnavailableError
+    from octavo.results import Logprob as Logprob
+    from octavo.results import Piece as Piece
+    from octavo.results import Result as Result
+
+# Every actor imports this package on its way to its own code, so nothing is loaded until it is used.
+_NAMES = {
+    "async_client": ["AsyncClient"],
+    "client": ["Client"],
+    "deployment": ["connect", "connect_async", "serve", "serve_async"],
+    "protocol.errors": [
+        "DeploymentNotFoundError",
+        "GenerationError",
+        "OctavoError",
+        "OverloadedError",
+        "RequestError",
+        "StartupError",
+        "UnavailableError",
+    ],
+    "results": ["Logprob", "Piece", "Result"],
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _NAMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("octavo")
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"octavo.{module}"), name)
+        raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,114 @@
+"""The asyncio client. The blocking client runs one of these on a thread."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from octavo.connection import Connection, Exchange
+from octavo.keywords import SPELLING, Keywords, Prompt, make_options, make_prompt, make_prompts
+from octavo.protocol import deployments
+from octavo.protocol.actor import RunFolder
+from octavo.protocol.deployments import Deployment
+from octavo.protocol.errors import RequestError, ServingError
+from octavo.protocol.requests import Delta, Finished
+from octavo.results import Piece, Result, make_piece, make_result
+
+# Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
+_MOST_OPEN_PROMPTS = 1024
+_CONNECT_TIMEOUT_S = 30
+
+
+class AsyncClient:
+    """Get one from `octavo.serve_async` or `octavo.connect_async`. It belongs to the loop that made it."""
+
+    def __init__(self, deployment: Deployment, stops_on_exit: bool) -> None:
+        self.name, self.url = deployment.name, deployment.url
+        self._deployment, self._stops_on_exit = deployment, stops_on_exit
+        self._connection = Connection(RunFolder(Path(deployment.folder)).address("tokenizer"), "sdk")
+        self.model = ""
+        self.max_length = 0
+        self.has_chat_template = False
+
+    @classmethod
+    async def _open(cls, deployment: Deployment, stops_on_exit: bool) -> Self:
+        client = cls(deployment, stops_on_exit)
+        try:
+            await client._wait_until_serving()
+        except BaseException:
+            await client.__aexit__()
+            raise
+        return client
+
+    async def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
+        """Results come in prompt order, `num_return_sequences` of them for each prompt."""
+        options, unsent = make_options(keywords), make_prompts(prompts)[::-1]
+        window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
+        deltas: dict[int, list[Delta]] = {}
+        endings: dict[int, Finished] = {}
+        with self._exchange() as exchange:
+            while unsent or not exchange.over:
+                while unsent and len(exchange.open_ids) < window:
+                    deltas[exchange.submit(unsent.pop(), options, stream=False)] = []
+                for update in await exchange.receive():
+                    if isinstance(update, Delta):
+                        deltas[update.id].append(update)
+                    elif isinstance(update, Finished):
+                        endings[update.id] = update
+        return [
+            make_result(delta, endings[request_id])
+            for request_id, choices in deltas.items()
+            for delta in sorted(choices, key=lambda delta: delta.choice)
+        ]
+
+    async def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> AsyncGenerator[Piece, None]:
+        """Closing the generator, or cancelling its task, aborts the request."""
+        options = make_options(keywords)
+        if options.prompt_logprobs:
+            raise RequestError("is available from generate, and not in a stream", "prompt_logprobs")
+        with self._exchange() as exchange:
+            exchange.submit(make_prompt(prompt), options, stream=True)
+            while not exchange.over:
+                for update in await exchange.receive():
+                    if isinstance(update, Delta):
+                        yield make_piece(update)
+
+    async def status(self) -> dict[str, Any]:
+        """The same as the `/status` route."""
+        return (await self._connection.status()).as_json()
+
+    async def close(self) -> None:
+        """Aborts this client's requests, and leaves the deployment running."""
+        self._connection.close()
+
+    async def stop(self) -> None:
+        """Stops the deployment, and returns once its processes are gone."""
+        await self.close()
+        await asyncio.to_thread(deployments.stop_deployment, self._deployment)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await (self.stop() if self._stops_on_exit else self.close())
+
+    async def _wait_until_serving(self) -> None:
+        """For as long as the deployment is loading, and for a short while once it says that it is ready."""
+        waited_s = 0
+        while not await self._connection.wait_until_serving(1):
+            now = await asyncio.to_thread(deployments.find_deployment, self.name)
+            waited_s += now.ready
+            if now.folder != self._deployment.folder or waited_s > _CONNECT_TIMEOUT_S:
+                self._connection.require_serving()
+        serving = self._connection.require_serving()
+        self.model, self.max_length = serving.model, serving.max_length
+        self.has_chat_template = serving.has_chat_template
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[Exchange]:
+        try:
+            with Exchange(self._connection) as exchange:
+                yield exchange
+        except ServingError as error:
+            raise error.respelled(SPELLING) from None

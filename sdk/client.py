@@ -1,0 +1,73 @@
+"""The blocking client. Any number of threads may share one."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+from octavo.async_client import AsyncClient
+from octavo.keywords import Keywords, Prompt
+from octavo.protocol.errors import UnavailableError
+from octavo.results import Piece, Result
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One thread serves all of a process's clients. A forked child, which inherits no thread, gets its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="octavo-client", daemon=True).start()
+    return loop
+
+
+async def _next_piece(pieces: AsyncGenerator[Piece, None]) -> Piece | None:
+    return await anext(pieces, None)
+
+
+class Client:
+    """Get one from `octavo.serve` or `octavo.connect`. The methods are those of `AsyncClient`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, AsyncClient]) -> None:
+        self._pid = os.getpid()
+        self._loop = _background_loop(self._pid)
+        self._inner = inner = self._call(opening)
+        self.name, self.url, self.model = inner.name, inner.url, inner.model
+        self.max_length, self.has_chat_template = inner.max_length, inner.has_chat_template
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
+        return self._call(self._inner.generate(prompts, **keywords))
+
+    def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Generator[Piece, None, None]:
+        """Closing the generator, or dropping it, aborts the request."""
+        # An async generator that is dropped is closed by the loop that ran it, which is what aborts the request.
+        pieces = self._inner.stream(prompt, **keywords)
+        while piece := self._call(_next_piece(pieces)):
+            yield piece
+
+    def status(self) -> dict[str, Any]:
+        return self._call(self._inner.status())
+
+    def close(self) -> None:
+        self._call(self._inner.close())
+
+    def stop(self) -> None:
+        self._call(self._inner.stop())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._call(self._inner.__aexit__())
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if os.getpid() != self._pid:
+            coroutine.close()
+            raise UnavailableError(f"a client does not survive a fork; call octavo.connect({self.name!r}) in the child")
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the request

@@ -1,0 +1,180 @@
+"""One socket to a tokenizer, shared by any number of requests on one event loop. The SDK and the gateway use it."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Self
+
+import zmq
+
+from octavo.protocol import codec
+from octavo.protocol.codec import Message
+from octavo.protocol.control import AskStatus, Status
+from octavo.protocol.errors import Problem, RequestError, UnavailableError
+from octavo.protocol.requests import Abort, Chat, Failed, Finished, Generate, Options, Serving, Update, Updates
+from octavo.protocol.sockets import BEAT_S, Link, Lost
+
+_checker = codec.Decoder(Generate)
+
+
+class LinkDriver:
+    """Calls `tend` whenever the link may have input, and often enough for its heartbeats."""
+
+    def __init__(self, link: Link, tend: Callable[[], None]) -> None:
+        self._link, self._tend = link, tend
+        self._loop = asyncio.get_running_loop()
+        self._descriptors = [int(socket.get(zmq.FD)) for socket in link.watched]
+        for descriptor in self._descriptors:
+            self._loop.add_reader(descriptor, self.poke)
+        self._soon: asyncio.Handle | None = None
+        self._timer = self._loop.call_later(0, self._tick)
+
+    def poke(self) -> None:
+        """ZeroMQ's descriptor signals edges, and a send can swallow one, so call this after every send."""
+        if self._soon is None:
+            self._soon = self._loop.call_soon(self._run)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._soon:
+            self._soon.cancel()
+        for descriptor in self._descriptors:
+            self._loop.remove_reader(descriptor)
+        self._link.close()
+
+    def _run(self) -> None:
+        self._soon = None
+        self._tend()
+        if self._link.has_input():
+            self.poke()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(BEAT_S / 2, self._tick)
+        self.poke()
+
+
+class Connection:
+    def __init__(self, address: str, name: str, on_change: Callable[[], None] = lambda: None) -> None:
+        self.serving: Serving | None = None
+        self._closed_because = ""
+        self._on_change = on_change
+        self._link = Link(address, name, Serving | Updates)
+        self._driver = LinkDriver(self._link, self._receive)
+        self._ids = itertools.count()
+        self._exchanges: dict[int, Exchange] = {}
+        self._served = asyncio.Event()
+
+    async def wait_until_serving(self, timeout_s: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._served.wait()
+        except TimeoutError:
+            return False
+        return True
+
+    def require_serving(self) -> Serving:
+        if self.serving is None:
+            trouble = "the model is still loading" if self._link.up else self._link.trouble
+            raise UnavailableError(self._closed_because or f"the deployment is not serving: {trouble}")
+        return self.serving
+
+    async def status(self) -> Status:
+        with Exchange(self) as exchange:
+            self.open(exchange, AskStatus)
+            [status] = await exchange.receive()
+        assert isinstance(status, Status)
+        return status
+
+    def close(self, reason: str = "the client was closed") -> None:
+        if not self._closed_because:
+            self._closed_because = reason
+            self._driver.close()
+            self._lose(reason)
+
+    def open(self, exchange: "Exchange", build: Callable[[int], Message]) -> int:
+        self.require_serving()
+        message = build(request_id := next(self._ids))
+        try:
+            frame = codec.encode(message)
+            if isinstance(message, Generate):
+                _checker.decode(frame)  # the tokenizer drops what it cannot decode, and could not tell us
+        except codec.FrameError as error:
+            raise RequestError(f"the request cannot be sent: {error}") from None
+        self._exchanges[request_id] = exchange
+        exchange.open_ids.add(request_id)
+        self._link.send_frame(frame)
+        self._driver.poke()
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        if self._exchanges.pop(request_id, None):
+            self._link.send(Abort(request_id))
+            self._driver.poke()
+
+    def _receive(self) -> None:
+        for message in self._link.receive():
+            if isinstance(message, Updates):
+                for update in message.updates:
+                    self._route(update)
+            elif isinstance(message, Serving):
+                self.serving = message
+                self._served.set()
+                self._on_change()
+            elif isinstance(message, Lost):
+                self._lose(f"the deployment stopped or failed: {message.reason}")
+
+    def _route(self, update: Update) -> None:
+        if exchange := self._exchanges.get(update.id):
+            if isinstance(update, Finished | Failed | Status):
+                del self._exchanges[update.id]
+                exchange.open_ids.remove(update.id)
+            exchange.deliver(update)
+
+    def _lose(self, reason: str) -> None:
+        self.serving = None
+        self._served.clear()
+        for request_id in list(self._exchanges):
+            self._route(Failed(request_id, Problem("unavailable", reason)))
+        self._on_change()
+
+
+class Exchange:
+    """The requests of one call. Leaving the block aborts those that are still open."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.open_ids: set[int] = set()
+        self._connection = connection
+        self._updates: list[Update] = []
+        self._failure: Problem | None = None
+        self._arrived = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self.open_ids:
+            self._connection.abort(self.open_ids.pop())
+
+    @property
+    def over(self) -> bool:
+        return not (self.open_ids or self._updates or self._failure)
+
+    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool) -> int:
+        return self._connection.open(self, lambda request_id: Generate(request_id, prompt, options, stream))
+
+    def deliver(self, update: Update) -> None:
+        if isinstance(update, Failed):
+            self._failure = self._failure or update.problem
+        elif self._failure is None:
+            self._updates.append(update)
+        self._arrived.set()
+
+    async def receive(self) -> list[Update]:
+        """All that has come since the last call. Raises for a failure, once what came before it has been taken."""
+        while not self._updates:
+            if self._failure:
+                raise self._failure.exception()
+            self._arrived.clear()
+            await self._arrived.wait()
+        updates, self._updates = self._updates, []
+        return updates

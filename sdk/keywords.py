@@ -1,0 +1,82 @@
+"""From the SDK's arguments, spelled as in `transformers.generate`, to the one request message."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from octavo.protocol.errors import RequestError, blame_field
+from octavo.protocol.requests import Chat, Options
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class Keywords(TypedDict, total=False):
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    num_return_sequences: int | None
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    ignore_eos: bool | None
+    stop_strings: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    logprobs: int | None
+    prompt_logprobs: bool | None
+    cache_salt: str | None
+    skip_special_tokens: bool | None
+
+
+SPELLING = {"choices": "num_return_sequences"}
+_SAMPLING_KEYWORDS = ("temperature", "top_k", "top_p", "min_p")
+# Values that are consistent with greedy decoding.
+_NEUTRAL = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (1,), "min_p": (0,)}
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars become lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def make_options(keywords: Keywords) -> Options:
+    if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
+        raise RequestError(f"is not supported. These are: {', '.join(Keywords.__annotations__)}", unknown[0])
+    given = {name: _plain(value) for name, value in keywords.items() if value is not None}
+    do_sample = given.pop("do_sample", any(name in given for name in _SAMPLING_KEYWORDS))
+    if not do_sample:
+        for name in _SAMPLING_KEYWORDS:
+            if name in given and given[name] not in _NEUTRAL[name]:
+                raise RequestError("would have no effect, since do_sample is False", name)
+        given["temperature"] = 0.0
+    if isinstance(given.get("stop_strings"), str):
+        given["stop_strings"] = [given["stop_strings"]]
+    given["choices"] = given.pop("num_return_sequences", 1)
+    try:
+        return msgspec.convert(given, Options)
+    except msgspec.ValidationError as error:
+        raise blame_field(error).respelled(SPELLING) from None
+
+
+def make_prompt(prompt: Prompt) -> str | list[int] | Chat:
+    given = _plain(prompt)
+    try:
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            return Chat(msgspec.convert(given, list[dict[str, Any]]))
+        return str(given) if isinstance(given, str) else msgspec.convert(given, list[int])
+    except msgspec.ValidationError:
+        raise RequestError("must be a string, a list of token ids or a list of chat messages", "prompt") from None
+
+
+def make_prompts(prompts: Prompt | Sequence[Prompt]) -> list[str | list[int] | Chat]:
+    """Takes one prompt or a list of them. An empty list is no prompts."""
+    given = _plain(prompts)
+    if isinstance(given, list | tuple) and (not given or isinstance(_plain(given[0]), str | list | tuple)):
+        return [make_prompt(prompt) for prompt in given]
+    return [make_prompt(given)]

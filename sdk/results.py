@@ -1,0 +1,73 @@
+"""What the SDK returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from octavo.protocol.requests import Delta, Finished, TokenLogprobs
+
+Reason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A generated token's log-probability, and those of the likeliest tokens at its position, by id."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a streamed answer. `str()` gives its text."""
+
+    text: str
+    token_ids: list[int]
+    # Which of the `num_return_sequences` answers it belongs to.
+    index: int
+    # Set on each answer's last piece.
+    finish_reason: Reason | None
+    logprobs: list[Logprob]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Result:
+    """One whole answer. `str()` gives its text."""
+
+    text: str
+    # They include the token that ended the answer, which the text leaves out.
+    token_ids: list[int]
+    finish_reason: Reason
+    prompt_tokens: int
+    cached_tokens: int
+    seed: int
+    logprobs: list[Logprob]
+    # For each prompt token after the first.
+    prompt_logprobs: list[float]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def short_reason(delta: Delta) -> Reason | None:
+    if delta.finish_reason is None:
+        return None
+    return "length" if delta.finish_reason == "length" else "stop"
+
+
+def _logprobs(entries: list[TokenLogprobs]) -> list[Logprob]:
+    return [Logprob(one.chosen.id, one.chosen.logprob, {top.id: top.logprob for top in one.top}) for one in entries]
+
+
+def make_piece(delta: Delta) -> Piece:
+    return Piece(delta.text, delta.token_ids, delta.choice, short_reason(delta), _logprobs(delta.logprobs))
+
+
+def make_result(delta: Delta, finished: Finished) -> Result:
+    reason = short_reason(delta)
+    assert reason
+    facts = (finished.prompt_tokens, finished.cached_tokens, finished.seed)
+    return Result(delta.text, delta.token_ids, reason, *facts, _logprobs(delta.logprobs), finished.prompt_logprobs)

@@ -1,0 +1,1 @@
+"""`octavo bench`: fixed workloads through the real actors."""

@@ -1,0 +1,94 @@
+"""Starts a deployment, and times workloads against it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+import aiohttp
+import psutil
+import uvloop
+
+from octavo.async_client import AsyncClient
+from octavo.deployment import serve_async
+from octavo.protocol.errors import OctavoError
+from octavo.services.bench import senders
+from octavo.services.bench.report import Benchmark, Figures, percentiles_ms
+from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS, Request, Workload
+
+Send = Callable[[Request], AsyncIterator[int]]
+
+_MEMORY_SAMPLE_S = 0.05
+# Workers report their peak once they have been idle for half a heartbeat.
+_PEAK_REPORT_S = 1.0
+
+
+def run_benchmark(model: str, settings: dict[str, Any], names: list[str], via: str, repeats: int) -> Benchmark:
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise OctavoError(f"there is no workload {unknown[0]!r}. These are: {', '.join(WORKLOADS)}")
+    if via not in ("sdk", "http"):
+        raise OctavoError(f"--via must be sdk or http, not {via!r}")
+    return uvloop.run(_run(model, settings, [WORKLOADS[name] for name in names], via, repeats))
+
+
+async def _run(model: str, settings: dict[str, Any], workloads: list[Workload], via: str, repeats: int) -> Benchmark:
+    async with contextlib.AsyncExitStack() as stack:
+        began_s = time.monotonic()
+        client = await stack.enter_async_context(
+            await serve_async(model, port=0 if via == "http" else None, **settings)
+        )
+        benchmark = Benchmark(model, via, round(time.monotonic() - began_s, 2), [])
+        send: Send = partial(senders.through_sdk, client)
+        if via == "http":
+            connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+            session = aiohttp.ClientSession(client.url, connector=connector, timeout=patient)
+            send = partial(senders.through_http, await stack.enter_async_context(session))
+        processes = [psutil.Process(actor["pid"]) for actor in (await client.status())["actors"]]
+        on_gpu = await _peak_device_bytes(client) is not None
+        for place, workload in enumerate(workloads or (GPU_WORKLOADS if on_gpu else CPU_WORKLOADS)):
+            runs = [await _time(workload, 1 + place * repeats + run, send, processes) for run in range(repeats)]
+            best = min(runs, key=lambda figures: figures.wall_s)
+            best.peak_resident_bytes = max(figures.peak_resident_bytes for figures in runs)
+            if on_gpu:
+                await asyncio.sleep(_PEAK_REPORT_S)
+                best.peak_device_bytes = await _peak_device_bytes(client)
+            benchmark.workloads.append(best)
+    return benchmark
+
+
+async def _peak_device_bytes(client: AsyncClient) -> int | None:
+    return max(
+        filter(None, (actor.get("peak_device_bytes") for actor in (await client.status())["actors"])), default=None
+    )
+
+
+async def _time(workload: Workload, seed: int, send: Send, processes: list[psutil.Process]) -> Figures:
+    requests = workload.requests(seed)
+    first_tokens_s: list[float] = []
+    gaps_s: list[float] = []
+    resident_bytes: list[int] = []
+
+    async def follow(request: Request) -> None:
+        received, last_s = 0, began_s
+        async for tokens in send(request):
+            now_s = time.perf_counter()
+            (gaps_s if received else first_tokens_s).append(now_s - last_s)
+            received, last_s = received + tokens, now_s
+        if received != request.new_tokens:
+            raise OctavoError(f"a request got {received} tokens, and asked for {request.new_tokens}")
+
+    async def sample_memory() -> None:
+        while True:
+            resident_bytes.append(sum(process.memory_info().rss for process in processes))
+            await asyncio.sleep(_MEMORY_SAMPLE_S)
+
+    sampler, began_s = asyncio.create_task(sample_memory()), time.perf_counter()
+    try:
+        await asyncio.gather(*map(follow, requests))
+    finally:
+        sampler.cancel()
+    wall_s, tokens = time.perf_counter() - began_s, workload.counted_tokens(requests)
+    rates = (round(wall_s, 4), round(tokens / wall_s, 1), percentiles_ms(first_tokens_s), percentiles_ms(gaps_s))
+    return Figures(workload.name, len(requests), tokens, *rates, max(resident_bytes))

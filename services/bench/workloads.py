@@ -1,0 +1,49 @@
+"""The workloads. All of a workload's requests arrive at once, and EOS is ignored."""
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    new_tokens: int
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    count: int
+    prompt_tokens: tuple[int, int]
+    new_tokens: tuple[int, int]
+    temperature: float = 0.0
+
+    def requests(self, seed: int) -> list[Request]:
+        """Lengths are fixed by the name. `seed` changes the ids, so that a repeat hits no cached prefix."""
+        lengths, ids = random.Random(self.name), random.Random(f"{self.name}/{seed}")
+        return [
+            Request(
+                [ids.randint(10, 10000) for _ in range(lengths.randint(*self.prompt_tokens))],
+                lengths.randint(*self.new_tokens),
+                self.temperature,
+            )
+            for _ in range(self.count)
+        ]
+
+    def counted_tokens(self, requests: list[Request]) -> int:
+        """Generated tokens, except in a workload that only prefills."""
+        return sum(len(request.prompt) if self.new_tokens == (1, 1) else request.new_tokens for request in requests)
+
+
+GPU_WORKLOADS = [
+    Workload("single", 1, (128, 128), (512, 512)),
+    Workload("batch32", 32, (512, 512), (256, 256)),
+    Workload("mixed", 256, (100, 1024), (100, 1024), 0.6),
+    Workload("prefill", 32, (4000, 4000), (1, 1)),
+]
+CPU_WORKLOADS = [
+    Workload("cpu-single", 1, (128, 128), (128, 128)),
+    Workload("cpu-batch", 16, (128, 128), (64, 64)),
+]
+WORKLOADS = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}

@@ -1,0 +1,148 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import octavo
+from octavo.protocol import deployments
+from octavo.protocol.errors import OctavoError
+from octavo.services.cli.flags import with_settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.", envvar="OCTAVO_MODEL")]
+_HTTP_SETTINGS = ("host", "port", "served_model_name")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(octavo.__version__)  # type: ignore[attr-defined]
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: Annotated[bool, Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
+    """Octavo, a language-model server."""
+
+
+@app.command()
+@with_settings(without=_HTTP_SETTINGS)
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
+    max_new_tokens: Annotated[int | None, Option(help="By default, until the model stops or its context ends.")] = None,
+    temperature: Annotated[float | None, Option(help="Greedy unless this, --top-k or --top-p is given.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="End the answer at this text. May be repeated.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")] = False,
+    **settings: Any,
+) -> None:
+    """Stream one answer, from a cluster that is started and stopped for it."""
+    text = sys.stdin.read() if prompt == "-" else prompt
+    with octavo.serve(model, **settings) as client:
+        pieces = client.stream(
+            [{"role": "user", "content": text}] if client.has_chat_template and not raw else text,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop_strings=stop,
+        )
+        for piece in pieces:
+            print(piece.text, end="", flush=True)
+        print(flush=True)
+
+
+@app.command()
+@with_settings(port=8000)
+def serve(model: Model, **settings: Any) -> None:
+    """Serve a model over HTTP and to the SDK, until stopped."""
+    from octavo.protocol.actor import configure_logging
+    from octavo.protocol.settings import parse_settings
+    from octavo.services.supervisor.supervisor import Supervisor
+
+    checked = parse_settings({"model": model, **settings})
+    configure_logging("supervisor", checked.log_level)
+    Supervisor(checked, on_ready=lambda _: None, owner_pid=None).run()
+
+
+@app.command()
+def ps(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+    """List your running deployments."""
+    rows = [
+        {
+            "name": record.name,
+            "model": record.model,
+            "state": "ready" if record.ready else "starting",
+            "pid": record.pid,
+            "url": record.url,
+            "uptime_s": round(time.time() - record.started_at_s),
+        }
+        for record in deployments.list_deployments()
+    ]
+    if as_json:
+        print(json.dumps(rows))
+    elif rows:
+        _print_columns([[key.upper() for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)])
+    else:
+        print("No deployment is running.")
+
+
+@app.command()
+def stop(name: Annotated[str, Argument(help="As `octavo ps` lists it.")]) -> None:
+    """Stop a deployment, and wait until its processes are gone."""
+    deployments.stop_deployment(deployments.find_deployment(name))
+
+
+@app.command()
+@with_settings(without=_HTTP_SETTINGS, log_level="warning")
+def bench(
+    model: Model,
+    workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,
+    via: Annotated[str, Option(help="sdk or http.")] = "sdk",
+    repeats: Annotated[int, Option(min=1, help="The fastest run of each workload is reported.")] = 2,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
+    output: Annotated[Path | None, Option(help="Also write the JSON to this file.", dir_okay=False)] = None,
+    **settings: Any,
+) -> None:
+    """Measure throughput, latency and memory through the real actors."""
+    from octavo.services.bench import report, runs
+
+    measured = runs.run_benchmark(model, settings, workload or [], via, repeats)
+    if as_json:
+        print(report.as_json(measured))
+    else:
+        _print_columns(report.as_rows(measured))
+    if output:
+        output.write_text(report.as_json(measured) + "\n")
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else ascii(text)
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def main() -> None:
+    try:
+        app(prog_name="octavo")
+    except (OctavoError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The gateway's process."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import socket
+
+import uvloop
+from aiohttp import web
+
+from octavo.connection import Connection, LinkDriver
+from octavo.protocol import limits
+from octavo.protocol.actor import Actor, run_actor
+from octavo.services.gateway import probes
+from octavo.services.gateway.openai import errors as openai_errors
+from octavo.services.gateway.openai import routes as openai_routes
+from octavo.services.gateway.state import CLUSTER, Cluster
+
+_BACKLOG = 4096
+# Time for open streams to send their error events. The supervisor allows a second.
+_FAREWELL_S = 0.3
+
+
+def _allow_many_connections() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+async def serve(actor: Actor) -> None:
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+
+    def tend() -> None:
+        if connection.serving:
+            actor.report_ready()
+        actor.tend()
+
+    control = LinkDriver(actor.control, tend)
+    connection = Connection(actor.folder.address("tokenizer"), actor.name, on_change=control.poke)
+    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[openai_errors.middleware])
+    app[CLUSTER] = Cluster(actor, connection)
+    app.add_routes([*probes.routes, *openai_routes.routes])
+    # Cancelling a handler when its client hangs up is what aborts a request, streamed or not.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_S)
+    await runner.setup()
+    if actor.listen_fd is None:
+        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=_BACKLOG).start()
+    else:
+        await web.SockSite(runner, socket.socket(fileno=actor.listen_fd), backlog=_BACKLOG).start()
+    await stopping.wait()
+    connection.close("the server is stopping")
+    await runner.cleanup()
+
+
+def main(actor: Actor) -> None:
+    _allow_many_connections()
+    uvloop.run(serve(actor))
+
+
+if __name__ == "__main__":
+    run_actor("gateway", main)

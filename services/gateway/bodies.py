@@ -1,0 +1,75 @@
+"""Reading JSON bodies and writing JSON replies and event streams, for any dialect."""
+
+import json
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+
+_encoder = msgspec.json.Encoder()
+# Some clients split lines at these, as Python's `splitlines` does, which would cut an event in two.
+_LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    if (request.content_length or 0) > limits.BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
+    try:
+        # The standard parser lets NaN through, so that the range checks can refuse it by its field's name.
+        body = json.loads(await request.read())
+    except RecursionError:
+        raise RequestError(f"the body is nested deeper than the limit of {limits.JSON_DEPTH}") from None
+    except (ValueError, web.RequestPayloadError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object")
+    for field, value in body.items():
+        _check_value(field, "the body", 0)
+        _check_value(value, field, 1)
+    return body
+
+
+def _check_value(value: object, field: str, depth: int) -> None:
+    """Refuses what JSON allows and a frame cannot carry."""
+    if isinstance(value, str):
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            raise RequestError("holds half of a surrogate pair, which is not text", field) from None
+    elif isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise RequestError("holds an integer that does not fit in 64 bits", field)
+    elif isinstance(value, list | dict):
+        if depth >= limits.JSON_DEPTH:
+            raise RequestError(f"is nested deeper than the limit of {limits.JSON_DEPTH}", field)
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        if set(map(type, items)) == {int}:  # token ids, perhaps millions
+            items = [min(items), max(items)]
+        for item in items:
+            _check_value(item, field, depth + 1)
+
+
+def json_reply(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=_encoder.encode(content), status=status, headers=headers, content_type="application/json")
+
+
+def event(content: object) -> bytes:
+    data = _encoder.encode(content)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return b"data: " + data + b"\n\n"
+
+
+async def start_events(request: web.Request) -> web.StreamResponse:
+    headers = {
+        "Content-Type": "text/event-stream; charset=utf-8",
+        "Cache-Control": "no-cache",
+        "X-Accel-Buffering": "no",
+    }
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    return response

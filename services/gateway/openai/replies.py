@@ -1,0 +1,115 @@
+"""The JSON of answers, whole and in chunks."""
+
+import time
+import uuid
+from collections import Counter
+from typing import Any, ClassVar
+
+from octavo.protocol.requests import Delta, Finished, ScoredToken, TokenLogprobs
+from octavo.results import short_reason
+from octavo.services.gateway.openai.requests import Body
+
+Json = dict[str, Any]
+
+
+def _name(token: ScoredToken) -> str:
+    """Part of a character is spelled out in bytes, so that two such tokens never share a name."""
+    try:
+        return token.utf8.decode() or f"token_id:{token.id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
+
+
+def _chars_begun(token: ScoredToken) -> int:
+    """Counts the bytes that start a character, so that one spread over several tokens counts once."""
+    return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
+
+
+class Reply:
+    """Builds one request's answer. A choice's index counts through the prompts, `n` to each."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: Body, model: str) -> None:
+        self._body = body
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._chars_sent: Counter[int] = Counter()
+
+    def count(self, finished: Finished) -> None:
+        self._prompt_tokens += finished.prompt_tokens
+        self._cached_tokens += finished.cached_tokens
+
+    def choice(self, index: int, delta: Delta) -> Json:
+        choice = {
+            "index": index,
+            **self._content(delta.text, first=index not in self._chars_sent),
+            "logprobs": self._logprobs(delta.logprobs, self._chars_sent[index]) if delta.logprobs else None,
+            "finish_reason": short_reason(delta),
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        self._completion_tokens += len(delta.token_ids)
+        self._chars_sent[index] += sum(_chars_begun(one.chosen) for one in delta.logprobs)
+        return choice
+
+    def whole(self, choices: list[Json]) -> Json:
+        choices.sort(key=lambda choice: choice["index"])
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, choice: Json) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": [choice]}
+        return chunk | {"usage": None} if self.wants_usage else chunk
+
+    def usage_chunk(self) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _content(self, text: str, first: bool) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
+        raise NotImplementedError
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, text: str, first: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
+        offsets = []
+        for entry in entries:
+            offsets.append(offset_chars)
+            offset_chars += _chars_begun(entry.chosen)
+        return {
+            "tokens": [_name(entry.chosen) for entry in entries],
+            "token_logprobs": [entry.chosen.logprob for entry in entries],
+            "top_logprobs": [{_name(one): one.logprob for one in (*entry.top, entry.chosen)} for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, text: str, first: bool) -> Json:
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        return {"delta" if self._body.stream else "message": message}
+
+    def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
+        def describe(token: ScoredToken) -> Json:
+            return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.utf8)}
+
+        return {"content": [describe(one.chosen) | {"top_logprobs": list(map(describe, one.top))} for one in entries]}

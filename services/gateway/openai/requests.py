@@ -1,0 +1,161 @@
+"""The bodies of the two generating routes, and the options that they come to."""
+
+from typing import Any, ClassVar, Self
+
+import msgspec
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError, blame_field
+from octavo.protocol.requests import Chat, Options
+
+_DEFAULT_COMPLETION_TOKENS = 16
+# They identify or route a request at OpenAI, and change no answer.
+_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Fields that Octavo does not implement, with the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "use_beam_search": (False,),
+    "num_beams": (1,),
+    "length_penalty": (1,),
+    "early_stopping": (False,),
+    "no_repeat_ngram_size": (0,),
+    "include_stop_str_in_output": (False,),
+    "add_generation_prompt": (True,),
+    "chat_template_kwargs": ({},),
+}
+
+
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Body(msgspec.Struct, kw_only=True):
+    spelling: ClassVar[dict[str, str]] = {
+        "choices": "n",
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "stop_strings": "stop",
+    }
+
+    model: str | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    ignore_eos: bool = False
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    cache_salt: str | None = None
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        given = {field: value for field, value in given.items() if value is not None and field not in _LABELS}
+        for field, value in given.items():
+            is_plain_best_of = field == "best_of" and value == given.get("n")
+            if field not in cls.__struct_fields__ and value not in _NEUTRAL.get(field, ()) and not is_plain_best_of:
+                raise RequestError(
+                    "is not supported" if field in _NEUTRAL else "is not a field that Octavo supports", field[:100]
+                )
+        try:
+            body = msgspec.convert(given, cls, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise blame_field(error) from None
+        if body.stream_options and not body.stream:
+            raise RequestError("is allowed only when stream is true", "stream_options")
+        if body.stream_options and body.stream_options.include_obfuscation:
+            raise RequestError("is not supported", "stream_options.include_obfuscation")
+        if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
+            raise RequestError("differs from max_completion_tokens; give only one of them", "max_tokens")
+        return body
+
+    def field_names(self) -> dict[str, str]:
+        """How this body spells the fields of `Options`, for error messages."""
+        newer = self.max_completion_tokens is not None
+        return self.spelling | ({"max_new_tokens": "max_completion_tokens"} if newer else {})
+
+    def options(self) -> Options:
+        return Options(
+            max_new_tokens=self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
+            min_new_tokens=self.min_tokens,
+            choices=self.n,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            ignore_eos=self.ignore_eos,
+            stop_strings=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
+            stop_token_ids=self.stop_token_ids,
+            cache_salt=self.cache_salt,
+            skip_special_tokens=self.skip_special_tokens,
+        )
+
+    def prompts(self) -> list[str | list[int] | Chat]:
+        raise NotImplementedError
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: Any
+    logprobs: int | None = None
+
+    def options(self) -> Options:
+        options = super().options()
+        options.logprobs = self.logprobs
+        if options.max_new_tokens is None:
+            options.max_new_tokens, options.clip_to_context = _DEFAULT_COMPLETION_TOKENS, True
+        return options
+
+    def prompts(self) -> list[str | list[int] | Chat]:
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        try:
+            prompts = msgspec.convert(self.prompt if several else [self.prompt], list[str | list[int]])
+        except msgspec.ValidationError:
+            raise RequestError("must be a string, a list of token ids, or a list of either", "prompt") from None
+        if len(prompts) > limits.PROMPTS_PER_REQUEST:
+            raise RequestError(f"has {len(prompts)} prompts, and the limit is {limits.PROMPTS_PER_REQUEST}", "prompt")
+        return [*prompts]
+
+
+class ChatBody(Body, kw_only=True):
+    spelling: ClassVar[dict[str, str]] = Body.spelling | {"logprobs": "top_logprobs"}
+
+    messages: list[dict[str, Any]]
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("needs logprobs to be true", "top_logprobs")
+        options = super().options()
+        options.logprobs = self.top_logprobs if self.logprobs else None
+        return options
+
+    def prompts(self) -> list[str | list[int] | Chat]:
+        return [Chat(self.messages)]

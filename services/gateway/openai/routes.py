@@ -1,0 +1,103 @@
+"""`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
+
+import time
+from collections.abc import Iterator
+
+from aiohttp import web
+
+from octavo.connection import Exchange
+from octavo.protocol.errors import ServingError
+from octavo.protocol.requests import Accepted, Delta, Finished, Serving, Update
+from octavo.services.gateway.bodies import event, json_reply, read_object, start_events
+from octavo.services.gateway.openai.errors import UnknownModelError, error_body
+from octavo.services.gateway.openai.replies import ChatReply, CompletionReply, Json, Reply
+from octavo.services.gateway.openai.requests import Body, ChatBody, CompletionBody
+from octavo.services.gateway.state import CLUSTER
+
+routes = web.RouteTableDef()
+
+_STARTED_AT_S = int(time.time())
+
+
+def _serving(request: web.Request, model: str | None) -> Serving:
+    serving = request.app[CLUSTER].connection.require_serving()
+    if model is not None and model != serving.model:
+        raise UnknownModelError(f"{model[:200]!r} is not served here; {serving.model!r} is", "model")
+    return serving
+
+
+def _model_card(serving: Serving) -> Json:
+    card = {"id": serving.model, "object": "model", "created": _STARTED_AT_S, "owned_by": "octavo"}
+    return card | {"max_model_len": serving.max_length}
+
+
+@routes.get("/v1/models")
+async def list_models(request: web.Request) -> web.Response:
+    return json_reply({"object": "list", "data": [_model_card(_serving(request, None))]})
+
+
+@routes.get("/v1/models/{model:.+}")
+async def get_model(request: web.Request) -> web.Response:
+    return json_reply(_model_card(_serving(request, request.match_info["model"])))
+
+
+@routes.post("/v1/completions")
+async def completions(request: web.Request) -> web.StreamResponse:
+    return await _generate(request, CompletionBody.parse(await read_object(request)), CompletionReply)
+
+
+@routes.post("/v1/chat/completions")
+async def chat_completions(request: web.Request) -> web.StreamResponse:
+    return await _generate(request, ChatBody.parse(await read_object(request)), ChatReply)
+
+
+class _Answer:
+    def __init__(self, exchange: Exchange, body: Body, reply: Reply) -> None:
+        self._exchange, self._reply = exchange, reply
+        options = body.options()
+        ids = [exchange.submit(prompt, options, body.stream) for prompt in body.prompts()]
+        self._first_index = {request_id: place * body.n for place, request_id in enumerate(ids)}
+
+    async def whole(self) -> web.Response:
+        choices: list[Json] = []
+        while not self._exchange.over:
+            choices += self._choices(await self._exchange.receive())
+        return json_reply(self._reply.whole(choices))
+
+    async def stream(self, request: web.Request) -> web.StreamResponse:
+        # Headers wait until every prompt is accepted, so that a refusal is a real 4xx.
+        updates: list[Update] = []
+        unaccepted = len(self._first_index)
+        while unaccepted:
+            updates += (fresh := await self._exchange.receive())
+            unaccepted -= sum(isinstance(update, Accepted) for update in fresh)
+        response = await start_events(request)
+        try:
+            while True:
+                if events := b"".join(event(self._reply.chunk(choice)) for choice in self._choices(updates)):
+                    await response.write(events)
+                if self._exchange.over:
+                    break
+                updates = await self._exchange.receive()
+            ending = (event(self._reply.usage_chunk()) if self._reply.wants_usage else b"") + b"data: [DONE]\n\n"
+        except ServingError as error:
+            ending = event(error_body(error))
+        await response.write_eof(ending)
+        return response
+
+    def _choices(self, updates: list[Update]) -> Iterator[Json]:
+        for update in updates:
+            if isinstance(update, Delta):
+                yield self._reply.choice(self._first_index[update.id] + update.choice, update)
+            elif isinstance(update, Finished):
+                self._reply.count(update)
+
+
+async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) -> web.StreamResponse:
+    serving = _serving(request, body.model)
+    try:
+        with Exchange(request.app[CLUSTER].connection) as exchange:
+            answer = _Answer(exchange, body, reply_class(body, serving.model))
+            return await (answer.stream(request) if body.stream else answer.whole())
+    except ServingError as error:
+        raise error.respelled(body.field_names()) from None

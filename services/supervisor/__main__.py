@@ -1,0 +1,41 @@
+"""A supervisor started by `launch`: settings on standard input, and one line of outcome on standard output."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+
+import msgspec
+
+from octavo.protocol.actor import configure_logging
+from octavo.protocol.deployments import Deployment
+from octavo.protocol.errors import OctavoError, StartupError
+from octavo.protocol.settings import Settings
+from octavo.services.supervisor.supervisor import Supervisor
+
+
+def _announce(outcome: Deployment | str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the launcher did not wait
+        os.write(1, msgspec.json.encode(outcome) + b"\n")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--owner", type=int, help="stop when this process, the parent, ends")
+    owner_pid = parser.parse_args().owner
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
+    configure_logging("supervisor", settings.log_level)
+    try:
+        Supervisor(settings, _announce, owner_pid).run()
+    except StartupError as error:
+        _announce(str(error))
+        return 1
+    except OctavoError as error:
+        logging.getLogger(__name__).error("%s", error)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

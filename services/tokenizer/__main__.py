@@ -1,0 +1,61 @@
+"""The tokenizer's process."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+
+from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.errors import RequestError
+from octavo.protocol.model_files import ModelFiles
+from octavo.protocol.sockets import Hub, Link, Waiter
+from octavo.services.tokenizer.defaults import read_defaults
+from octavo.services.tokenizer.encoders import Encoders
+from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Tokenizer
+from octavo.services.tokenizer.vocabulary import load_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def main(actor: Actor) -> None:
+    began_s = time.monotonic()
+    # transformers imports torch when it can, which would triple this process's memory and start-up time.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    settings = actor.settings
+    files = ModelFiles(settings.model, settings.revision)
+    defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
+    if vocabulary and vocabulary.chat_template:
+        with contextlib.suppress(RequestError):  # compiles the template now, and not during the first request
+            vocabulary.render_chat([{"role": "user", "content": ""}])
+    log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
+
+    encoders = Encoders()
+    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders.start)
+    hub = Hub(actor.folder.address("tokenizer"), FromClient)
+    link = Link(actor.folder.address("scheduler"), actor.name, FromScheduler)
+    waiter = Waiter(hub, link, actor.control, encoders.wake_fd)
+    while True:
+        actor.tend()
+        tokenizer.roster = actor.roster
+        for message in link.receive():
+            tokenizer.handle_scheduler(message)
+        for client, message in hub.receive():
+            tokenizer.dropped_frames = hub.dropped_frames
+            tokenizer.handle_client(client, message)
+        encoders.collect()
+        to_scheduler, to_clients = tokenizer.flush()
+        for message in to_scheduler:
+            link.send(message)
+        for client, message in to_clients:
+            hub.send(client, message)
+        if tokenizer.capacity:
+            actor.report_ready()
+        waiter.wait()
+
+
+if __name__ == "__main__":
+    run_actor("tokenizer", main)

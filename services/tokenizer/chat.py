@@ -1,0 +1,63 @@
+"""Brings chat messages, in every valid form, to the one form that templates expect."""
+
+import contextlib
+import json
+from typing import Any
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalise_messages(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
+    if not 1 <= len(messages) <= limits.CHAT_MESSAGES:
+        raise RequestError(f"must hold 1 to {limits.CHAT_MESSAGES} messages, not {len(messages)}", "messages")
+    return [_normalise(message, f"messages[{place}]", template) for place, message in enumerate(messages)]
+
+
+def _normalise(message: dict[str, Any], field: str, template: str) -> dict[str, Any]:
+    # Templates test for a key's presence, and clients send null for whatever they lack.
+    message = {key: value for key, value in message.items() if value is not None}
+    role = message.get("role")
+    # A template may know roles of its own. Most would print an unknown one, or skip its message, without a word.
+    if not isinstance(role, str) or not (role in _ROLES or _mentions(template, role)):
+        raise RequestError(f"must be one of {', '.join(_ROLES)}, not {str(role)[:40]!r}", f"{field}.role")
+    if role == "developer" and not _mentions(template, role):
+        message["role"] = "system"
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
+    elif "content" not in message and role != "assistant":
+        raise RequestError("is required", f"{field}.content")
+    message["content"] = _text(message.get("content", ""), f"{field}.content")
+    return message
+
+
+def _mentions(template: str, role: str) -> bool:
+    return role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template)
+
+
+def _text(content: object, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise RequestError("must be a string or a list of text parts", field)
+    for place, part in enumerate(content):
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise RequestError(
+                'only parts of the form {"type": "text", "text": ...} are supported', f"{field}[{place}]"
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _tool_calls(calls: object, field: str) -> list[dict[str, Any]]:
+    """Clients send arguments as JSON text, and templates serialise them again, so they must be objects."""
+    if not (
+        isinstance(calls, list) and all(isinstance(c, dict) and isinstance(c.get("function"), dict) for c in calls)
+    ):
+        raise RequestError("must be a list of calls, each with a function", field)
+    for call in calls:
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            with contextlib.suppress(ValueError, RecursionError):
+                call["function"]["arguments"] = json.loads(arguments or "{}")
+    return calls

@@ -1,0 +1,59 @@
+"""One choice of a request, as its tokens arrive: decoding, stop strings, scores and the reason that it ended."""
+
+from octavo.protocol.requests import Delta, FinishReason, Options, ScoredToken, TokenLogprobs
+from octavo.protocol.sequences import Scores, Tokens
+from octavo.services.tokenizer.detokenizer import Detokenizer
+from octavo.services.tokenizer.stops import StopMatcher
+
+
+class Choice:
+    def __init__(self, options: Options, detokenizer: Detokenizer | None) -> None:
+        self.finish_reason: FinishReason | None = None
+        self._options, self._detokenizer = options, detokenizer
+        self._stops = StopMatcher(options.stop_strings) if options.stop_strings else None
+        self._generated = 0
+        # Not yet sent.
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprobs] = []
+
+    def feed(self, tokens: Tokens) -> None:
+        """Tokens that come after a stop string are dropped, so the count does not depend on timing."""
+        for place, token_id in enumerate(tokens.token_ids):
+            self._generated += 1
+            self._token_ids.append(token_id)
+            if tokens.scores:
+                self._logprobs.append(self._describe(token_id, tokens.scores[place]))
+            if tokens.finish_reason == "stop_token" and place == len(tokens.token_ids) - 1:
+                self._finish("stop_token" if token_id in self._options.stop_token_ids else "eos")
+                return
+            if self._detokenizer and self._append(self._detokenizer.feed(token_id)):
+                return
+        if tokens.finish_reason:
+            self._finish(tokens.finish_reason)
+
+    def take_delta(self, request_id: int, index: int) -> Delta:
+        delta = Delta(request_id, index, "".join(self._texts), self._token_ids, self._logprobs, self.finish_reason)
+        self._texts, self._token_ids, self._logprobs = [], [], []
+        return delta
+
+    def _append(self, text: str) -> bool:
+        """Returns whether a stop string ended the choice."""
+        stopped = False
+        if self._stops:
+            text, stopped = self._stops.feed(text, may_stop=self._generated > self._options.min_new_tokens)
+        self._texts.append(text)
+        if stopped:
+            self.finish_reason = "stop_string"
+        return stopped
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        if self._detokenizer and not self._append(self._detokenizer.flush()) and self._stops:
+            self._texts.append(self._stops.flush())
+
+    def _describe(self, token_id: int, scores: Scores) -> TokenLogprobs:
+        def scored(token_id: int, logprob: float) -> ScoredToken:
+            return ScoredToken(token_id, self._detokenizer.token_bytes(token_id) if self._detokenizer else b"", logprob)
+
+        return TokenLogprobs(scored(token_id, scores.logprob), list(map(scored, scores.top_ids, scores.top_logprobs)))

@@ -1,0 +1,51 @@
+"""From a prompt in any form to token ids that are known to be valid. It may run on any thread."""
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+from octavo.protocol.requests import Chat
+from octavo.protocol.sequences import Capacity
+from octavo.services.tokenizer.chat import normalise_messages
+from octavo.services.tokenizer.vocabulary import Vocabulary
+
+Prompt = str | list[int] | Chat
+
+
+def rough_size(prompt: Prompt) -> int:
+    """About how many characters' worth of work the prompt is."""
+    if isinstance(prompt, Chat):
+        return sum(len(str(message.get("content"))) + 100 for message in prompt.messages)
+    return len(prompt)
+
+
+def check_token_ids(token_ids: list[int], vocab_size: int, field: str) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        bad = next(token_id for token_id in token_ids if not 0 <= token_id < vocab_size)
+        raise RequestError(f"token id {bad} is outside the vocabulary, which is 0 to {vocab_size - 1}", field)
+
+
+def encode_prompt(prompt: Prompt, vocabulary: Vocabulary | None, capacity: Capacity) -> list[int]:
+    field = "messages" if isinstance(prompt, Chat) else "prompt"
+    limit = f"the limit for prompt and output together is {capacity.max_length} tokens, {capacity.max_length_advice}"
+    if isinstance(prompt, list):
+        token_ids = prompt
+    elif vocabulary is None:
+        raise RequestError("this deployment has no tokenizer, so it takes token ids only (see --tokenizer)", field)
+    else:
+        text = _render(prompt, vocabulary) if isinstance(prompt, Chat) else prompt
+        most_chars = max(limits.PROMPT_CHARS_FLOOR, limits.PROMPT_CHARS_PER_TOKEN * capacity.max_length)
+        if len(text) > most_chars:
+            raise RequestError(f"has {len(text)} characters, and at most {most_chars} are read; {limit}", field)
+        # A template writes its own special tokens, so adding the tokenizer's would double BOS.
+        token_ids = vocabulary.encode(text, add_special_tokens=not isinstance(prompt, Chat))
+    if not token_ids:
+        raise RequestError("has no tokens, and at least 1 is needed", field)
+    if len(token_ids) >= capacity.max_length:
+        raise RequestError(f"has {len(token_ids)} tokens, and {limit}", field)
+    check_token_ids(token_ids, capacity.vocab_size, field)
+    return token_ids
+
+
+def _render(chat: Chat, vocabulary: Vocabulary) -> str:
+    if (template := vocabulary.chat_template) is None:
+        raise RequestError("this model has no chat template. Send a plain prompt, or set --chat-template", "messages")
+    return vocabulary.render_chat(normalise_messages(chat.messages, template))

@@ -1,0 +1,43 @@
+"""The valid range of each option that does not depend on the model."""
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+from octavo.protocol.requests import Options
+
+_INT32_MAX = 2**31 - 1
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_new_tokens": (1, _INT32_MAX),
+    "min_new_tokens": (0, _INT32_MAX),
+    "choices": (1, _INT32_MAX),
+    "temperature": (0, 1000),
+    "top_k": (-1, 2**63 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, limits.TOP_LOGPROBS),
+}
+_MOST_ITEMS = {
+    "logit_bias": limits.BIASED_TOKENS,
+    "stop_strings": limits.STOP_STRINGS,
+    "stop_token_ids": limits.STOP_TOKEN_IDS,
+    "cache_salt": limits.CACHE_SALT_CHARS,
+}
+
+
+def check_ranges(options: Options) -> None:
+    """Each test is written so that NaN fails it."""
+    for field, (low, high) in _RANGES.items():
+        if (value := getattr(options, field)) is not None and not low <= value <= high:
+            wanted = f"at least {low}" if high >= _INT32_MAX and value < low else f"from {low} to {high}"
+            raise RequestError(f"must be {wanted}, not {value}", field)
+    for field, most in _MOST_ITEMS.items():
+        if (length := len(getattr(options, field) or ())) > most:
+            raise RequestError(f"has length {length}, and the limit is {most}", field)
+    for bias in options.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise RequestError(f"each bias must be from -100 to 100, not {bias}", "logit_bias")
+    for stop in options.stop_strings:
+        if not 1 <= len(stop) <= limits.STOP_STRING_CHARS:
+            raise RequestError(f"each must have 1 to {limits.STOP_STRING_CHARS} characters", "stop_strings")

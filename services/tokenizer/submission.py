@@ -1,0 +1,71 @@
+"""Completes a request's options from the defaults, checks them against the model, and builds its `Submit`."""
+
+import hashlib
+import secrets
+
+from octavo.protocol import codec, limits
+from octavo.protocol.errors import RequestError
+from octavo.protocol.requests import Options
+from octavo.protocol.sequences import Capacity, Sampling, Submit
+from octavo.services.tokenizer.prompts import check_token_ids
+
+
+def build_submit(
+    request_id: int, prompt: list[int], options: Options, defaults: Options, eos_ids: list[int], capacity: Capacity
+) -> Submit:
+    if options.choices > capacity.slots:
+        raise RequestError(f"is {options.choices}, and the limit is {capacity.slots} (--max-sequences)", "choices")
+    check_token_ids(list(options.logit_bias), capacity.vocab_size, "logit_bias")
+    check_token_ids(options.stop_token_ids, capacity.vocab_size, "stop_token_ids")
+    max_new_tokens = _output_budget(len(prompt), options, defaults, capacity)
+    if options.min_new_tokens > max_new_tokens:
+        reason = f"is {options.min_new_tokens}, and at most {max_new_tokens} tokens are to be generated"
+        raise RequestError(reason, "min_new_tokens")
+    scope = b"" if options.cache_salt is None else hashlib.sha256(options.cache_salt.encode()).digest()
+    sampling = _sampling(options, defaults, eos_ids, capacity.vocab_size)
+    return Submit(
+        request_id, codec.pack(prompt), options.choices, max_new_tokens, sampling, scope, options.prompt_logprobs
+    )
+
+
+def _output_budget(prompt_tokens: int, options: Options, defaults: Options, capacity: Capacity) -> int:
+    longest = capacity.longest(prompt_tokens, options.choices)
+    room, asked = longest - prompt_tokens, options.max_new_tokens
+    if room >= 1 and (asked is None or options.clip_to_context):
+        return min(room, max(asked or defaults.max_new_tokens or room, options.min_new_tokens))
+    if asked is not None and asked <= room:
+        return asked
+    if longest < capacity.max_length:
+        raise RequestError(
+            f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens} can never fit in "
+            f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)",
+            "choices",
+        )
+    raise RequestError(
+        f"is {asked}, but the prompt's {prompt_tokens} tokens leave room for {room}: the limit for prompt and "
+        f"output together is {capacity.max_length} tokens, {capacity.max_length_advice}",
+        "max_new_tokens",
+    )
+
+
+def _sampling(options: Options, defaults: Options, eos_ids: list[int], vocab_size: int) -> Sampling:
+    def setting(name: str, neutral: float) -> float:
+        return next(value for value in (getattr(options, name), getattr(defaults, name), neutral) if value is not None)
+
+    temperature, top_k = setting("temperature", 1.0), int(setting("top_k", 0))
+    greedy = temperature < limits.GREEDY_TEMPERATURE
+    ends = {*options.stop_token_ids, *([] if options.ignore_eos else eos_ids)}
+    return Sampling(
+        seed=secrets.randbits(63) if options.seed is None else options.seed % 2**64,
+        temperature=0.0 if greedy else temperature,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=max(setting("top_p", 1.0), 1e-9),
+        min_p=setting("min_p", 0.0),
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        logit_bias=options.logit_bias,
+        min_new_tokens=options.min_new_tokens,
+        end_token_ids=sorted(token_id for token_id in ends if 0 <= token_id < vocab_size),
+        logprobs=options.logprobs,
+    )

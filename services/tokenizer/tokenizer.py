@@ -1,0 +1,218 @@
+"""The tokenizer's logic: client and scheduler messages in, `flush` out."""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from octavo.protocol.codec import Message
+from octavo.protocol.control import ActorInfo, AskStatus, Load, Status
+from octavo.protocol.errors import (
+    GenerationError,
+    OverloadedError,
+    Problem,
+    RequestError,
+    ServingError,
+    UnavailableError,
+)
+from octavo.protocol.requests import Abort, Accepted, Chat, Failed, Finished, Generate, Serving, Update, Updates
+from octavo.protocol.sequences import Capacity, Ended, Event, Events, PromptScores, Started, StopLane, Tokens
+from octavo.protocol.settings import Settings
+from octavo.protocol.sockets import Hello, Lost, Peer
+from octavo.services.tokenizer.choices import Choice
+from octavo.services.tokenizer.defaults import ModelDefaults
+from octavo.services.tokenizer.detokenizer import Detokenizer
+from octavo.services.tokenizer.encoders import Then, Work
+from octavo.services.tokenizer.prompts import encode_prompt, rough_size
+from octavo.services.tokenizer.ranges import check_ranges
+from octavo.services.tokenizer.submission import build_submit
+from octavo.services.tokenizer.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+FromClient = Generate | Abort | AskStatus
+FromScheduler = Capacity | Events
+
+
+@dataclass
+class _Open:
+    """A request between its arrival and its ending. `id` is ours; the client's own is in `request`."""
+
+    id: int
+    client: Peer
+    request: Generate
+    finished: Finished | None = None  # filled in as the facts arrive; None while the prompt is being encoded
+    choices: list[Choice] = field(default_factory=list)
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        settings: Settings,
+        vocabulary: Vocabulary | None,
+        defaults: ModelDefaults,
+        encode_later: Callable[[Work, int, Then], None],
+    ) -> None:
+        self.capacity: Capacity | None = None
+        self.roster: list[ActorInfo] = []
+        self.dropped_frames = 0
+        self._settings, self._vocabulary, self._defaults = settings, vocabulary, defaults
+        self._encode_later = encode_later
+        self._ids = itertools.count()
+        self._open: dict[int, _Open] = {}
+        self._clients: dict[Peer, dict[int, _Open]] = {}
+        self._encoding = 0
+        self._status_askers: dict[int, tuple[Peer, int]] = {}
+        self._to_scheduler: list[Message] = []
+        self._uninformed: set[Peer] = set()
+        self._updates: defaultdict[Peer, list[Update]] = defaultdict(list)
+
+    def handle_client(self, client: Peer, message: Message) -> None:
+        match message:
+            case Generate() if message.id not in self._clients[client]:
+                entry = _Open(next(self._ids), client, message)
+                self._open[entry.id] = self._clients[client][message.id] = entry
+                self._guarded(entry, partial(self._encode, entry))
+            case Abort() if message.id in self._clients[client]:
+                self._abort(self._clients[client][message.id])
+            case AskStatus() if self.capacity is None:
+                self._updates[client].append(Status(message.id, Load(), self.roster))
+            case AskStatus():
+                self._status_askers[own_id := next(self._ids)] = client, message.id
+                self._to_scheduler.append(AskStatus(own_id))
+            case Hello():
+                self._clients[client] = {}
+                self._uninformed.add(client)
+            case Lost():
+                for entry in list(self._clients[client].values()):
+                    self._abort(entry)
+                del self._clients[client]
+                self._updates.pop(client, None)
+                self._uninformed.discard(client)
+
+    def handle_scheduler(self, message: Message) -> None:
+        match message:
+            case Events():
+                for event in message.events:
+                    self._handle_event(event)
+            case Capacity():
+                self.capacity = message
+                self._uninformed = set(self._clients)
+            case Lost():
+                self.capacity = None
+                self._to_scheduler.clear()
+                for entry in list(self._open.values()):
+                    self._fail(entry, Problem("unavailable", f"the scheduler is gone: {message.reason}"))
+                for own_id in list(self._status_askers):
+                    self._answer_status(Status(own_id, Load()))
+
+    def flush(self) -> tuple[list[Message], list[tuple[Peer, Message]]]:
+        """What to send to the scheduler, and what to send to clients."""
+        to_clients: list[tuple[Peer, Message]] = []
+        if self.capacity and self._uninformed:
+            settings, has_template = self._settings, bool(self._vocabulary and self._vocabulary.chat_template)
+            limits = (self.capacity.max_length, self.capacity.vocab_size, settings.max_waiting)
+            serving = Serving(settings.public_model_name, *limits, has_template)
+            to_clients += [(client, serving) for client in self._uninformed]
+            self._uninformed.clear()
+        to_clients += [(client, Updates(updates)) for client, updates in self._updates.items()]
+        self._updates.clear()
+        to_scheduler, self._to_scheduler = self._to_scheduler, []
+        return to_scheduler, to_clients
+
+    def _guarded(self, entry: _Open, action: Callable[[], None]) -> None:
+        """Whatever goes wrong with one request ends that request, and no other."""
+        try:
+            action()
+        except ServingError as error:
+            self._fail(entry, error.problem())
+        except Exception as error:
+            log.exception("a request could not be prepared")
+            self._fail(entry, GenerationError(f"{type(error).__name__}: {error}").problem())
+
+    def _encode(self, entry: _Open) -> None:
+        options, prompt = entry.request.options, entry.request.prompt
+        if self.capacity is None:
+            raise UnavailableError("the model is not ready")
+        if self._encoding >= self._settings.max_waiting:
+            raise OverloadedError(f"{self._encoding} prompts are waiting to be encoded")
+        check_ranges(options)
+        if options.stop_strings and self._vocabulary is None:
+            raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
+        capacity = self.capacity
+
+        def work() -> list[int]:
+            return encode_prompt(prompt, self._vocabulary, capacity) if entry.id in self._open else []
+
+        def then(result: Work) -> None:
+            self._encoding -= 1
+            if entry.id in self._open:
+                self._guarded(entry, lambda: self._submit(entry, result(), capacity))
+
+        self._encoding += 1
+        self._encode_later(work, rough_size(prompt), then)
+
+    def _submit(self, entry: _Open, prompt: list[int], capacity: Capacity) -> None:
+        request, vocabulary, eos_ids = entry.request, self._vocabulary, self._defaults.eos_token_ids
+        is_chat, options = isinstance(request.prompt, Chat), request.options
+        # A chat turn also ends at the tokenizer's EOS, which fine-tunes often leave out of the model's own list.
+        if vocabulary and vocabulary.eos_token_id is not None and (is_chat or not eos_ids):
+            eos_ids = [*eos_ids, vocabulary.eos_token_id]
+        submit = build_submit(entry.id, prompt, options, self._defaults.options, eos_ids, capacity)
+        continues = not is_chat and vocabulary is not None and not vocabulary.special_ids.issuperset(prompt)
+        for _ in range(options.choices):
+            detokenizer = Detokenizer(vocabulary, continues, options.skip_special_tokens) if vocabulary else None
+            entry.choices.append(Choice(options, detokenizer))
+        entry.finished = Finished(request.id, len(prompt), 0, submit.sampling.seed, [])
+        request.prompt = ""  # it may be large, and is not needed again
+        self._to_scheduler.append(submit)
+
+    def _handle_event(self, event: Event) -> None:
+        if isinstance(event, Status):
+            self._answer_status(event)
+        if (entry := self._open.get(event.id)) is None or entry.finished is None:
+            return
+        match event:
+            case Tokens():
+                self._handle_tokens(entry, event)
+            case Accepted():
+                self._updates[entry.client].append(Accepted(entry.request.id))
+            case Started():
+                entry.finished.cached_tokens = event.cached_tokens
+            case PromptScores():
+                entry.finished.prompt_logprobs += event.logprobs
+            case Ended(problem=Problem() as problem):
+                self._fail(entry, problem)
+            case Ended():
+                self._forget(entry)
+                self._updates[entry.client].append(entry.finished)
+
+    def _handle_tokens(self, entry: _Open, tokens: Tokens) -> None:
+        choice = entry.choices[tokens.lane]
+        if choice.finish_reason:
+            return
+        choice.feed(tokens)
+        if choice.finish_reason and not tokens.finish_reason:
+            self._to_scheduler.append(StopLane(entry.id, tokens.lane))
+        if entry.request.stream or choice.finish_reason:
+            self._updates[entry.client].append(choice.take_delta(entry.request.id, tokens.lane))
+
+    def _answer_status(self, status: Status) -> None:
+        client, client_id = self._status_askers.pop(status.id)
+        status.load.dropped_frames += self.dropped_frames
+        if client in self._clients:
+            self._updates[client].append(Status(client_id, status.load, self.roster))
+
+    def _abort(self, entry: _Open) -> None:
+        self._forget(entry)
+        if entry.finished:
+            self._to_scheduler.append(Abort(entry.id))
+
+    def _fail(self, entry: _Open, problem: Problem) -> None:
+        self._forget(entry)
+        self._updates[entry.client].append(Failed(entry.request.id, problem))
+
+    def _forget(self, entry: _Open) -> None:
+        del self._open[entry.id], self._clients[entry.client][entry.request.id]

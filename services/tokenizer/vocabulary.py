@@ -1,0 +1,126 @@
+"""A model's tokenizer: encoding, chat templates, and the bytes that each token stands for."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from octavo.protocol.errors import RequestError, StartupError
+from octavo.protocol.model_files import ModelFiles
+from octavo.protocol.settings import Settings
+
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_OLDER_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
+
+
+def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", []))) if decoder else set()
+
+
+class Vocabulary:
+    """Nothing changes the tokenizer's settings after this is built, so threads can share it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = tokenizer.eos_token_id
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        decoder = self._backend.decoder
+        types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in types else None
+        self._has_byte_tokens = "ByteFallback" in types
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._bytes: dict[int, bytes] = {}
+
+    @property
+    def chat_template(self) -> str | None:
+        template: str | None = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else None
+        return template
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form is the one that releases the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+        """`transformers` runs the template in Jinja's sandbox."""
+        try:
+            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"the chat template refused them: {error}", "messages") from None
+        return text
+
+    def token_bytes(self, token_id: int, opens_text: bool = False) -> bytes:
+        """What the token adds to a text. SentencePiece drops the space of the token that opens one."""
+        if opens_text and self._alphabet is None:
+            return self._spell(token_id, [])
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(token_id, self._anchor)
+        return known
+
+    def _spell(self, token_id: int, before: list[int]) -> bytes:
+        piece: str | None = self._backend.id_to_token(token_id)
+        if piece is None:
+            return b""  # models pad their vocabulary past the tokenizer's
+        if self._alphabet is not None:
+            if all(char in self._alphabet for char in piece):
+                return bytes(self._alphabet[char] for char in piece)
+            return piece.encode()
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)) and int(match[1], 16) >= 0x80:
+            return bytes.fromhex(match[1])
+        text: str = self._backend.decode([*before, token_id], skip_special_tokens=False)
+        return text[len(self._backend.decode(before, skip_special_tokens=False)) :].encode()
+
+
+def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary | None:
+    """None for random weights without a tokenizer, which serve token ids only."""
+    files = ModelFiles(settings.tokenizer, anchor="tokenizer_config.json") if settings.tokenizer else model_files
+    if not files.fetch("tokenizer.json") and not [name for name in _OLDER_FILES if files.fetch(name)]:
+        if settings.random_weights and not (settings.tokenizer or settings.chat_template):
+            return None
+        raise StartupError(f"{files.model} has no tokenizer files. Name a model that has with --tokenizer")
+    for name in _SETTINGS_FILES:
+        files.fetch(name)
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:
+        hint = "" if files.has("tokenizer.json") else " (a SentencePiece model needs the extra [sentencepiece])"
+        raise StartupError(f"cannot load the tokenizer of {files.model}{hint}: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StartupError(f"{type(tokenizer).__name__} is not built on `tokenizers`. Name another with --tokenizer")
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    return Vocabulary(tokenizer)
+
+
+def _read_template(given: str) -> str:
+    import jinja2
+
+    if os.path.isfile(given):
+        content = Path(given).read_bytes()
+        try:
+            given = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise StartupError(f"--chat-template: {given} must be saved as UTF-8 ({error})") from None
+    if "{{" not in given and "{%" not in given:
+        raise StartupError(f"--chat-template: {given[:200]!r} is neither a file nor a Jinja template")
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=given)  # compiles it, and renders nothing
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    return given

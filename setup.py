@@ -1,0 +1,61 @@
+"""Maps the top-level folders into the one `octavo` namespace."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+FOLDERS = {
+    "octavo": "sdk",
+    "octavo.protocol": "protocol",
+    "octavo.scheduler": "scheduler",
+    "octavo.worker": "worker",
+    "octavo.services": "services",
+}
+EXTRAS = {
+    # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
+    "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
+    "test": [
+        "hypothesis>=6.100",
+        "openai>=2",
+        "pytest>=8",
+        "pytest-timeout>=2.3",
+        "setuptools>=77",
+        "triton>=3.6; sys_platform == 'linux'",
+    ],
+    "lint": ["mypy>=1.15", "ruff>=0.11", "types-psutil"],
+}
+
+setup(
+    name="octavo",
+    version="0.1.0",
+    description="A fast language-model server that is small enough to read",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    package_dir=FOLDERS,
+    packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
+    package_data={"octavo": ["py.typed"]},
+    install_requires=[
+        "aiohttp>=3.10",
+        "huggingface_hub>=1.0",
+        "jinja2>=3.1.6",
+        "msgspec>=0.19",
+        "numpy>=2",
+        "psutil>=6",
+        "pyzmq>=26",
+        "rich>=13",
+        "safetensors>=0.5",
+        "tokenizers>=0.22,<1",
+        "torch>=2.11",
+        "transformers>=5.17",
+        "typer>=0.15",
+        "uvloop>=0.21",
+    ],
+    extras_require={
+        **EXTRAS,
+        "all": [requirement for extra in EXTRAS.values() for requirement in extra],
+        "flash": ["flash-attn>=2.7"],
+    },
+    entry_points={"console_scripts": ["octavo = octavo.services.cli.app:main"]},
+)

@@ -1,0 +1,97 @@
+"""Choosing a rank's device and number type, and moving small arrays to and from it without waiting."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_NVIDIA_PCI_VENDOR, _PCI_DISPLAY_CLASS = "0x10de", "0x03"
+
+
+def choose_device(settings: Settings, rank: int, root: Path = Path("/")) -> torch.device:
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return _open_card(settings.cards[rank])
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} is a build without CUDA"
+    else:
+        cause = str(complaints[0].message) if complaints else "CUDA finds no usable card or driver"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if settings.device != "auto" or (not hidden and any(root.glob("dev/nvidia[0-9]*"))):
+        raise StartupError(f"cannot use the GPU: {cause}. Mend that, or pass --device cpu")
+    if not hidden and _has_card_on_bus(root):
+        log.warning("running on the CPU: this host has an NVIDIA card, but no driver exposes it here (%s)", cause)
+    return torch.device("cpu")
+
+
+def _has_card_on_bus(root: Path) -> bool:
+    return any(
+        vendor.read_text().strip() == _NVIDIA_PCI_VENDOR
+        and vendor.with_name("class").read_text().startswith(_PCI_DISPLAY_CLASS)
+        for vendor in root.glob("sys/bus/pci/devices/*/vendor")
+    )
+
+
+def _open_card(index: int) -> torch.device:
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(
+            f"a rank needs GPU {index}, and {count} are visible. Lower --tensor-parallel, or set --device"
+        )
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        raise StartupError(f"GPU {index} cannot run torch {torch.__version__}: {error}") from None
+    return device
+
+
+def choose_dtype(settings: Settings, config: dict[str, Any], device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, settings.dtype)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    stored = config.get("dtype") or config.get("torch_dtype")
+    lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if stored == "float16" or lacks_bfloat16 else torch.bfloat16
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Each copy gets fresh pinned memory, which torch does not hand out again until the copy is done."""
+    host = torch.from_numpy(np.array(values))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def download(values: Tensor) -> Tensor:
+    """A copy on the host, which may be read once a `Fence` made after it has passed."""
+    host = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+    return host.copy_(values, non_blocking=True)
+
+
+class Fence:
+    """Marks a point in the device's queue of work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def passed(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()

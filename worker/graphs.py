@@ -1,0 +1,45 @@
+"""CUDA graphs: a pass is captured once for each of a few batch sizes, and replayed on a padded batch."""
+
+import bisect
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+Replay = Callable[[], None]
+Capture = Callable[[Callable[[], None]], Replay]
+
+
+def padded_sizes(most_rows: int) -> list[int]:
+    """Padding is cheap, since a decode step's time goes to reading weights, and a padding row has no KV."""
+    steps = [1, 2, 4, *range(8, 129, 8), *range(144, 257, 16), *range(288, most_rows, 32)]
+    return [*(size for size in steps if size < most_rows), most_rows]
+
+
+def cuda_capture() -> Capture:
+    """All graphs share one memory pool. That is safe because passes hand results over in fixed buffers only."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(work: Callable[[], None]) -> Replay:
+        work()  # compiles kernels and settles cuBLAS's choices, neither of which may happen during capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog is a thread
+            work()
+        return graph.replay
+
+    return capture
+
+
+class Graphs:
+    def __init__(
+        self, capture: Capture, most_rows: int, forward: Callable[[int], None], select: Callable[[int], None]
+    ) -> None:
+        self._sizes = padded_sizes(most_rows)
+        self.forward: dict[int, Replay] = {}
+        self.select: dict[int, Replay] = {}
+        for size in reversed(self._sizes):  # the largest first, so that the rest fit in its memory
+            self.forward[size] = capture(partial(forward, size))
+            self.select[size] = capture(partial(select, size))
+
+    def size_for(self, rows: int) -> int:
+        return self._sizes[bisect.bisect_left(self._sizes, rows)]

@@ -1,0 +1,67 @@
+"""The cores and memory that this process may really use, which in a container are not the host's."""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def _cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in versions 1 and 2. Any of them can hold the binding limit."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (own, *own.parents))
+
+
+def _read_numbers(*paths: Path) -> list[int]:
+    """The numbers in these files, or none if one is missing or says "max"."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The least of the physical cores, the affinity mask and the cgroup's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for folder in _cgroup_folders("cpu", root):
+        quota = _read_numbers(folder / "cpu.max") or _read_numbers(
+            folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0] > 0:
+            cores = min(cores, math.floor(quota[0] / quota[1]))
+    return max(cores, 1)
+
+
+def limit_threads(ranks: int) -> None:
+    """Divides the cores among the ranks, unless the operator has set OMP_NUM_THREADS. Call it before torch loads."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    free = psutil.virtual_memory().available
+    for folder in _cgroup_folders("memory", root):
+        for limit_file, stat in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            if limit := _read_numbers(folder / limit_file):
+                # Only anonymous memory counts as used: the kernel gives cached files back under pressure.
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                free = min(free, limit[0] - int(stats.get(stat, 0)))
+    return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed between the weights, unless it is asked for it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

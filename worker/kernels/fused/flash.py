@@ -1,0 +1,80 @@
+"""FlashAttention for the prefills that it can take, over KV gathered from the pages."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.worker.kernels.fused.attention import PlannedAttention
+from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, AttentionRule, Keys, Rows
+from octavo.worker.kernels.twins.attention import key_cells
+
+# (q, k, v, query starts, key starts, most queries, most keys, scale), causal with the ends aligned.
+Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float], Tensor]
+
+# With few queries over many keys, the copy costs more than the faster kernel saves.
+_MOST_KEYS_PER_QUERY = 64
+
+
+def from_package(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float
+) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    out: Tensor = flash_attn_varlen_func(q, k, v, q_starts, k_starts, most_q, most_k, softmax_scale=scale, causal=True)
+    return out
+
+
+def from_torch(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float
+) -> Tensor:
+    # torch.nn.attention.varlen wraps this operator, but its signature differs across the versions that we support.
+    forward = torch.ops.aten._flash_attention_forward
+    out: Tensor = forward(q, k, v, q_starts, k_starts, most_q, most_k, 0.0, True, False, scale=scale)[0]
+    return out
+
+
+def takes(rule: AttentionRule, dtype: torch.dtype) -> bool:
+    plain = rule.causal and not rule.window and not rule.softcap and rule.bias is None
+    return plain and dtype != torch.float32 and rule.head_dim % 8 == 0 and rule.head_dim <= 256
+
+
+class FlashPrefill:
+    """Decoding rows, and prefills that do not suit FlashAttention, go to the paged kernel."""
+
+    def __init__(self, varlen: Varlen, rows: Rows, keys: Keys) -> None:
+        self._varlen, self._rows, self._keys = varlen, rows, keys
+        self._paged = PlannedAttention(rows, keys)
+        counts, lengths = rows.counts[rows.decode_rows :], rows.length_bounds[rows.decode_rows :]
+        self._total_keys = int(lengths.sum(dtype=np.int64))
+        self._suits = 0 < self._total_keys <= min(MOST_GATHERED_KEYS, _MOST_KEYS_PER_QUERY * int(counts.sum()))
+        self._most_queries, self._most_keys = int(counts.max(initial=0)), int(lengths.max(initial=0))
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The cells to gather, and where each row's queries and keys start."""
+        slots = self._rows.slots[self._rows.decode_rows :]
+        lengths = self._keys.lengths[slots]
+        key_starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        row_of = torch.repeat_interleave(lengths, output_size=self._total_keys)
+        positions = torch.arange(self._total_keys, device=slots.device) - key_starts[row_of]
+        query_starts = self._rows.query_starts[self._rows.decode_rows :] - self._paged.decode_tokens
+        return key_cells(self._keys, slots[row_of], positions), query_starts, key_starts
+
+    def __call__(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
+        if not (self._suits and takes(rule, cache.dtype)):
+            return self._paged(queries, cache, rule)
+        cells, query_starts, key_starts = self._layout
+        first = self._paged.decode_tokens
+        k, v = cache.index_select(0, cells).unbind(1)
+        prefilled = self._varlen(
+            queries[first:], k, v, query_starts, key_starts, self._most_queries, self._most_keys, rule.scale
+        )
+        if not first:
+            return prefilled
+        out = queries.new_empty(queries.shape)
+        self._paged.decode(queries, cache, rule, out)
+        out[first:] = prefilled
+        return out

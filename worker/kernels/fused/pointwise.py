@@ -1,0 +1,110 @@
+"""The work between matmuls, one launch each. Arithmetic is float32, rounded once on the way out."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.worker.kernels.interface import Activation, AttentionRule, Norm
+
+
+@triton.jit
+def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    live = offsets < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + offsets
+    values = tl.load(x + places, live, 0.0).to(tl.float32)
+    gain = tl.load(weight + offsets, live, 0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(live, values - tl.sum(values, 0) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gain
+    if bias is not None:
+        values += tl.load(bias + offsets, live, 0.0).to(tl.float32)
+    tl.store(out + places, values, live)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    out = x.new_empty(x.shape)
+    block = triton.next_power_of_2(x.shape[1])
+    _normalize[(len(x),)](
+        x.contiguous(), norm.weight, norm.bias, out, norm.eps,
+        WIDTH=x.shape[1], BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _activate(x, out, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = offsets < WIDTH
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + offsets
+    values = tl.load(source, live, 0.0).to(tl.float32)
+    if KIND == "silu":
+        values *= tl.sigmoid(values)
+    elif KIND == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid 2z
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif KIND == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    else:
+        values = tl.maximum(values, 0.0)
+    if GATED:
+        values *= tl.load(source + WIDTH, live, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + offsets, values, live)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    _activate[(len(x), triton.cdiv(width, 1024))](x, out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024)
+    return out
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv, turns, q_gain, k_gain, cache, cells, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One program takes a block of a token's heads, each as its two halves, which RoPE mixes."""
+    HALF: tl.constexpr = DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    dims = tl.arange(0, HALF_BLOCK)[None, :]
+    in_half = dims < HALF
+    live = (heads < HEADS + 2 * KV_HEADS) & in_half
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    low, high = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + HALF, live, 0.0).to(tl.float32)
+    new_low, new_high = low, high
+    if q_gain is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low_gain = tl.where(is_query, tl.load(q_gain + dims, in_half), tl.load(k_gain + dims, in_half))
+        high_gain = tl.where(is_query, tl.load(q_gain + HALF + dims, in_half), tl.load(k_gain + HALF + dims, in_half))
+        new_low, new_high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
+    if turns is not None:
+        cos = tl.load(turns + token * 2 * DIM + dims, in_half)
+        sin = tl.load(turns + token * 2 * DIM + DIM + HALF + dims, in_half)
+        new_low, new_high = new_low * cos - new_high * sin, new_high * cos + new_low * sin
+    low, high = tl.where(is_value, low, new_low), tl.where(is_value, high, new_high)
+    tl.debug_barrier()  # the queries are rewritten in place, perhaps by other threads than read them
+    tl.store(source, low, live & is_query)
+    tl.store(source + HALF, high, live & is_query)
+    target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM + dims
+    tl.store(target, low, live & (heads >= HEADS))
+    tl.store(target + HALF, high, live & (heads >= HEADS))
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rule: AttentionRule,
+    turns: Tensor | None,
+    qk_norms: tuple[Norm, Norm] | None,
+    cache: Tensor,
+    cells: Tensor,
+) -> Tensor:
+    q_gain, k_gain, eps = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
+    _rotate_and_store[(len(qkv), triton.cdiv(rule.heads + 2 * rule.kv_heads, 16))](
+        qkv, turns, q_gain, k_gain, cache, cells, eps,
+        HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim,
+        HEAD_BLOCK=16, HALF_BLOCK=triton.next_power_of_2(rule.head_dim // 2),
+    )  # fmt: skip
+    return qkv.view(len(qkv), -1, rule.head_dim)[:, : rule.heads]

@@ -1,0 +1,14 @@
+"""Plain torch kernels: the CPU's path, the path of cards older than Ampere, and the reference for the rest."""
+
+from octavo.worker.kernels.interface import Kernels
+from octavo.worker.kernels.twins import attention, pointwise, sampling, slots
+
+KERNELS = Kernels(
+    advance=slots.advance,
+    record=slots.record,
+    normalize=pointwise.normalize,
+    activate=pointwise.activate,
+    rotate_and_store=pointwise.rotate_and_store,
+    plan_attention=attention.PlannedAttention,
+    select=sampling.select,
+)

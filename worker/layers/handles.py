@@ -1,0 +1,31 @@
+"""What a model holds. The loader makes these, and only `Ops` opens them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo.worker.kernels.interface import AttentionRule, Norm
+from octavo.worker.layers.matrices import Matrix
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Tensor
+    # The id of the table's first row on this rank.
+    first_id: int
+    # Learned position embeddings, whole on every rank.
+    positions: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    # Its inputs are split across ranks, so each rank's product is one term of a sum.
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    rule: AttentionRule
+    qk_norms: tuple[Norm, Norm] | None = None

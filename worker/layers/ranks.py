@@ -1,0 +1,77 @@
+"""The collectives between a replica's ranks. They carry tensors only, never objects."""
+
+import datetime
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
+from octavo.worker.layers.sharding import Shard
+
+# A rank may wait this long for another, which could be reading a slow disk. A dead one is noticed at once.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
+
+
+class Ranks:
+    """With a single rank, every collective does nothing."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.leads = shard.rank == 0
+        self.alone = shard.ranks == 1
+
+    def sum(self, x: Tensor) -> Tensor:
+        if not self.alone:
+            distributed.all_reduce(x)
+        return x
+
+    def broadcast(self, x: Tensor) -> None:
+        if not self.alone:
+            distributed.broadcast(x, src=0)
+
+    def join_columns(self, x: Tensor) -> Tensor:
+        if self.alone:
+            return x
+        parts = x.new_empty((self.shard.ranks, *x.shape))
+        distributed.all_gather(list(parts), x)
+        return parts.transpose(0, 1).reshape(len(x), -1)
+
+    def least(self, value: int, device: torch.device) -> int:
+        values = torch.tensor([value], device=device)
+        if not self.alone:
+            distributed.all_reduce(values, distributed.ReduceOp.MIN)
+        return int(values)
+
+
+def connect_ranks(settings: Settings, rank: int, device: torch.device, store_file: Path) -> Ranks:
+    """Ranks meet through a file and listen on loopback, so that no port is fixed or exposed."""
+    count = settings.tensor_parallel
+    if count == 1:
+        return Ranks(Shard())
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
+    if device.type == "cuda" and len(set(settings.cards)) < count:
+        # NCCL refuses two ranks on one card unless it believes that they are on different hosts.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    store = distributed.FileStore(str(store_file), count)
+    store.set(f"arrived-{rank}", "1")
+    for other in range(count):
+        try:
+            store.wait([f"arrived-{other}"], datetime.timedelta(seconds=settings.handshake_timeout_s))
+        except RuntimeError:
+            raise StartupError(f"rank {other} did not join within {settings.handshake_timeout_s:g} s") from None
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=count,
+        timeout=_COLLECTIVE_TIMEOUT,
+        device_id=device if device.type == "cuda" else None,
+    )
+    return Ranks(Shard(rank, count))

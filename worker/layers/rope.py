@@ -1,0 +1,109 @@
+"""Rotary position embeddings: the frequencies of each scaling scheme, and the table that kernels read."""
+
+import math
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from octavo.protocol.errors import StartupError, blame_field
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    """Field names are those of config.json."""
+
+    rope_type: str = "default"
+    rope_theta: float
+    max_position_embeddings: int
+    original_max_position_embeddings: int
+    partial_rotary_factor: float = 1.0
+    factor: float | None = None
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    @property
+    def context(self) -> int:
+        """YaRN is usually switched on by adding a factor, with max_position_embeddings left as it was."""
+        stretched = int(self.original_max_position_embeddings * self.stretch) if self.rope_type == "yarn" else 0
+        return max(self.max_position_embeddings, stretched)
+
+    def table(self, head_dim: int, positions: int, device: torch.device) -> Tensor:
+        """[positions, 2, head_dim] in float32: the cosines, then the sines with their first half negated."""
+        plain = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        frequencies = _SCHEMES[self.rope_type](self, plain).to(device)
+        angles = torch.outer(torch.arange(positions, device=device).float(), frequencies)
+        cos, sin = angles.cos(), angles.sin()
+        turns = torch.stack([cos, cos, -sin, sin], dim=1).view(positions, 2, head_dim)
+        return turns.mul_(self._yarn_gain()) if self.rope_type == "yarn" else turns
+
+    def _yarn_gain(self) -> float:
+        def gain(weight: float) -> float:
+            return 1 + 0.1 * weight * math.log(max(self.stretch, 1))
+
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return gain(self.mscale) / gain(self.mscale_all_dim) if self.mscale and self.mscale_all_dim else gain(1)
+
+
+def _llama3(rope: Rope, plain: Tensor) -> Tensor:
+    turns_in_context = rope.original_max_position_embeddings * plain / (2 * math.pi)
+    kept = (turns_in_context - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    return torch.lerp(plain / rope.stretch, plain, kept.clamp(0, 1))
+
+
+def _yarn(rope: Rope, plain: Tensor) -> Tensor:
+    def pair_that_makes(turns: float) -> float:
+        wavelengths = rope.original_max_position_embeddings / (turns * 2 * math.pi)
+        return len(plain) * math.log(wavelengths) / math.log(rope.rope_theta)
+
+    first, last = pair_that_makes(rope.beta_fast or 32), pair_that_makes(rope.beta_slow or 1)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    stretched = (torch.arange(len(plain)) - first) / (last - first or 0.001)
+    return torch.lerp(plain, plain / rope.stretch, stretched.clamp(0, 1))
+
+
+_SCHEMES = {
+    "default": lambda rope, plain: plain,
+    # The same as the default within the configured context, which is as far as we let it go.
+    "dynamic": lambda rope, plain: plain,
+    "linear": lambda rope, plain: plain / rope.stretch,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def read_rope(config: dict[str, Any], context: int) -> Rope:
+    """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`."""
+    given = [config.get("rope_parameters") or {}, config.get("rope_scaling") or {}]
+    if not all(isinstance(part, dict) for part in given):
+        raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
+    values = {"rope_theta": 10000.0, "max_position_embeddings": context, "original_max_position_embeddings": context}
+    for part in (config, *given):
+        if part is not config and "type" in part:
+            values["rope_type"] = part["type"]
+        names = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings") if part is config else part
+        values.update({name: part[name] for name in names if part.get(name) is not None})
+    try:
+        rope = msgspec.convert(values, Rope)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"config.json, RoPE settings: {blame_field(error)}") from None
+    if rope.rope_type not in _SCHEMES:
+        raise StartupError(f"RoPE type {rope.rope_type!r} is not supported. These are: {', '.join(_SCHEMES)}")
+    if rope.rope_type in ("linear", "llama3") and rope.factor is None:
+        raise StartupError(f"config.json: RoPE type {rope.rope_type!r} needs a factor")
+    if rope.partial_rotary_factor != 1:
+        raise StartupError("config.json: a partial_rotary_factor other than 1 is not supported")
+    return rope

@@ -1,0 +1,52 @@
+"""Which part of each dimension a rank holds. Nothing needs to divide evenly."""
+
+from dataclasses import dataclass
+
+from octavo.protocol.errors import StartupError
+
+
+def split(size: int, parts: int, index: int, alignment: int = 1) -> range:
+    """Part `index` of `size`, with cuts at multiples of `alignment`. Earlier parts take the remainder."""
+    units, extra = divmod(-(-size // alignment), parts)
+    start = index * units + min(index, extra)
+    return range(min(start * alignment, size), min((start + units + (index < extra)) * alignment, size))
+
+
+def scaled(span: range, factor: int, offset: int = 0) -> range:
+    return range(offset + span.start * factor, offset + span.stop * factor)
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: range
+    kv: range
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    ranks: int = 1
+
+    def heads(self, heads: int, kv_heads: int) -> Heads:
+        """Whole KV groups while there are enough. Past that, ranks share a KV head and divide its queries."""
+        if heads % kv_heads:
+            raise StartupError(f"config.json has {heads} heads, which its {kv_heads} KV heads do not divide")
+        if self.ranks > heads:
+            raise StartupError(f"--tensor-parallel is {self.ranks}, and this model's heads allow 1 to {heads}")
+        group = heads // kv_heads
+        if self.ranks <= kv_heads:
+            kv = split(kv_heads, self.ranks, self.rank)
+            return Heads(scaled(kv, group), kv)
+        sharers = [split(self.ranks, kv_heads, head) for head in range(kv_heads)]
+        head = next(head for head, ranks in enumerate(sharers) if self.rank in ranks)
+        queries = split(group, len(sharers[head]), sharers[head].index(self.rank))
+        return Heads(scaled(queries, 1, head * group), range(head, head + 1))
+
+    def features(self, size: int, alignment: int = 16) -> range:
+        """A share of an MLP's width. Aligned cuts keep matmuls on their fast paths."""
+        return split(size, self.ranks, self.rank, alignment if size >= alignment * self.ranks else 1)
+
+    def vocabulary(self, size: int) -> range:
+        """Equal shares, so that gathering them needs no shuffle. The last ones run past `size`, into padding."""
+        share = -(-size // (self.ranks * 64)) * 64
+        return range(self.rank * share, (self.rank + 1) * share)

@@ -1,0 +1,122 @@
+"""Where tensors come from: a checkpoint's files, mapped and not read, or a random generator."""
+
+import logging
+import pickle
+import time
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.model_files import ModelFiles
+
+log = logging.getLogger(__name__)
+
+_LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Buffers that old checkpoints saved beside their weights.
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_PROGRESS_EVERY_S = 2.0
+
+
+class Source(Protocol):
+    def has(self, name: str) -> bool: ...
+
+    def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The whole tensor. Only the parts that the caller copies are ever read from disk."""
+
+    def finish(self) -> None: ...
+
+
+class Checkpoint:
+    def __init__(self, files: ModelFiles) -> None:
+        self._model = files.model
+        self._tensors: dict[str, Tensor] = {}
+        for path in _weight_files(files):
+            self._tensors.update(_map_file(path))
+        self._unread = set(self._tensors)
+        self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._tensors
+
+    def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._stored_name(name)
+        if (tensor := self._tensors.get(stored)) is None:
+            raise StartupError(f"the checkpoint of {self._model} has no tensor {name}")
+        if tensor.shape != shape:
+            raise StartupError(f"the tensor {stored} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise StartupError(f"the tensor {stored} is {tensor.dtype}, and quantised checkpoints are not supported")
+        self._unread.discard(stored)
+        if time.monotonic() > self._next_progress_s:
+            self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
+            log.info("loading weights: %d of %d tensors", len(self._tensors) - len(self._unread), len(self._tensors))
+        return tensor
+
+    def finish(self) -> None:
+        if unused := sorted(name for name in self._unread if not name.endswith(_NOT_WEIGHTS)):
+            log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
+        self._tensors.clear()
+
+    def _stored_name(self, name: str) -> str:
+        """A checkpoint saved from the bare model lacks the `model.` or `transformer.` in front."""
+        bare = name.removeprefix("model.").removeprefix("transformer.")
+        return bare if name not in self._tensors and bare in self._tensors else name
+
+
+class RandomWeights:
+    """Seeded by name, so that every rank slices the same tensor."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._random = torch.Generator(device)
+
+    def has(self, name: str) -> bool:
+        return False  # nothing optional, such as a redundant head
+
+    def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        self._random.manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
+        return tensor.normal_(1.0 if is_gain else 0.0, 0.02, generator=self._random)
+
+    def finish(self) -> None:
+        pass
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    """One format only: the first that is here already, or else the first that the hub has."""
+    if not (present := [name for name in _LAYOUTS if files.has(name)]):
+        log.info("looking for the weights of %s, to download them", files.model)
+    layout = next((name for name in present or _LAYOUTS if files.fetch(name)), None)
+    if layout is None:
+        raise StartupError(f"{files.model} has no weights to hand: looked for {', '.join(_LAYOUTS)}")
+    names = [layout]
+    if layout.endswith(".json"):
+        names = sorted({str(name) for name in files.read_json(layout).get("weight_map", {}).values()})
+    paths = []
+    for number, name in enumerate(names, 1):
+        if not files.has(name):
+            log.info("downloading weight file %d of %d", number, len(names))
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (path := files.fetch(name)):
+            raise StartupError(f"{layout} lists {name}, which {files.model} does not have")
+        paths.append(path)
+    return paths
+
+
+def _map_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        tensors: dict[str, Tensor] = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise StartupError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from None
+    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+        raise StartupError(f"cannot read {path}, which may be truncated or damaged: {error}") from None
+    return tensors

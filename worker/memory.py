@@ -1,0 +1,48 @@
+"""How much memory a rank can give to its KV cache, once weights and the largest step are counted."""
+
+from collections.abc import Callable
+
+import torch
+
+from octavo.protocol.settings import Settings
+from octavo.worker import host
+from octavo.worker.layers.ranks import Ranks
+from octavo.worker.sizing import GIB
+
+# CUDA graphs' own pool and their executables, cuBLAS's workspaces, and the allocator's fragmentation.
+_GPU_MARGIN_BYTES = GIB
+# A CPU step is not measured, because the largest one takes seconds. This covers it at the default step size.
+_CPU_MARGIN_BYTES = GIB // 2
+
+
+class Memory:
+    """Make it before loading: `--memory-fraction` is a share of what was free then."""
+
+    def __init__(self, settings: Settings, device: torch.device, ranks: Ranks) -> None:
+        self._device, self._ranks = device, ranks
+        on_gpu = device.type == "cuda"
+        self._sharers = settings.cards.count(device.index) if on_gpu else settings.tensor_parallel
+        self._untouchable_bytes = int(self._free_bytes() * (1 - settings.memory_fraction))
+
+    def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int) -> int:
+        """`gathered_bytes` is the most KV that attention copies out of the pages at once."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            resting = torch.cuda.memory_allocated()
+            largest_step()
+            step_bytes = torch.cuda.max_memory_allocated() - resting + _GPU_MARGIN_BYTES
+            torch.cuda.empty_cache()
+        else:
+            step_bytes = _CPU_MARGIN_BYTES
+        return (self._free_bytes() - self._untouchable_bytes) // self._sharers - step_bytes - gathered_bytes
+
+    def _free_bytes(self) -> int:
+        self._ranks.least(0, self._device)  # ranks that share memory must all measure at the same stage
+        free = torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else host.free_bytes()
+        self._ranks.least(0, self._device)
+        return free
+
+
+def peak_device_bytes(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None

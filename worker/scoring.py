@@ -1,0 +1,91 @@
+"""Log-probabilities, of generated tokens and of prompts. They are the model's own, before any sampling setting."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.protocol import limits
+from octavo.protocol.sequences import Scores
+from octavo.protocol.steps import Admission, ChunkScores
+from octavo.worker.device import download, upload
+from octavo.worker.kernels.interface import Ints, SlotTables
+
+_UNWANTED = -1
+
+
+def _floats(logprobs: Tensor) -> Tensor:
+    return download(logprobs.nan_to_num(limits.LOWEST_LOGPROB).clamp_(min=limits.LOWEST_LOGPROB))
+
+
+class TokenScores:
+    """Made between the forward pass and selection, which overwrites the scores."""
+
+    def __init__(self, scores: Tensor, wanted: Ints) -> None:
+        self._rows = np.flatnonzero(wanted != _UNWANTED)
+        self._wanted = wanted[self._rows]
+        self._device_rows = upload(self._rows, scores.device)
+        self._logprobs = scores.index_select(0, self._device_rows).log_softmax(dim=1)
+        top = self._logprobs.topk(min(int(self._wanted.max()), scores.shape[1]), dim=1)
+        self._top_ids, self._top_logprobs = download(top.indices), _floats(top.values)
+
+    def take_chosen(self, chosen: Tensor) -> None:
+        tokens = chosen[:, :1].index_select(0, self._device_rows).clamp(min=0).long()
+        self._logprobs = _floats(self._logprobs.gather(1, tokens).squeeze(1))
+
+    def by_row(self) -> dict[int, list[Scores]]:
+        columns = (self._rows, self._wanted, self._logprobs, self._top_ids, self._top_logprobs)
+        return {
+            row: [Scores(logprob, ids[:wanted], logprobs[:wanted])]
+            for row, wanted, logprob, ids, logprobs in zip(*(column.tolist() for column in columns), strict=True)
+        }
+
+
+class PromptScores:
+    def __init__(self) -> None:
+        self.pieces: dict[int, tuple[int, list[Tensor]]] = {}
+
+    def by_row(self) -> dict[int, ChunkScores]:
+        return {row: ChunkScores(first, torch.cat(parts).tolist()) for row, (first, parts) in self.pieces.items()}
+
+
+class Scoring:
+    def __init__(self, tables: SlotTables) -> None:
+        self._tables = tables
+        # By slot: how many alternatives it wants, and the position below which its logits score its prompt.
+        self._alternatives = np.full(len(tables.lengths), _UNWANTED, np.int32)
+        self._scored_below = np.zeros(len(tables.lengths), np.int32)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        for new in admissions:
+            self._alternatives[new.slot] = _UNWANTED if new.sampling.logprobs is None else new.sampling.logprobs
+            self._scored_below[new.slot] = new.prompt_tokens - 1 if new.score_prompt else 0
+
+    def score_tokens(self, scores: Tensor, slots: Ints) -> TokenScores | None:
+        wanted = self._alternatives[slots]
+        return TokenScores(scores, wanted) if wanted.max() != _UNWANTED else None
+
+    def prompt_rows(self, slots: Ints, starts: Ints) -> list[int]:
+        """The rows that owe prompt scores, given the position at which each row starts."""
+        rows: list[int] = np.flatnonzero(starts < self._scored_below[slots]).tolist()
+        return rows
+
+    def score_prompts(
+        self, logits: Callable[[Tensor], Tensor], hidden_states: Tensor, slots: Ints, starts: Ints, counts: Ints
+    ) -> PromptScores:
+        """In pieces no larger than a batch of sampled rows, so it needs no memory beyond what those do."""
+        result, piece = PromptScores(), len(self._tables.lengths) - 1
+        for row in self.prompt_rows(slots, starts):
+            slot, start, first = int(slots[row]), int(starts[row]), int(counts[:row].sum())
+            count = min(int(counts[row]), int(self._scored_below[slot]) - start)
+            states = hidden_states[first : first + count].split(piece)
+            targets = self._tables.tokens[slot, start + 1 : start + 1 + count, None].long().split(piece)
+            result.pieces[row] = (
+                start + 1,
+                [
+                    _floats(logits(own.clone()).float().log_softmax(dim=1).gather(1, target).squeeze(1))
+                    for own, target in zip(states, targets, strict=True)
+                ],
+            )
+        return result

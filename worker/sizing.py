@@ -1,0 +1,70 @@
+"""The limits that a worker settles on: lengths, batch sizes, and the size of the KV cache."""
+
+import logging
+from dataclasses import dataclass
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
+from octavo.worker.models.family import Family
+
+log = logging.getLogger(__name__)
+
+PAGE_TOKENS = 16
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Defaults:
+    slots: int
+    step_tokens: int
+    # The cache need not be larger than every slot at this length, or one sequence at full length.
+    typical_length: int
+    steps_in_flight: int
+
+
+FUSED_DEFAULTS = Defaults(slots=256, step_tokens=8192, typical_length=2048, steps_in_flight=3)
+PLAIN_DEFAULTS = Defaults(slots=64, step_tokens=512, typical_length=512, steps_in_flight=2)
+
+
+def batch_limits(settings: Settings, defaults: Defaults) -> tuple[int, int]:
+    """Slots and tokens a step. There are never more slots than tokens, so every sequence moves in every step."""
+    step_tokens = settings.step_tokens or max(defaults.step_tokens, settings.max_sequences or 0)
+    return min(settings.max_sequences or defaults.slots, step_tokens), step_tokens
+
+
+def length_limit(settings: Settings, family: Family) -> tuple[int, str]:
+    """The most tokens in a sequence, and what to tell someone who passes it."""
+    context, asked = family.context, settings.max_length
+    extensible = family.rope is not None and family.rope.rope_type != "dynamic"
+    if asked is None:
+        change = "--max-length can raise it, at a cost in quality" if extensible else "--max-length cannot raise it"
+        return context, f"which is the model's own context; {change}"
+    if asked > context and not extensible:
+        why = "dynamic RoPE scaling past it is not supported" if family.rope else "its positions are learned"
+        raise StartupError(f"--max-length is {asked}, but the model's context is {context} tokens and {why}")
+    if asked > context:
+        log.warning("--max-length %d passes the model's context of %d tokens; quality may fall past it", asked, context)
+    return asked, f"which was set with --max-length (the model's context is {context})"
+
+
+def cache_pages(settings: Settings, needed_tokens: int, room_bytes: int, token_bytes: int) -> int:
+    affordable = room_bytes // (token_bytes * PAGE_TOKENS) - 1  # the scratch page
+    wanted = -(-(settings.kv_cache_tokens or needed_tokens) // PAGE_TOKENS)
+    if affordable < (wanted if settings.kv_cache_tokens else 1):
+        raise StartupError(
+            f"after the weights and a step's working memory, {max(room_bytes, 0) / GIB:.2f} GiB is left, which holds "
+            f"{max(affordable, 0) * PAGE_TOKENS} tokens of KV. Raise --memory-fraction or --tensor-parallel, or "
+            "lower --kv-cache-tokens, --step-tokens or --max-sequences"
+        )
+    return min(wanted, affordable)
+
+
+def fit_length(settings: Settings, max_length: int, advice: str, cache_tokens: int) -> tuple[int, str]:
+    """Lowers the default length limit to what the cache holds. A limit that was asked for is never lowered."""
+    if cache_tokens >= max_length:
+        return max_length, advice
+    if settings.max_length:
+        raise StartupError(f"--max-length is {max_length}, but the KV cache holds only {cache_tokens} tokens")
+    log.warning("the KV cache holds %d tokens, so that is the length limit, not %d", cache_tokens, max_length)
+    option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
+    return cache_tokens, f"which is all that the KV cache holds (the model's context is {max_length}); raise {option}"
