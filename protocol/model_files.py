@@ -68,17 +68,22 @@ class ModelFiles:
         raise StartupError(f"cannot load {self.model}: {cause}")
 
     def _download(self, name: str) -> None:
-        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+        import huggingface_hub as hub
 
         commit = self.folder.name
-        if is_offline_mode() or try_to_load_from_cache(self.model, name, revision=commit) is not None:
+        if hub.is_offline_mode() or hub.try_to_load_from_cache(self.model, name, revision=commit) is not None:
             return  # not None, for a file that is not here, means that the hub is known to lack it
+        # Ask once before downloading, which would retry an unreachable hub for a file that may not even exist.
         try:
-            hf_hub_download(self.model, name, revision=commit)
-        except errors.LocalEntryNotFoundError:
-            log.warning("the hub did not answer for %s, so only cached files of %s are used", name, self.model)
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.model, name, revision=commit))
+        except hub.errors.HfHubHTTPError as error:
+            if error.response.status_code == 404:
+                return
+        except Exception as error:  # the HTTP library, and so the class, differs between releases
+            log.warning("cannot reach the hub (%s), so only the cached files of %s are used", error, self.model)
             self._hub_has_more = False
-        except errors.EntryNotFoundError:
-            pass
-        except OSError as error:
+            return
+        try:
+            hub.hf_hub_download(self.model, name, revision=commit)
+        except (OSError, hub.errors.EntryNotFoundError) as error:
             raise StartupError(f"cannot download {name} of {self.model}: {error}") from None

@@ -45,12 +45,13 @@ class Planner:
     def _decode(self, groups: list[Group], draft: Draft) -> list[Group]:
         """Moves every decoding lane on, and returns the groups that are still prefilling."""
         replica, capacity = self._replica, self._replica.capacity
+        width = min(capacity.decode_tokens, capacity.step_tokens // max(replica.running_lanes, 1))
         prefilling = []
         for group in groups:  # preemption pops the youngest, from the end of the list
             # Oldest first, and a group's pages before its rows: no group that has a row is ever preempted.
             rows, new_pages = [], 0
             for lane in group.lanes:
-                count = min(capacity.decode_tokens, group.max_length - 1 - lane.scheduled)
+                count = min(width, group.max_length - 1 - lane.scheduled)
                 if lane.scheduled >= lane.prefill_end and count > 0:
                     rows.append((lane, count))
                     if lane.scheduled + count > len(lane.pages) * capacity.page_tokens:

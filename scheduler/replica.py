@@ -29,6 +29,10 @@ class Replica:
         self._free_slots = list(reversed(range(capacity.slots)))
         self._epochs = itertools.count()
 
+    @property
+    def running_lanes(self) -> int:
+        return self.capacity.slots - len(self._free_slots)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_tokens)
 
@@ -47,8 +51,7 @@ class Replica:
             placement.uncached_tokens += len(lane.tokens) - (first + len(hits)) * page_tokens
             new_pages += self.pages_for(len(lane.tokens)) - first - len(hits)
         # A page of room for each running lane, or the newcomer would be preempted a few steps later.
-        headroom = self.capacity.slots - len(self._free_slots)
-        needed = new_pages + self.pool.count_idle(itertools.chain(*placement.hits)) + headroom
+        needed = new_pages + self.pool.count_idle(itertools.chain(*placement.hits)) + self.running_lanes
         return placement if needed <= self.pool.available else None
 
     def place(self, group: Group, placement: Placement, draft: Draft) -> None:

@@ -35,7 +35,7 @@ def _edit(
     tl.debug_barrier()  # a ban must land after a bias on the same token
     bans = tl.arange(0, MOST_BANS)
     early = tl.load(lengths + slot) < tl.load(ints + slot * _INTS + _BANNED_BELOW)
-    banned = early & (bans < tl.load(ints + slot * _INTS + _BANS))
+    banned = bans < tl.load(ints + slot * _INTS + _BANS, early, 0)
     tl.store(scores + row * VOCAB + tl.load(ban_ids + slot * MOST_BANS + bans, banned, 0), -float("inf"), banned)
 
 

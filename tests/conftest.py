@@ -1,0 +1,35 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Without a card, Triton kernels run under its interpreter. It must be chosen before they are imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+for name in [name for name in os.environ if name.startswith("OCTAVO_")]:
+    del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+pytest_plugins = ["support.fixtures"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_run_dir():
+    """Keeps the tests' deployments apart from the user's own, and stops any that a failed test left."""
+    from octavo.protocol import deployments
+
+    os.environ["OCTAVO_RUN_DIR"] = folder = tempfile.mkdtemp(prefix="octavo-tests-", dir="/tmp")
+    yield
+    for record in deployments.list_deployments():
+        deployments.stop_deployment(record)
+    shutil.rmtree(folder)

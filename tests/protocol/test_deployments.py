@@ -1,0 +1,68 @@
+import json
+import os
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from octavo.protocol import deployments
+from octavo.protocol.errors import DeploymentNotFoundError, StartupError
+from octavo.protocol.settings import parse_settings
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_RUN_DIR", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def test_a_record_of_format_1_opens_whole():
+    stored = Path(__file__).with_name("deployment-format-1.json").read_bytes()
+    record = msgspec.json.decode(stored, type=deployments.Deployment)
+    assert msgspec.to_builtins(record).items() >= json.loads(stored).items()
+
+
+@pytest.mark.parametrize("name", ["chat", "org/model-mii-deployment", "../../up", "模型"])
+def test_a_name_is_held_until_it_is_released(name, home):
+    claim = deployments.Claim(name, "some/model")
+    assert deployments.find_deployment(name) == claim.record
+    assert [path.parent for path in home.parent.rglob("*.deployment")] == [home]
+    with pytest.raises(StartupError, match=f"in use by process {os.getpid()}"):
+        deployments.Claim(name, "other/model")
+    claim.release()
+    with pytest.raises(DeploymentNotFoundError):
+        deployments.find_deployment(name)
+    assert not Path(claim.record.folder).exists()
+
+
+def test_default_names_do_not_clash():
+    claims = [deployments.Claim(None, "org/model") for _ in range(3)]
+    assert [claim.record.name for claim in claims] == ["model", "model-2", "model-3"]
+    for claim in claims:
+        claim.release()
+
+
+def test_a_folder_that_others_can_write_to_is_refused(home):
+    home.mkdir()
+    home.chmod(0o777)
+    with pytest.raises(StartupError, match="other users"):
+        deployments.list_deployments()
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"tensor_paralel": 2}, "tensor_paralel"),
+        ({"tensor_parallel": 0}, "tensor_parallel"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"device": "tpu"}, "device"),
+        ({"device": "cuda:0,1"}, "names 2 cards"),
+        ({"memory_fraction": float("nan")}, "memory_fraction"),
+        ({"max_sequences": 8, "step_tokens": 4}, "step_tokens"),
+        ({"name": "a\nb"}, "name"),
+        ({"hf_overrides": [1]}, "hf_overrides"),
+    ],
+)
+def test_a_bad_setting_is_named(given, cause):
+    with pytest.raises(StartupError, match=cause):
+        parse_settings({"model": "m", **given})

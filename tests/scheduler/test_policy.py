@@ -1,0 +1,147 @@
+import pytest
+
+from octavo.protocol import codec
+from octavo.protocol.requests import Abort
+from octavo.protocol.sequences import Capacity
+from octavo.protocol.sockets import Hello, Lost
+from octavo.protocol.steps import Join
+from octavo.scheduler import waiting
+from octavo.worker.fake import FakeRunner
+from support.engine import CLIENT, Engine, Requests
+from support.models import random_ids
+
+
+def capacity_of(pages=400, slots=8, step_tokens=32):
+    return Capacity(331, 2000, "", pages, 4, slots, step_tokens, steps_in_flight=2)
+
+
+def engine_of(runner=FakeRunner, max_waiting=1000, **limits):
+    return Engine(runner(capacity_of(**limits)), capacity_of(**limits), max_waiting=max_waiting)
+
+
+def test_two_steps_are_in_flight_and_a_prompt_crosses_the_wire_once():
+    requests = Requests()
+    requests.scheduler.handle(b"worker", Join(0, 0, 1, capacity_of()))
+    requests.submit(random_ids(10), 5)
+    (_, first), (_, second) = requests.flush()
+    assert [codec.unpack(step.counts).tolist() for step in (first, second)] == [[10], [1]]
+    assert (len(first.admissions), len(second.admissions)) == (1, 0)
+    assert requests.flush() == []
+
+
+def test_a_replica_gets_no_step_until_every_rank_has_joined_and_then_all_get_the_same():
+    requests = Requests()
+    requests.scheduler.handle(b"rank-1", Join(0, 1, 2, capacity_of()))
+    early = requests.submit([1], 1)
+    assert requests.flush() == []
+    assert early.endings[0].kind == "unavailable"
+    requests.scheduler.handle(b"rank-0", Join(0, 0, 2, capacity_of()))
+    requests.submit([1], 1)
+    steps = dict(requests.flush())
+    assert steps[b"rank-0"] == steps[b"rank-1"]
+
+
+def test_decodes_advance_in_every_step_of_a_long_prefill_and_short_prompts_pass_it():
+    engine = engine_of()
+    decoding = engine.submit(random_ids(3), 200)
+    engine.turn()
+    long = engine.submit(random_ids(1000), 1)
+    for _ in range(3):
+        engine.turn()
+    short = engine.submit(random_ids(9), 2)
+    while not long.endings:
+        before = len(decoding.tokens)
+        engine.turn()
+        assert len(decoding.tokens) == before + 1
+        assert short.endings or len(engine.steps) < 10
+    assert max(sum(codec.unpack(step.counts)) for step in engine.steps) == 32
+    engine.finish()
+
+
+def test_small_requests_pass_a_big_one_which_still_starts_in_bounded_time():
+    engine = engine_of(pages=40)
+    engine.submit(random_ids(30), 20)
+    engine.turn()
+    big = engine.submit(random_ids(150), 2)
+    smalls = []
+    while not big.tokens:
+        smalls.append(engine.submit(random_ids(6, len(smalls)), 4))
+        engine.turn()
+        assert len(smalls) < 200
+    assert 0 < sum(bool(small.tokens) for small in smalls) <= waiting.OVERTAKES + 8
+    engine.finish()
+
+
+def test_what_can_never_fit_is_refused_on_arrival():
+    engine = engine_of(pages=10)
+    refused = [engine.submit(random_ids(38), 3), engine.submit(random_ids(8), 20, lanes=2), engine.submit([], 1)]
+    fits = engine.submit(random_ids(38), 2)
+    engine.finish()
+    assert [outcome.endings[0].kind for outcome in refused] == ["invalid"] * 3
+    assert len(fits.tokens) == 2
+
+
+def test_the_queue_is_bounded():
+    engine = engine_of(max_waiting=3)
+    outcomes = [engine.submit([1, 2], 2) for _ in range(5)]
+    engine.finish()
+    assert [outcome.endings[0] and outcome.endings[0].kind for outcome in outcomes] == [None] * 3 + ["overloaded"] * 2
+
+
+def test_a_prefix_is_reused_within_its_scope_and_never_for_scoring():
+    engine, prompt = engine_of(), random_ids(21)
+    first = engine.generate(prompt, 8)
+    assert first.cached_tokens == 0
+    assert engine.generate(prompt, 1).cached_tokens == 20
+    assert engine.generate(prompt[:20], 1).cached_tokens == 16
+    assert engine.generate([*prompt, *first.tokens, 1], 1).cached_tokens == 28
+    assert engine.generate([prompt[0] ^ 1, *prompt[1:]], 1).cached_tokens == 0
+    assert engine.generate(prompt, 1, scope=b"tenant").cached_tokens == 0
+    assert engine.generate(prompt, 1, score_prompt=True).cached_tokens == 0
+
+
+def test_lanes_compute_and_hold_the_prompt_once():
+    engine = engine_of(step_tokens=256)
+    engine.submit(random_ids(101), 2, lanes=4)
+    engine.turn()
+    assert sum(codec.unpack(engine.steps[0].counts)) == 101 + 3
+    assert engine.scheduler.load().kv_pages_in_use == 25 + 4
+    engine.finish()
+
+
+@pytest.mark.parametrize("turns", [0, 1, 6])
+def test_an_abort_stops_the_work_at_any_stage_and_a_second_is_harmless(turns):
+    engine = engine_of()
+    outcome = engine.submit(random_ids(100), 500, lanes=2)
+    for _ in range(turns):
+        engine.turn()
+    for _ in range(2):
+        engine.scheduler.handle(CLIENT, Abort(outcome.id))
+    engine.finish()
+    assert len(engine.steps) <= turns + 2
+
+
+def test_a_lost_tokenizer_takes_its_requests_with_it():
+    engine = engine_of()
+    engine.submit(random_ids(10), 500)
+    engine.turn()
+    engine.scheduler.handle(CLIENT, Lost("gone"))
+    engine.scheduler.handle(CLIENT, Hello("tokenizer", 1))
+    assert [message for peer, message in engine.scheduler.flush() if peer == CLIENT] == [engine.capacity]
+    assert (engine.scheduler.load().running, engine.scheduler.load().kv_pages_in_use) == (0, 0)
+
+
+def test_a_request_that_breaks_steps_fails_alone():
+    class Allergic(FakeRunner):
+        def launch(self, step):
+            if any(new.sampling.seed == 13 for new in step.admissions):
+                raise RuntimeError("sneeze")
+            return super().launch(step)
+
+    engine = engine_of(Allergic)
+    before = engine.submit(random_ids(5), 20)
+    engine.turn()
+    poison, after = engine.submit(random_ids(6), 20, seed=13), engine.submit(random_ids(7), 20)
+    engine.finish()
+    assert "sneeze" in poison.endings[0].reason
+    assert [before.tokens, after.tokens] == [engine.generate(random_ids(size), 20).tokens for size in (5, 7)]

@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, the reference implementation, and ways to run Octavo."""

@@ -1,0 +1,105 @@
+"""`python -m support.dry_run CAPABILITY FOLDER DTYPE`: the GPU path at full size, with no card and no memory.
+
+Tensors live on torch's meta device, where reading a value raises, so any host sync fails the run. Each Triton launch
+is compiled for the given card and not run.
+"""
+
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from octavo.protocol.settings import Settings
+from octavo.worker import runner, sampler, scoring, slots, startup
+from octavo.worker.kernels import choice, fused
+from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
+from support.engine import Engine
+
+META = torch.device("meta")
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+def compile_instead_of_launching(capability):
+    compiled, launch = {}, JITFunction.run
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    driver.get_current_device = driver.get_current_stream = lambda *_: 0
+    triton.runtime.driver.set_active(driver)
+
+    def run(self, *arguments, grid, warmup, **options):
+        assert min(grid) >= 1 and max(grid[1:], default=1) <= 65535, grid
+        kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = run
+    return compiled
+
+
+def start_on_meta(folder, dtype):
+    for module in (runner, sampler, scoring, slots):
+        module.upload = lambda values, device: torch.tensor(values).to(device)
+        module.download = lambda values: torch.ones(values.shape, dtype=values.dtype)
+    startup.choose_device = lambda *_: META
+    startup.choose_kernels = choice.checked_fused_kernels
+    startup.cuda_capture = lambda: lambda work: work() or work
+    startup.Memory = lambda *_: mock.Mock(room_bytes=lambda step, gathered_bytes: step() or 50 << 30)
+    startup.RandomWeights = lambda *_: mock.Mock(
+        has=lambda _: False, view=lambda _, shape: torch.empty(shape, device=META)
+    )
+    choice._fault = lambda *_: None
+    layers = {"num_hidden_layers": 2}
+    settings = Settings(model=folder, dtype=dtype, random_weights=True, hf_overrides=layers)
+    with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
+        return Engine(*startup.start_runner(settings, 0, Path("unused")))
+
+
+def serve_varied_requests(engine):
+    pick, longest = random.Random(0), min(engine.capacity.max_length - 40, 9000)
+    for _ in range(60):
+        prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
+        wish = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
+        engine.submit(prompt, pick.randint(1, 30), lanes=pick.choice([1, 1, 15]), **wish)
+        for _ in range(pick.randint(0, 2)):
+            engine.turn()
+    engine.finish()
+    assert all(outcome.endings == [None] for outcome in engine.outcomes.values())
+
+
+def attend_with_every_option(dtype, head_dim):
+    """Covers the branches of the kernel that none of the present families uses."""
+
+    def ints(*shape):
+        return torch.empty(shape, dtype=torch.int32, device=META)
+
+    counts, bias = np.array([1, 40], np.int32), torch.empty(4, 257, device=META)
+    attend = fused.KERNELS.plan_attention(
+        Rows(ints(2), ints(3), 1, counts, counts), Keys(ints(2), ints(2, 8), 16, ints(2, 128))
+    )
+    queries, cache = (
+        torch.empty(shape, dtype=dtype, device=META) for shape in ((41, 4, head_dim), (256, 2, 2, head_dim))
+    )
+    attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, causal=False, window=9, softcap=30.0, bias=bias))
+
+
+def main(capability, folder, dtype):
+    compiled = compile_instead_of_launching(capability)
+    engine = start_on_meta(folder, dtype)
+    warm = set(compiled)
+    serve_varied_requests(engine)
+    assert not (late := [compiled[key].name for key in compiled.keys() - warm]), f"compiled while serving: {late}"
+    attend_with_every_option(getattr(torch, dtype), 128 if dtype != "float16" else 256)
+    for kernel in compiled.values():
+        print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability]
+    assert len({kernel.name for kernel in compiled.values()}) >= 12
+    return compiled
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,99 @@
+"""The real scheduler and a real runner in this process, joined without sockets."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from octavo.protocol import codec
+from octavo.protocol.sequences import Ended, PromptScores, Sampling, Started, Submit, Tokens
+from octavo.protocol.settings import Settings
+from octavo.protocol.steps import Join, Step
+from octavo.scheduler.scheduler import Scheduler
+from octavo.worker.loop import StepLoop
+from octavo.worker.startup import start_runner
+
+CLIENT, WORKER = b"client", b"worker"
+
+
+@dataclass
+class Outcome:
+    id: int
+    lanes: list
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    cached_tokens: int = 0
+    endings: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return self.lanes[0]
+
+
+class Requests:
+    """A scheduler, and a record of all that it has said about each request."""
+
+    def __init__(self, max_waiting=10_000):
+        self.scheduler = Scheduler(max_waiting)
+        self.outcomes = {}
+        self._ids = itertools.count()
+
+    def submit(self, prompt, new_tokens, lanes=1, scope=b"", score_prompt=False, **sampling):
+        outcome = Outcome(next(self._ids), [[] for _ in range(lanes)])
+        self.outcomes[outcome.id] = outcome
+        request = Submit(outcome.id, codec.pack(prompt), lanes, new_tokens, Sampling(**sampling), scope, score_prompt)
+        self.scheduler.handle(CLIENT, request)
+        return outcome
+
+    def flush(self):
+        """Returns (peer, step) for each step sent."""
+        messages = self.scheduler.flush()
+        for event in (event for peer, message in messages if peer == CLIENT for event in message.events):
+            outcome = self.outcomes[event.id]
+            assert not outcome.endings, f"{event} came after the ending"
+            if isinstance(event, Tokens):
+                outcome.lanes[event.lane] += event.token_ids
+                outcome.scores += event.scores
+            elif isinstance(event, PromptScores):
+                outcome.prompt_scores += event.logprobs
+            elif isinstance(event, Started):
+                outcome.cached_tokens = event.cached_tokens
+            elif isinstance(event, Ended):
+                outcome.endings.append(event.problem)
+        return [(peer, message) for peer, message in messages if isinstance(message, Step)]
+
+
+class Engine(Requests):
+    def __init__(self, runner, capacity, **options):
+        super().__init__(**options)
+        self.runner, self.capacity, self.steps = runner, capacity, []
+        self._loop, self._unsent = StepLoop(runner, alone=True), deque()
+        self.scheduler.handle(WORKER, Join(0, 0, 1, capacity))
+
+    @classmethod
+    def of(cls, model, **settings):
+        return cls(*start_runner(Settings(model=str(model), **{"device": "cpu"} | settings), 0, Path("unused")))
+
+    def turn(self):
+        """Runs one step, with the scheduler as far ahead as it may be. Returns whether there was one."""
+        self._unsent += [step for _, step in self.flush()]
+        if not self._unsent:
+            return False
+        self.steps.append(step := self._unsent.popleft())
+        self._loop.launch(step)
+        while self._loop.busy:
+            for reply in self._loop.replies(may_wait=True):
+                self.scheduler.handle(WORKER, reply)
+        return True
+
+    def finish(self):
+        while self.turn():
+            assert len(self.steps) < 100_000, "the scheduler is not converging"
+        assert all(len(outcome.endings) == 1 for outcome in self.outcomes.values())
+        assert self.scheduler.load().kv_pages_in_use == 0
+
+    def generate(self, prompt, new_tokens, **options):
+        outcome = self.submit(prompt, new_tokens, **options)
+        self.finish()
+        assert outcome.endings == [None]
+        return outcome

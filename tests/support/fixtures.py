@@ -1,0 +1,34 @@
+import pytest
+
+from support.models import SMOL, save_model
+from support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama's folder, with a byte tokenizer, no EOS and a long context."""
+    return save_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=16384)
+
+
+@pytest.fixture(scope="session")
+def _tiny_server(tiny):
+    with Server(tiny) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def _smol_server():
+    with Server(SMOL) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def tiny_server(_tiny_server):
+    yield _tiny_server
+    _tiny_server.assert_healthy()
+
+
+@pytest.fixture
+def smol_server(_smol_server):
+    yield _smol_server
+    _smol_server.assert_healthy()

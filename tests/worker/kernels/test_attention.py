@@ -1,0 +1,153 @@
+"""The twin against attention written out for one sequence at a time, and the Triton kernel against the twin."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.worker.kernels import choice, twins
+from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
+from support.fused import DEVICE, HALF_TYPES, fused_kernels, reference_varlen
+
+PAGE = 16
+BIAS = torch.randn(4, 41, generator=torch.Generator().manual_seed(1)).to(DEVICE)
+RULES = {
+    "mha": AttentionRule(2, 2, 16, 0.25),
+    "gqa": AttentionRule(6, 2, 32, 0.2),
+    "mqa, a group wider than a tile": AttentionRule(20, 1, 16, 0.25),
+    "odd head size": AttentionRule(3, 1, 24, 0.2),
+    "wide heads": AttentionRule(1, 1, 160, 0.1),
+    "window": AttentionRule(4, 2, 16, 0.25, window=21),
+    "softcap": AttentionRule(4, 2, 16, 1.0, softcap=2.5),
+    "position bias": AttentionRule(4, 2, 16, 1.0, bias=BIAS),
+    "encoder": AttentionRule(4, 4, 16, 1.0, causal=False, bias=BIAS),
+    "cross": AttentionRule(4, 2, 16, 0.25, causal=False),
+}
+# (queries, keys) for each row. The first three decode, one of them several tokens at once.
+MIXED = [(1, 1), (1, 300), (3, 130), (37, 37), (18, 83), (1, 16)]
+
+
+def make_case(rule, dtype, shapes=MIXED, decode_rows=3, beams=False):
+    """Pages are shuffled, and every cell that no row owns holds NaN."""
+    random = torch.Generator().manual_seed(0)
+    counts, lengths = np.array(shapes, np.int32).T
+    width = -(-int(lengths.max()) // PAGE)
+    slots = torch.randperm(len(shapes), generator=random)
+    pages = torch.randperm(len(shapes) * width, generator=random).view(-1, width)
+    ancestry = torch.arange(len(shapes))[:, None].repeat(1, width * PAGE)
+    if beams:
+        ancestry = torch.randint(len(shapes), ancestry.shape, generator=random)
+    cache = torch.full((pages.numel() * PAGE, 2, rule.kv_heads, rule.head_dim), torch.nan)
+    cells = []
+    for slot, length in zip(slots, lengths, strict=True):
+        positions = torch.arange(length)
+        cells.append(pages[ancestry[slot, positions], positions // PAGE] * PAGE + positions % PAGE)
+        cache[cells[-1]] = torch.randn(length, *cache.shape[1:], generator=random)
+    slot_lengths = torch.zeros(len(shapes), dtype=torch.int32).index_copy_(0, slots, torch.tensor(lengths))
+    starts = torch.tensor([0, *counts.cumsum()])
+    # The host's idea of a decoding row's length is only an upper bound.
+    bounds = lengths + 2 * (np.arange(len(shapes), dtype=np.int32) < decode_rows)
+    slots, starts, slot_lengths, pages, ancestry = (
+        tensor.to(DEVICE, torch.int32) for tensor in (slots, starts, slot_lengths, pages, ancestry)
+    )
+    qkv = torch.randn(int(counts.sum()), rule.heads + 2 * rule.kv_heads, rule.head_dim, generator=random)
+    rows, keys = (
+        Rows(slots, starts, decode_rows, counts, bounds),
+        Keys(slot_lengths, pages, PAGE, ancestry if beams else None),
+    )
+    return rows, keys, qkv.to(DEVICE, dtype)[:, : rule.heads], cache.to(DEVICE, dtype), cells
+
+
+def written_out(rule, queries, cache, cells, counts):
+    outputs = []
+    for q, own in zip(queries.double().split(counts.tolist()), cells, strict=True):
+        k, v = cache[own].double().repeat_interleave(rule.heads // rule.kv_heads, dim=2).unbind(1)
+        scores = torch.einsum("qhd,khd->hqk", q, k) * rule.scale
+        distances = (torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]).to(DEVICE)
+        if rule.softcap:
+            scores = rule.softcap * torch.tanh(scores / rule.softcap)
+        if rule.bias is not None:
+            scores = scores + rule.bias[:, distances.clamp(-20, 20) + 20]
+        if rule.causal:
+            scores[:, distances > 0] = -torch.inf
+        if rule.window:
+            scores[:, distances <= -rule.window] = -torch.inf
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(outputs).float()
+
+
+def check(plan, rule, dtype=torch.float32, **case):
+    rows, keys, queries, cache, cells = make_case(rule, dtype, **case)
+    tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
+    expected = written_out(rule, queries, cache, cells, rows.counts)
+    torch.testing.assert_close(plan(rows, keys)(queries, cache, rule).float(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.fixture(params=["twin", "fused"])
+def plan(request):
+    return (twins.KERNELS if request.param == "twin" else fused_kernels()).plan_attention
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_over_a_mixed_batch(plan, name):
+    check(plan, RULES[name])
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_half_precision(plan, dtype):
+    check(plan, RULES["gqa"], dtype)
+
+
+def test_beams_read_their_ancestors_pages(plan):
+    check(plan, RULES["gqa"], beams=True)
+
+
+def test_cross_attention_may_have_more_queries_than_keys(plan):
+    check(plan, RULES["cross"], shapes=[(1, 9), (30, 4)], decode_rows=1)
+
+
+@pytest.mark.parametrize("name", ["mha", "window"])
+@pytest.mark.parametrize("short_rows", [0, 17], ids=["alone", "in a full batch"])
+def test_a_long_row_is_split(plan, name, short_rows):
+    check(plan, RULES[name], shapes=[(1, 4200)] + [(1, 5)] * short_rows, decode_rows=1 + short_rows)
+
+
+def test_the_twin_runs_a_few_operators_however_many_rows_there_are(monkeypatch):
+    calls, real = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or real(*a, **k)
+    )
+    check(twins.KERNELS.plan_attention, RULES["gqa"], shapes=[(1, 5 + row) for row in range(64)], decode_rows=64)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("shapes", "decode_rows"), [(MIXED, 3), (MIXED[3:], 0)], ids=["mixed", "prefill only"])
+def test_flash_attention_gets_the_prefills_and_the_right_keys(shapes, decode_rows):
+    fused_kernels()
+    from octavo.worker.kernels.fused import flash
+
+    taken, varlen = [], flash.from_torch if DEVICE.type == "cuda" else reference_varlen
+
+    def plan(rows, keys):
+        return flash.FlashPrefill(lambda q, *rest: taken.append(len(q)) or varlen(q, *rest), rows, keys)
+
+    check(plan, RULES["gqa"], torch.float16, shapes=shapes, decode_rows=decode_rows)
+    check(plan, RULES["window"], torch.float16, shapes=shapes, decode_rows=decode_rows)
+    assert taken == [37 + 18 + 1]
+
+
+@pytest.mark.parametrize("package_works", [True, False])
+def test_an_installed_flash_attn_is_used_only_if_it_matches_the_twin(package_works, monkeypatch, tmp_path, caplog):
+    fused_kernels()
+    from octavo.worker.kernels.fused import flash
+
+    (tmp_path / "flash_attn.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(flash, "from_package", lambda *given: reference_varlen(*given) * (1 if package_works else 1.1))
+    monkeypatch.setattr(flash, "from_torch", reference_varlen)
+    caplog.set_level("INFO")
+    choice.checked_fused_kernels(DEVICE, torch.float16, dataclasses.replace(RULES["gqa"], heads=2, kv_heads=1))
+    assert ("the flash-attn package for prefill" in caplog.text) == package_works
+    assert ("the flash-attn package failed its check" in caplog.text) != package_works
+    assert ("torch's FlashAttention for prefill" in caplog.text) != package_works

@@ -1,0 +1,72 @@
+"""Each small Triton kernel against its twin. The twins meet `transformers` in the model tests."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.interface import AttentionRule, Norm, Rows, SlotTables
+from support.fused import DEVICE, HALF_TYPES, fused_kernels
+
+
+@pytest.fixture(params=[torch.float32, *HALF_TYPES], ids=str)
+def randn(request):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=DEVICE).to(request.param)
+
+
+def assert_close(actual, expected):
+    tolerance = 1e-5 if expected.dtype == torch.float32 else 4 * torch.finfo(expected.dtype).eps
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("width", [24, 576, 4096])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_normalize(randn, width, has_bias):
+    x, norm = randn(3, width) * 3 + 1, Norm(randn(width), randn(width) if has_bias else None, 1e-5)
+    assert_close(fused_kernels().normalize(x, norm), twins.KERNELS.normalize(x, norm))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activate(randn, activation, gated):
+    x = randn(3, 2200) * 2
+    assert_close(fused_kernels().activate(x, activation, gated), twins.KERNELS.activate(x, activation, gated))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (20, 1, 24)])
+@pytest.mark.parametrize(("rope", "normed"), [(False, False), (True, False), (True, True)])
+def test_rotate_and_store(randn, heads, kv_heads, dim, rope, normed):
+    rule, qkv, cache = (
+        AttentionRule(heads, kv_heads, dim, 1.0),
+        randn(5, (heads + 2 * kv_heads) * dim),
+        randn(9, 2, kv_heads, dim),
+    )
+    cos, sin = (angles := randn(5, dim // 2).float()).cos(), angles.sin()
+    turns = torch.stack([cos, cos, -sin, sin], 1).view(5, 2, dim) if rope else None
+    norms = (Norm(randn(dim), None, 1e-6), Norm(randn(dim), None, 1e-6)) if normed else None
+    cells, twin_cache = torch.tensor([7, 0, 3, 4, 8], device=DEVICE), cache.clone()
+    expected = twins.KERNELS.rotate_and_store(qkv.clone(), rule, turns, norms, twin_cache, cells)
+    assert_close(fused_kernels().rotate_and_store(qkv, rule, turns, norms, cache, cells), expected)
+    assert_close(cache, twin_cache)
+
+
+def test_advance_and_record():
+    def ints(values):
+        return torch.as_tensor(values).to(DEVICE, torch.int32)
+
+    tokens, pages = ints(torch.randint(1, 99, (4, 800))), ints(torch.randperm(200).view(4, 50))
+    ours = SlotTables(tokens, ints([17, 0, 40, 0]), ints([0] * 4), pages, 16)
+    theirs, counts = copy.deepcopy(ours), np.array([1, 700, 2, 1, 1], np.int32)
+    rows = Rows(ints([2, 1, 0, 3, 3]), ints([0, *counts.cumsum()]), 1, counts, counts)
+    actual, expected = fused_kernels().advance(ours, rows), twins.KERNELS.advance(theirs, rows)
+    torch.testing.assert_close(vars(actual), vars(expected))
+    assert ours.lengths.tolist() == theirs.lengths.tolist() == [19, 700, 41, 0]
+
+    chosen = ints([[123, 1], [124, 0], [-1, 1], [125, 0], [126, 0]])
+    fused_kernels().record(ours, rows.slots, chosen)
+    twins.KERNELS.record(theirs, rows.slots, chosen)
+    torch.testing.assert_close(ours.tokens, theirs.tokens)
+    assert (ours.tokens[2, 41], ours.tokens[0, 19]) == (123, 0)

@@ -1,0 +1,128 @@
+"""The sampler against `transformers`' logits processors, and the Triton sampler against its twin."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from octavo.protocol import codec
+from octavo.protocol.sequences import Sampling
+from octavo.protocol.steps import NO_TOKEN, Admission, Step
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.twins.sampling import gumbel_noise
+from octavo.worker.sampler import Sampler, noise_key
+from octavo.worker.slots import Slots
+from support.fused import DEVICE, fused_kernels
+
+PROMPT, OUTPUT = [1, 2, 2, 3], [3, 4, 4, 4, 5]
+SETTINGS = [
+    {},
+    {"temperature": 0.7},
+    {"temperature": 1e-5},
+    {"temperature": 30.0, "top_k": 1},
+    {"temperature": 3.0, "top_k": 7},
+    {"temperature": 50.0, "top_k": 4500},
+    {"temperature": 2.0, "top_p": 0.3},
+    {"temperature": 1.0, "top_p": 1e-9},
+    {"temperature": 5.0, "min_p": 0.6},
+    {"temperature": 5.0, "min_p": 1.0},
+    {"temperature": 4.0, "top_k": 30, "top_p": 0.5, "min_p": 0.05},
+    {"repetition_penalty": 1.8},
+    {"presence_penalty": 2.0},
+    {"frequency_penalty": -1.0, "temperature": 1.0},
+    {"logit_bias": {4: -100.0, 77: 9.0}},
+    {"logit_bias": {9: 100.0}, "min_new_tokens": 6, "end_token_ids": [9, 4]},
+    {"logit_bias": {9: 100.0}, "min_new_tokens": 5, "end_token_ids": [9]},
+]
+
+
+def select(kernels, scores, samplings):
+    """One step for rows that have all just computed PROMPT and OUTPUT."""
+    rows, length = len(samplings), len(PROMPT + OUTPUT)
+    slots = Slots(rows, 16, 16, DEVICE)
+    sampler = Sampler(slots.tables, scores.shape[1])
+    order = list(reversed(range(rows)))
+    tokens = codec.pack(PROMPT + OUTPUT)
+    admissions = [
+        Admission(slot, 0, tokens, len(PROMPT), length, 0, one) for slot, one in zip(order, samplings, strict=True)
+    ]
+    slots.apply(Step(0, b"", admissions, b"", b"", b"", 0))
+    sampler.admit(admissions)
+    chosen = torch.zeros(rows, 2, dtype=torch.int32, device=DEVICE)
+    row_slots = torch.tensor(order, dtype=torch.int32, device=DEVICE)
+    kernels.select(scores.to(DEVICE, copy=True), row_slots, slots.tables, sampler.tables, chosen)
+    assert chosen[:, 1].tolist() == [1] * rows
+    return chosen[:, 0].tolist(), sampler.tables.seen[row_slots].cpu()
+
+
+def expected_scores(scores, wish):
+    history, scores = torch.tensor([PROMPT + OUTPUT]), scores[None].clone()
+    for token, bias in wish.logit_bias.items():
+        scores[0, token] += bias
+    if len(OUTPUT) < wish.min_new_tokens:
+        scores[0, wish.end_token_ids] = -torch.inf
+    scores = transformers.RepetitionPenaltyLogitsProcessor(float(wish.repetition_penalty))(history, scores)
+    for token in set(OUTPUT):
+        scores[0, token] -= wish.presence_penalty + wish.frequency_penalty * OUTPUT.count(token)
+    if wish.temperature:
+        for warper in (
+            transformers.TemperatureLogitsWarper(wish.temperature),
+            transformers.TopKLogitsWarper(wish.top_k or scores.shape[1]),
+            transformers.TopPLogitsWarper(wish.top_p),
+            transformers.MinPLogitsWarper(wish.min_p),
+        ):
+            scores = warper(history, scores)
+    return scores[0]
+
+
+def expected_token(scores, wish):
+    scores = expected_scores(scores, wish)
+    if wish.temperature:
+        low, high, position = torch.tensor([*noise_key(wish.seed, 0), len(PROMPT + OUTPUT)], dtype=torch.int32)[:, None]
+        scores = scores + gumbel_noise(low, high, position, len(scores))[0]
+    return int(scores.argmax())
+
+
+@pytest.fixture(params=["twin", "fused"])
+def kernels(request):
+    return twins.KERNELS if request.param == "twin" else fused_kernels()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_batch_of_different_settings_matches_transformers_row_by_row(kernels, seed):
+    scores = torch.randn(len(SETTINGS), 5003, generator=torch.Generator().manual_seed(seed)) * 2
+    scores[:, :6] = torch.tensor([8.0, 9.5, 9.7, 9.9, 10.0, 9.0])
+    samplings = [Sampling(seed=seed * 100 + row, **one) for row, one in enumerate(SETTINGS)]
+    tokens, seen = select(kernels, scores, samplings)
+    assert tokens == [expected_token(row, wish) for row, wish in zip(scores, samplings, strict=True)]
+    penalised = SETTINGS.index({"presence_penalty": 2.0})
+    marks = [(token in PROMPT) + 2 * [*OUTPUT, tokens[penalised]].count(token) for token in range(5003)]
+    assert seen[penalised].tolist() == marks
+
+
+@pytest.mark.parametrize("wish", [{"top_k": 3}, {"top_p": 0.71}, {"min_p": 0.4}, {"top_k": 4, "top_p": 0.7}], ids=str)
+def test_a_filter_keeps_exactly_the_tokens_that_transformers_keeps(kernels, wish):
+    scores = torch.tensor([0.05, 0.3, 0.12, 0.25, 0.1, 0.18]).log()
+    samplings = [Sampling(seed=seed, temperature=1.2, **wish) for seed in range(40)]
+    kept = expected_scores(scores, samplings[0]).isfinite().nonzero().flatten().tolist()
+    assert set(select(kernels, scores.expand(40, -1).contiguous(), samplings)[0]) == set(kept)
+
+
+@pytest.mark.parametrize("wish", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 2, "top_p": 0.5}], ids=str)
+def test_a_row_that_is_not_finite_is_reported_and_spoils_no_other(kernels, wish):
+    scores = torch.zeros(4, 50).index_fill_(1, torch.tensor([7]), 50.0)
+    scores[0], scores[1, 3], scores[2, 9] = torch.nan, torch.nan, torch.inf
+    assert select(kernels, scores, [Sampling(**wish)] * 4)[0] == [NO_TOKEN] * 3 + [7]
+
+
+@pytest.mark.parametrize("varying", ["seed", "choice", "position"])
+def test_draws_follow_the_softmax(varying):
+    draws, probabilities = 40_000, torch.tensor([0.5, 0.25, 0.125, 0.06, 0.04, 0.02, 0.004, 0.001])
+    keys = [noise_key(n * (varying == "seed"), n * (varying == "choice")) for n in range(draws)]
+    low, high = torch.tensor(keys, dtype=torch.int32).T
+    positions = torch.arange(draws, dtype=torch.int32) * (varying == "position")
+    tokens = (probabilities.log() + gumbel_noise(low, high, positions, 8)).argmax(1)
+    expected = probabilities * draws
+    # Chi-squared with 7 degrees of freedom passes 29.9 once in 10,000 times.
+    assert ((tokens.bincount(minlength=8) - expected) ** 2 / expected).sum() < 29.9
+    assert abs(np.corrcoef(tokens[1:], tokens[:-1])[0, 1]) < 0.02

@@ -1,0 +1,104 @@
+"""The GPU path end to end: on the card if there is one, else under the interpreter with capture stood in for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from octavo.worker import startup
+from octavo.worker.kernels.choice import checked_fused_kernels
+from support.engine import Engine
+from support.fused import DEVICE, fused_kernels
+from support.models import GPT2, SMOL, random_ids, reference_tokenizer, reference_tokens, save_model
+from support.parity import VARIANTS, assert_matches_reference, error_ratio
+from support.servers import Server
+
+ROOT = Path(__file__).parents[2]
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
+
+
+@pytest.fixture
+def fused_engine(monkeypatch):
+    fused_kernels()
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(startup, "choose_kernels", checked_fused_kernels)
+        monkeypatch.setattr(startup, "cuda_capture", lambda: lambda work: work)
+    small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
+    return lambda folder, **settings: Engine.of(folder, **small | settings)
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen2 with a window", "starcoder"])
+def test_logits_match_transformers(fused_engine, variant, tmp_path):
+    model_type, overrides = VARIANTS[variant]
+    folder = save_model(tmp_path, model_type, **overrides)
+    assert_matches_reference(fused_engine(folder), folder, lengths=(35, 5, 18), new_tokens=4)
+
+
+def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_engine, tiny):
+    wish = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3}
+    engine, twin = fused_engine(tiny, kv_cache_tokens=80), Engine.of(tiny)
+    outcomes = [engine.submit(random_ids(14, seed), 6, seed=seed, **wish) for seed in range(3)]
+    engine.finish()
+    assert engine.scheduler.load().preemptions
+    expected = [twin.generate(random_ids(14, seed), 6, seed=seed, **wish).tokens for seed in range(3)]
+    assert [outcome.tokens for outcome in outcomes] == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "dtype"),
+    [
+        (80, "llama-3.1-8b", "bfloat16"),
+        (89, "llama-3.1-8b", "float16"),
+        (89, "gpt2", "float32"),
+        (90, "qwen3-0.6b", "bfloat16"),
+    ],
+)
+def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(capability, shape, dtype, tmp_path):
+    fused_kernels()
+    folder = save_model(tmp_path, shape) if shape == "gpt2" else ROOT / "benchmarks" / "shapes" / shape
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    arguments = [sys.executable, "-m", "support.dry_run", str(capability), folder, dtype]
+    run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_error_is_within_one_and_a_half_times_that_of_transformers(name, dtype):
+    engine = Engine.of(name, device="cuda", dtype=dtype, kv_cache_tokens=8192)
+    prompts = [reference_tokenizer(name).encode(text) for text in PROMPTS]
+    assert error_ratio(engine, name, getattr(torch, dtype), prompts, "cuda") <= 1.5
+
+
+@pytest.mark.gpu
+def test_launching_a_step_never_waits_for_the_card(tiny, monkeypatch):
+    engine = Engine.of(tiny, device="cuda", kv_cache_tokens=16384)
+    launch = engine.runner.launch
+
+    def strictly(step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(engine.runner, "launch", strictly)
+    wish = {"temperature": 1.0, "top_p": 0.9, "presence_penalty": 1.0, "logit_bias": {1: 1.0}, "logprobs": 3}
+    for size in (5, 300, 40):
+        engine.submit(random_ids(size), 9, score_prompt=size == 40, **wish)
+        engine.turn()
+    engine.finish()
+    assert [outcome.endings for outcome in engine.outcomes.values()] == [[None]] * 3
+
+
+@pytest.mark.gpu
+def test_two_nccl_ranks_give_the_reference_tokens(tiny):
+    cards = "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0"
+    flags = ("--device", cards, "--tensor-parallel", 2, "--dtype", "float32", "--kv-cache-tokens", 16384)
+    with Server(tiny, *flags) as server:
+        assert server.ready().tokens(random_ids(50), 20) == reference_tokens(tiny, random_ids(50), 20)
+        server.assert_healthy()
