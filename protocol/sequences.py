@@ -26,7 +26,7 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
     logprobs: int | None = None
 
 
-class Capacity(Message, frozen=True):
+class Capacity(Message):
     """What a replica can hold. Workers tell the scheduler, which tells the tokenizers."""
 
     vocab_size: int

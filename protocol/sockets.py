@@ -56,10 +56,10 @@ class _End:
 
     def __init__(self, kind: int, accepts: Any) -> None:
         self.socket: Socket = zmq.Context.instance().socket(kind)
-        self.socket.linger = 0
-        self.socket.maxmsgsize = limits.FRAME_BYTES
-        self.socket.hwm = limits.BACKLOG_FRAMES
-        self.watched = [self.socket]
+        self.socket.set(zmq.LINGER, 0)
+        self.socket.set(zmq.MAXMSGSIZE, limits.FRAME_BYTES)
+        self.socket.set_hwm(limits.BACKLOG_FRAMES)
+        self.watched: list[Socket] = [self.socket]
         self.dropped_frames = 0
         self._decoder = codec.Decoder(accepts | Heartbeat | Lost)
         self._next_beat_s = 0.0

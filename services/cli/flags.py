@@ -32,7 +32,7 @@ def _plain_type(annotation: Any) -> type:
 def _parameter(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
     text = typing.get_args(field.type)[-1].description
     option = typer.Option(help=text, envvar=_variable(field.name), rich_help_panel=_PANEL)
-    annotation = Annotated[_plain_type(field.type) | None, option]
+    annotation: Any = Annotated[_plain_type(field.type) | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

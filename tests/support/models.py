@@ -54,6 +54,24 @@ def save_tokenizer(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
 
+def llama2_style_tokenizer():
+    """`transformers`' own Llama tokenizer over a small vocabulary: a space marker, byte fallback, and a BOS."""
+    merges = [
+        ("▁", "h"),
+        ("e", "l"),
+        ("▁h", "el"),
+        ("l", "o"),
+        ("▁", "w"),
+        ("o", "r"),
+        ("▁w", "or"),
+        ("▁", "▁"),
+        ("▁", "."),
+    ]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁helowrd.", *map("".join, merges)]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    return transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+
+
 def random_ids(count, seed=0):
     generator = random.Random(f"{count}/{seed}")
     return [generator.randrange(VOCAB) for _ in range(count)]

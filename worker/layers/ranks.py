@@ -59,7 +59,7 @@ def connect_ranks(settings: Settings, rank: int, device: torch.device, store_fil
         # NCCL refuses two ranks on one card unless it believes that they are on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
         os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    store = distributed.FileStore(str(store_file), count)
+    store = distributed.FileStore(str(store_file), count)  # type: ignore[attr-defined]
     store.set(f"arrived-{rank}", "1")
     for other in range(count):
         try:

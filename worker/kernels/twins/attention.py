@@ -70,7 +70,7 @@ class _Bucket:
         mask = self.mask(rule, q.dtype)
         if rule.softcap:
             scores = torch.tanh(q.float() @ k.float().mT * (rule.scale / rule.softcap)) * rule.softcap
-            mixed = (scores + mask).softmax(-1).to(v.dtype) @ v
+            mixed: Tensor = (scores + mask).softmax(-1).to(v.dtype) @ v
         else:
             mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale)
         return mixed.reshape(self.rows, rule.heads, self.queries, -1).transpose(1, 2).flatten(0, 1)

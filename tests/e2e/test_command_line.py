@@ -1,0 +1,96 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from octavo.services.bench.report import percentiles_ms
+from octavo.services.bench.workloads import WORKLOADS
+from support.models import SMOL, make_model, reference_tokenizer, reference_tokens
+from support.servers import command
+
+ROOT = Path(__file__).parents[2]
+CPU = {"OCTAVO_DEVICE": "cpu"}
+
+
+def test_generate_applies_the_chat_template_and_prints_only_the_answer():
+    run = command("generate", SMOL, "What is the capital of France?", env=CPU)
+    assert (run.returncode, run.stdout) == (0, "The capital of France is Paris.\n")
+
+
+def test_generate_raw_from_standard_input_with_a_stop():
+    run = command("generate", SMOL, "-", "--raw", "--stop", " 6", "--log-level", "warning", input="1, 2, 3,", env=CPU)
+    assert (run.stdout, run.stderr) == (" 4, 5,\n", "")
+
+
+def test_settings_come_from_the_environment_and_faults_are_one_line(tiny):
+    run = command("generate", tiny, "hello", env=CPU | {"OCTAVO_MAX_LENGTH": "4", "OCTAVO_MAX_LENGHT": "9"})
+    assert run.returncode == 1
+    assert "OCTAVO_MAX_LENGHT is not a setting" in run.stderr
+    assert run.stderr.splitlines()[-1].startswith("error: prompt: has 5 tokens, and the limit for prompt and output")
+    assert command("serve", tiny, "--hf-overrides", "{").stderr.startswith("error: --hf-overrides is not valid JSON")
+    assert command("serve", tiny, "--dtype", "int3").stderr.startswith("error: bad setting: dtype")
+
+
+@pytest.mark.parametrize("via", ["sdk", "http"])
+def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
+    make_model(vocab_size=10_001, max_position_embeddings=4096).config.save_pretrained(tmp_path)
+    run = command("bench", tmp_path, "--random-weights", "--via", via, "--output", tmp_path / "out.json", env=CPU)
+    assert [line.split()[0] for line in run.stdout.splitlines()] == ["workload", "cpu-single", "cpu-batch"], run.stderr
+    single, batch = json.loads((tmp_path / "out.json").read_text())["workloads"]
+    assert (single["tokens"], batch["tokens"], batch["requests"]) == (128, 1024, 16)
+    assert batch["tokens_per_s"] == pytest.approx(1024 / batch["wall_s"], rel=0.01)
+    assert 0 < batch["first_token_ms"]["p50"] <= batch["first_token_ms"]["p99"] <= 1000 * batch["wall_s"]
+    assert batch["peak_resident_bytes"] > 100 << 20
+
+
+def test_workloads_keep_their_lengths_and_change_their_ids():
+    first, second = (WORKLOADS["mixed"].requests(seed) for seed in (1, 2))
+    assert [len(request.prompt) for request in first] == [len(request.prompt) for request in second]
+    assert first[0].prompt != second[0].prompt
+    assert WORKLOADS["mixed"].counted_tokens(first) == 141488
+    assert WORKLOADS["prefill"].counted_tokens(WORKLOADS["prefill"].requests(1)) == 128_000
+    assert (percentiles_ms([n / 1000 for n in range(1, 201)]).p90, percentiles_ms([])) == (180, None)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_outside_the_checkout_and_generates(source, tiny, tmp_path):
+    def run(*arguments, **options):
+        return subprocess.run(
+            arguments, check=True, stdout=subprocess.PIPE, text=True, **{"cwd": tmp_path} | options
+        ).stdout
+
+    copy = shutil.copytree(
+        ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
+    pip, offline = (sys.executable, "-m", "pip", "-q"), ("--no-deps", "--no-build-isolation")
+    if source == "wheel":
+        run(*pip, "wheel", *offline, copy)
+        [requirement] = tmp_path.glob("*.whl")
+        assert {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()} == {
+            "octavo",
+            "octavo-0.1.0.dist-info",
+        }
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+            run("git", *arguments, "--quiet" if arguments[0] != "add" else "--all", cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+
+    # The new environment borrows this one's dependencies, but not its editable Octavo, which a .pth file provides.
+    venv.create(tmp_path / "env", symlinks=True)
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = tmp_path / "env" / "bin" / "python"
+    run(python, *pip[1:], "install", "--ignore-installed", *offline, requirement)
+    shutil.rmtree(copy)
+    assert run(python, "-c", "import octavo.worker as one; print(one.__file__)").startswith(str(packages))
+    answer = run(python.with_name("octavo"), "generate", tiny, "hi", "--max-new-tokens", "5", env=os.environ | CPU)
+    tokenizer = reference_tokenizer(tiny)
+    assert answer == tokenizer.decode(reference_tokens(tiny, tokenizer.encode("hi"), 5)) + "\n"

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+import octavo
+from support.models import GPT2, SMOL, random_ids, reference_logprobs, reference_tokenizer, reference_tokens, save_model
+from support.parity import VARIANTS
+from support.servers import Server, alive
+
+TEXTS = [
+    "Once upon a time, in a village at the foot of a mountain, there lived an old clockmaker who",
+    "def add(a, b):",
+]
+
+
+@pytest.mark.parametrize(("name", "ranks"), [(GPT2, 1), (GPT2, 2), (GPT2, 3), (SMOL, 2), (SMOL, 3)])
+def test_greedy_tokens_equal_transformers_with_preemption_and_prefix_hits(name, ranks):
+    prompts = [reference_tokenizer(name).encode(text) for text in TEXTS]
+    expected = [reference_tokens(name, prompt, 14) for prompt in prompts]
+    with octavo.serve(name, tensor_parallel=ranks, device="cpu", kv_cache_tokens=64) as client:
+        results = client.generate(TEXTS, max_new_tokens=14, ignore_eos=True)
+        assert [result.token_ids for result in results] == expected
+        assert client.status()["preemptions"]
+        [again] = client.generate(TEXTS[0], max_new_tokens=14, ignore_eos=True)
+        assert (again.token_ids, again.cached_tokens) == (expected[0], 16)
+        with pytest.raises(octavo.RequestError, match="prompt: has no tokens"):
+            client.generate("")
+
+
+@pytest.mark.parametrize(
+    ("variant", "ranks"),
+    [("starcoder", 2), ("starcoder with MHA", 4), ("qwen2", 3), ("qwen3", 2), ("llama, tied, with biases and MHA", 2)],
+)
+def test_logits_match_where_heads_do_not_divide(variant, ranks, tmp_path):
+    model_type, overrides = VARIANTS[variant]
+    folder, prompt = save_model(tmp_path, model_type, **overrides), random_ids(50)
+    with octavo.serve(folder, tensor_parallel=ranks, device="cpu", step_tokens=16) as client:
+        [result] = client.generate(prompt, max_new_tokens=8, temperature=1.0, logprobs=0, prompt_logprobs=True)
+    tokens = prompt + result.token_ids
+    expected = reference_logprobs(folder, tokens)[range(57), tokens[1:]]
+    ours = torch.tensor(result.prompt_logprobs + [entry.logprob for entry in result.logprobs])
+    torch.testing.assert_close(ours, expected, atol=5e-4, rtol=0)
+
+
+def test_two_ranks_give_one_reply_log_nothing_and_leave_nothing_when_a_client_stops_them(tiny):
+    with Server(tiny, "--tensor-parallel", 2) as server:
+        client, processes = server.ready().sdk(), server.children()
+        workers = [actor for actor in server.status()["actors"] if actor["role"] == "worker"]
+        assert [(actor["replica"], actor["rank"], actor["state"]) for actor in workers] == [
+            (0, 0, "ready"),
+            (0, 1, "ready"),
+        ]
+        [result] = client.generate(random_ids(9), max_new_tokens=5)
+        assert (result.prompt_tokens, result.finish_reason) == (9, "length")
+        assert result.token_ids == reference_tokens(tiny, random_ids(9), 5)
+        client.stop()
+        assert not alive(processes)
+        assert server.process.wait() == 0
+        assert {line.split()[1] for line in server.log.splitlines()} == {"INFO"}

@@ -1,0 +1,96 @@
+"""Chat messages and templates, from the files that a user supplies to the token ids."""
+
+import pytest
+
+from octavo.protocol.errors import RequestError, StartupError
+from octavo.protocol.model_files import ModelFiles
+from octavo.protocol.requests import Chat
+from octavo.protocol.sequences import Capacity
+from octavo.protocol.settings import Settings
+from octavo.services.tokenizer.prompts import encode_prompt
+from octavo.services.tokenizer.vocabulary import load_vocabulary
+from support.models import llama2_style_tokenizer, make_model, reference_tokenizer
+
+CAPACITY = Capacity(331, 500, "as set", 100, 16, 4, 64, 2)
+TEMPLATE = """{{ bos_token }}{% for m in messages %}
+{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+{{ m.role }}: {{ m.content }}é{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}
+{% endfor %}"""
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    make_model().config.save_pretrained(folder)
+    llama2_style_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def encode(folder, prompt, template=TEMPLATE):
+    vocabulary = load_vocabulary(Settings(model=folder, chat_template=template), ModelFiles(folder))
+    return encode_prompt(prompt if isinstance(prompt, str) else Chat(prompt), vocabulary, CAPACITY)
+
+
+def reference(folder, messages):
+    return reference_tokenizer(folder).apply_chat_template(messages, chat_template=TEMPLATE)["input_ids"]
+
+
+def test_there_is_one_bos_whether_the_template_or_the_tokenizer_adds_it(folder):
+    chat, plain = encode(folder, HELLO), encode(folder, "hello")
+    assert (chat, plain) == (reference(folder, HELLO), reference_tokenizer(folder).encode("hello"))
+    assert chat.count(1) == plain.count(1) == 1
+
+
+def test_every_valid_form_of_message_is_accepted(folder):
+    def calling(arguments):
+        return [{"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+    given = [
+        {"role": "developer", "content": "be brief", "name": None},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "assistant", "content": None, "tool_calls": calling('{"x": 1}')},
+    ]
+    meant = [
+        {"role": "system", "content": "be brief"},
+        {"role": "user", "content": "a\nb"},
+        {"role": "assistant", "content": "", "tool_calls": calling({"x": 1})},
+    ]
+    assert encode(folder, given) == reference(folder, meant)
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "cause"),
+    [
+        ([], TEMPLATE, "messages: must hold 1 to"),
+        ([{"role": "tool", "content": "x"}], TEMPLATE, "no tools here"),
+        ([{"role": "pirate", "content": "x"}], TEMPLATE, r"messages\[0\].role"),
+        ([{"role": "user"}], TEMPLATE, r"messages\[0\].content"),
+        ([{"role": "user", "content": 5}], TEMPLATE, r"messages\[0\].content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], TEMPLATE, r"content\[0\]: only parts"),
+        ([{"role": "assistant", "tool_calls": "x"}], TEMPLATE, "tool_calls"),
+        (HELLO, None, "no chat template"),
+        (HELLO, "{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_other_forms_are_refused_with_the_reason(folder, messages, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        encode(folder, messages, template)
+
+
+def test_a_users_text_is_never_run_as_a_template(folder):
+    assert "{{ 6 * 7 }}" in reference_tokenizer(folder).decode(
+        encode(folder, [{"role": "user", "content": "{{ 6 * 7 }}"}])
+    )
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_template_file_gives_the_same_ids_however_it_was_saved(folder, encoding, newline, tmp_path):
+    (path := tmp_path / "chat.jinja").write_text(TEMPLATE + "\n", encoding=encoding, newline=newline)
+    assert encode(folder, HELLO, str(path)) == reference(folder, HELLO)
+
+
+@pytest.mark.parametrize(("template", "cause"), [("missing.jinja", "neither a file"), ("\n{% for %}", "line 2")])
+def test_a_bad_template_stops_start_up(folder, template, cause):
+    with pytest.raises(StartupError, match=cause):
+        encode(folder, HELLO, template)

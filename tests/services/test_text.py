@@ -1,0 +1,103 @@
+"""Incremental decoding and stop strings, against one-shot decoding and a plain search."""
+
+import functools
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo.protocol.requests import Options
+from octavo.protocol.sequences import Tokens
+from octavo.services.tokenizer.choices import Choice
+from octavo.services.tokenizer.detokenizer import Detokenizer
+from octavo.services.tokenizer.stops import StopMatcher
+from octavo.services.tokenizer.vocabulary import Vocabulary
+from support.models import GPT2, SMOL, llama2_style_tokenizer, reference_tokenizer
+
+texts = st.lists(
+    st.sampled_from(["hello", "world", " ", "  ", " .", "\n", "😀", "한국어", "�", "n't", "é"]) | st.text()
+).map("".join)
+
+
+@pytest.fixture(scope="module", params=[SMOL, GPT2, "google-t5/t5-small", "llama 2"])
+def pair(request):
+    tokenizer = llama2_style_tokenizer() if request.param == "llama 2" else reference_tokenizer(request.param)
+    return tokenizer, Vocabulary(tokenizer)
+
+
+@functools.cache
+def gpt2_vocabulary():
+    return Vocabulary(reference_tokenizer(GPT2))
+
+
+def stream(vocabulary, ids, continues=False, skip=True):
+    detokenizer = Detokenizer(vocabulary, continues, skip)
+    return [*map(detokenizer.feed, ids), detokenizer.flush()]
+
+
+def one_shot(tokenizer, ids, skip=True):
+    return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+
+@given(text=texts, skip=st.booleans())
+def test_pieces_join_to_the_one_shot_decode(pair, text, skip):
+    tokenizer, vocabulary = pair
+    ids = tokenizer.encode(text)
+    assert "".join(stream(vocabulary, ids, skip=skip)) == one_shot(tokenizer, ids, skip)
+
+
+@given(text=texts)
+def test_a_continuation_keeps_its_first_space(pair, text):
+    tokenizer, vocabulary = pair
+    prompt, rest = (tokenizer.encode(part, add_special_tokens=False) for part in ("hello", " world" + text))
+    assert one_shot(tokenizer, prompt) + "".join(stream(vocabulary, rest, True)) == one_shot(tokenizer, prompt + rest)
+
+
+@given(ids=st.lists(st.integers(0, 400) | st.integers(0, 50_400)))
+def test_any_tokens_even_broken_characters_decode_as_in_one_shot(ids):
+    tokenizer = reference_tokenizer(GPT2)
+    assert "".join(stream(gpt2_vocabulary(), ids)) == one_shot(tokenizer, ids)
+
+
+def test_an_unfinished_character_is_held_back_until_the_end():
+    ids = reference_tokenizer(GPT2).encode("😀한")
+    assert len(ids) > 2
+    assert [piece for piece in stream(gpt2_vocabulary(), ids) if piece] == ["😀", "한"]
+    assert [piece for piece in stream(gpt2_vocabulary(), ids[:-1]) if piece] == ["😀", "�"]
+
+
+@given(
+    pieces=st.lists(st.text("ab\n", max_size=4)), stops=st.lists(st.text("ab\n", min_size=1, max_size=5), max_size=3)
+)
+def test_stops_are_found_however_the_text_is_cut(pieces, stops):
+    text, matcher, sent = "".join(pieces), StopMatcher(stops), ""
+    ends = ((end, stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
+    expected = next((text[: end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), None)
+    for piece, so_far in zip(pieces, itertools.accumulate(pieces), strict=True):
+        safe, stopped = matcher.feed(piece)
+        sent += safe
+        if stopped:
+            assert sent == expected
+            return
+        held = so_far[len(sent) :]
+        assert not held or any(stop.startswith(held) for stop in stops)
+    assert (expected, sent + matcher.flush()) == (None, text)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "options", "text", "tokens", "reason"),
+    [
+        (["hello", " world", "!"], {"stop_strings": ["lo wor"]}, "hel", 2, "stop_string"),
+        (["a", "\n\n", "b"], {"stop_strings": ["\n\n"]}, "a", 2, "stop_string"),
+        (["a", "\n", "\n", "b"], {"stop_strings": ["\n\n"]}, "a", 3, "stop_string"),
+        (["hello", " wo"], {"stop_strings": ["lo wor"]}, "hello wo", 2, "length"),
+        (["a", ".", "b", ".", "c"], {"stop_strings": ["."], "min_new_tokens": 2}, "a.b", 4, "stop_string"),
+    ],
+)
+def test_a_choice_ends_at_the_right_token_even_when_several_come_at_once(pieces, options, text, tokens, reason):
+    ids = [token for piece in pieces for token in reference_tokenizer(GPT2).encode(piece)]
+    choice = Choice(Options(**options), Detokenizer(gpt2_vocabulary(), True, True))
+    choice.feed(Tokens(0, 0, ids, [], "length"))
+    delta = choice.take_delta(0, 0)
+    assert (delta.text, delta.token_ids, delta.finish_reason) == (text, ids[:tokens], reason)
