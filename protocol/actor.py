@@ -91,7 +91,10 @@ def _die_with(parent_pid: int) -> None:
 
     if sys.platform == "linux":  # the kernel does this even while the process is stopped, or stuck in a driver
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=watch, daemon=True).start()
+        if os.getppid() != parent_pid:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def run_actor(role: Role, main: Callable[[Actor], None]) -> NoReturn:

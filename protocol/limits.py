@@ -10,6 +10,8 @@ PROMPTS_PER_REQUEST = 2048
 # Encoding costs about 100 bytes of memory a character, so a text that cannot fit is refused unread.
 PROMPT_CHARS_FLOOR = 1 << 20
 PROMPT_CHARS_PER_TOKEN = 32
+# Prompt and output, summed over a request's choices. It keeps the request's admission inside one frame.
+REQUEST_TOKENS = 1 << 23
 CHAT_MESSAGES = 16_384
 
 STOP_STRINGS = 64

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from octavo.protocol import limits
 from octavo.protocol.codec import Message
 from octavo.protocol.control import Status
 from octavo.protocol.errors import Problem
@@ -48,7 +49,8 @@ class Capacity(Message):
     def longest(self, prompt_tokens: int, lanes: int) -> int:
         """The length that each of a request's lanes can reach when it has the whole cache to itself."""
         shared = self.shared_pages(prompt_tokens)
-        return min(self.max_length, (shared + (self.pages - shared) // lanes) * self.page_tokens)
+        pages = shared + (self.pages - shared) // lanes
+        return min(self.max_length, pages * self.page_tokens, limits.REQUEST_TOKENS // lanes)
 
 
 class Submit(Message):

@@ -10,6 +10,7 @@ from octavo.protocol import limits
 from octavo.protocol.errors import StartupError, blame_field
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Length = Annotated[int, Meta(ge=2, le=limits.REQUEST_TOKENS)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -34,7 +35,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "float32", "bfloat16", "float16"], _help("auto, float32, bfloat16 or float16.")
     ] = "auto"
     tensor_parallel: Annotated[Count, _help("How many ranks share the model.")] = 1
-    max_length: Annotated[Count | None, _help("The most tokens in a prompt and its output together.")] = None
+    max_length: Annotated[Length | None, _help("The most tokens in a prompt and its output together.")] = None
     kv_cache_tokens: Annotated[Count | None, _help("The size of the KV cache, which otherwise sizes itself.")] = None
     memory_fraction: Annotated[float, Meta(gt=0, le=1), _help("The share of free memory that may be used.")] = 0.9
     max_sequences: Annotated[Count | None, _help("The most sequences running at once (GPU 256, CPU 64).")] = None
@@ -54,8 +55,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError(f"device: names {len(self.cards)} cards, and tensor_parallel is {self.tensor_parallel}")
         if self.max_sequences and self.step_tokens and self.step_tokens < self.max_sequences:
             raise ValueError("step_tokens: must be at least max_sequences, so that each sequence moves in each step")
-        if self.max_length == 1:
-            raise ValueError("max_length: must be at least 2, for a prompt token and a new one")
 
     @property
     def cards(self) -> list[int]:

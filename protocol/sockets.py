@@ -16,9 +16,9 @@ from octavo.protocol.codec import Message
 
 log = logging.getLogger(__name__)
 
-BEAT_S = 1.0
+BEAT_S = 2.0
 # Silence is counted in our own beats, not by the clock, so that a suspended machine wakes with its sessions whole.
-SILENT_BEATS = 30
+SILENT_BEATS = 15
 # One busy socket must not keep an actor from its others.
 _FRAMES_PER_TURN = 1024
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)

@@ -25,7 +25,7 @@ class Admission(msgspec.Struct, array_like=True):
 
     slot: int
     epoch: int
-    # The prompt, then the tokens committed so far.
+    # The prompt, unless `prompt_slot` has it, then the tokens committed so far.
     tokens: bytes
     prompt_tokens: int
     # How many of them already have KV in the lane's pages.
@@ -33,6 +33,12 @@ class Admission(msgspec.Struct, array_like=True):
     choice: int
     sampling: Sampling
     score_prompt: bool = False
+    # An earlier admission of this step with the same prompt.
+    prompt_slot: int | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // 4 + (0 if self.prompt_slot is None else self.prompt_tokens)
 
 
 class Step(Message):

@@ -10,7 +10,7 @@ from octavo.scheduler.waiting import WaitingQueue
 
 # Cache hits cost no budget, so this is what keeps a step of many long, cached prompts inside one frame.
 _ADMITTED_TOKENS = limits.FRAME_BYTES // 32
-_ADMITTED_LANES = 1024
+_ADMITTED_LANES = 512
 
 
 class Planner:

@@ -74,12 +74,13 @@ class Replica:
                 Admission(
                     slot=lane.slot,
                     epoch=lane.epoch,
-                    tokens=lane.tokens.tobytes(),
+                    tokens=lane.tokens[0 if lane is leader else group.prompt_tokens :].tobytes(),
                     prompt_tokens=group.prompt_tokens,
                     cached_tokens=lane.scheduled,
                     choice=lane.choice,
                     sampling=group.sampling,
                     score_prompt=group.owes_prompt_scores and lane is leader,
+                    prompt_slot=None if lane is leader else leader.slot,
                 )
             )
         group.replica = self.index

@@ -4,6 +4,7 @@ import logging
 import time
 
 from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.errors import OctavoError
 from octavo.protocol.sockets import Link, Waiter, Welcome
 from octavo.protocol.steps import Join, Step
 from octavo.worker import host
@@ -37,6 +38,8 @@ def main(actor: Actor) -> None:
             elif isinstance(message, Welcome):
                 link.send(Join(0, actor.rank, settings.tensor_parallel, capacity))
                 actor.report_ready(peak_device_bytes(runner.device))
+            elif settings.tensor_parallel > 1:
+                raise OctavoError("it lost the scheduler, so the ranks may no longer agree on the next step")
             else:
                 while loop.busy:  # replies to a lost session must not reach the next one
                     answer(may_wait=True)

@@ -56,7 +56,8 @@ class FakeRunner:
         for index in codec.unpack(step.releases):
             self._slots.pop(index, None)
         for new in step.admissions:
-            self._slots[new.slot] = _Slot(new, codec.unpack(new.tokens).tolist(), new.cached_tokens, {})
+            prompt = [] if new.prompt_slot is None else self._slots[new.prompt_slot].tokens[: new.prompt_tokens]
+            self._slots[new.slot] = _Slot(new, [*prompt, *codec.unpack(new.tokens)], new.cached_tokens, {})
         triples = codec.unpack(step.new_pages)
         for index, place, page in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
             self._slots[index].pages[place] = page

@@ -38,9 +38,9 @@ class Memory:
         return (self._free_bytes() - self._untouchable_bytes) // self._sharers - step_bytes - gathered_bytes
 
     def _free_bytes(self) -> int:
-        self._ranks.least(0, self._device)  # ranks that share memory must all measure at the same stage
+        self._ranks.meet(self._device)  # ranks that share memory must all measure at the same stage
         free = torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else host.free_bytes()
-        self._ranks.least(0, self._device)
+        self._ranks.meet(self._device)
         return free
 
 

@@ -60,7 +60,7 @@ class Sampler:
             row[: len(values)] = upload(np.array(values, dtype), self._device)
 
     def _count_tokens(self, new: Admission) -> None:
-        tokens = self._slots.tokens[new.slot, : len(new.tokens) // 4]
+        tokens = self._slots.tokens[new.slot, : new.length]
         prompt, output = tokens[: new.prompt_tokens], tokens[new.prompt_tokens :]
         seen = self.tables.seen[new.slot].zero_().index_fill_(0, prompt.long(), 1)
         seen.index_add_(0, output, torch.full_like(output, 2))

@@ -41,12 +41,15 @@ class Slots:
         self.epochs.fill(_VACANT)
 
     def _admit(self, admissions: list[Admission]) -> None:
-        facts = np.array([(new.slot, new.cached_tokens, len(new.tokens) // 4) for new in admissions], np.int32)
+        facts = np.array([(new.slot, new.cached_tokens, new.length) for new in admissions], np.int32)
         self.epochs[facts[:, 0]] = [new.epoch for new in admissions]
         self.length_bounds[facts[:, 0]] = facts[:, 1]
         slots, lengths, prefill_ends = upload(facts, self._device).unbind(1)
         self.tables.lengths.index_put_((slots,), lengths)
         self.tables.prefill_ends.index_put_((slots,), prefill_ends)
         tokens = upload(ints(b"".join(new.tokens for new in admissions)), self._device)
-        for new, own in zip(admissions, tokens.split(facts[:, 2].tolist()), strict=True):
-            self.tables.tokens[new.slot, : len(own)] = own
+        for new, own in zip(admissions, tokens.split([len(new.tokens) // 4 for new in admissions]), strict=True):
+            row = self.tables.tokens[new.slot]
+            if new.prompt_slot is not None:
+                row[: new.prompt_tokens] = self.tables.tokens[new.prompt_slot, : new.prompt_tokens]
+            row[new.length - len(own) : new.length] = own

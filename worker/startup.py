@@ -56,7 +56,11 @@ def start_runner(settings: Settings, rank: int, store_file: Path) -> tuple[Runne
     log.info("%s in %s on %s", config["model_type"], str(dtype).removeprefix("torch."), where)
 
     with _phase("loading weights"):
+        if not ranks.leads:
+            ranks.meet(device)  # the first rank downloads, and shows the progress
         source: Source = RandomWeights(device, dtype) if settings.random_weights else Checkpoint(files)
+        if ranks.leads:
+            ranks.meet(device)
         model = family.load(Loader(source, ranks.shard, device, dtype))
         source.finish()
         host.return_freed_memory()

@@ -14,6 +14,7 @@ import uvloop
 from octavo.async_client import AsyncClient
 from octavo.deployment import serve_async
 from octavo.protocol.errors import OctavoError
+from octavo.protocol.sockets import BEAT_S
 from octavo.services.bench import senders
 from octavo.services.bench.report import Benchmark, Figures, percentiles_ms
 from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS, Request, Workload
@@ -22,7 +23,7 @@ Send = Callable[[Request], AsyncIterator[int]]
 
 _MEMORY_SAMPLE_S = 0.05
 # Workers report their peak once they have been idle for half a heartbeat.
-_PEAK_REPORT_S = 1.0
+_PEAK_REPORT_S = BEAT_S
 
 
 def run_benchmark(model: str, settings: dict[str, Any], names: list[str], via: str, repeats: int) -> Benchmark:

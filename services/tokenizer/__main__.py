@@ -5,12 +5,14 @@ import logging
 import os
 import sys
 import time
+from functools import partial
 
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.errors import RequestError
 from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.sockets import Hub, Link, Waiter
 from octavo.services.tokenizer.defaults import read_defaults
+from octavo.services.tokenizer.delivery import deliver
 from octavo.services.tokenizer.encoders import Encoders
 from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Tokenizer
 from octavo.services.tokenizer.vocabulary import load_vocabulary
@@ -51,7 +53,7 @@ def main(actor: Actor) -> None:
         for message in to_scheduler:
             link.send(message)
         for client, message in to_clients:
-            hub.send(client, message)
+            deliver(partial(hub.send, client), message)
         if tokenizer.capacity:
             actor.report_ready()
         waiter.wait()

@@ -36,11 +36,11 @@ def _output_budget(prompt_tokens: int, options: Options, defaults: Options, capa
     if asked is not None and asked <= room:
         return asked
     if longest < capacity.max_length:
-        raise RequestError(
-            f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens} can never fit in "
-            f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)",
-            "choices",
-        )
+        bound = f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)"
+        if longest == limits.REQUEST_TOKENS // options.choices:
+            bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
+        wish = f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens}"
+        raise RequestError(f"{wish} can never fit in {bound}", "choices")
     raise RequestError(
         f"is {asked}, but the prompt's {prompt_tokens} tokens leave room for {room}: the limit for prompt and "
         f"output together is {capacity.max_length} tokens, {capacity.max_length_advice}",

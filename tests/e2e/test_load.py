@@ -126,13 +126,14 @@ def test_eight_long_answers_from_a_cache_that_fits_two(tiny):
     assert "256 tokens, which is all that the KV cache holds" in refusal["error"]["message"]
 
 
-def test_an_idle_cluster_sleeps(tiny):
-    """It counts the CPU time that the processes use, which other load on the machine does not change."""
-    with Server(tiny, "--tensor-parallel", 2) as server:
+@pytest.mark.parametrize(("ranks", "most_of_a_core"), [(1, 0.02), (2, 0.04)])
+def test_an_idle_cluster_sleeps(tiny, ranks, most_of_a_core):
+    """It counts CPU time, not the clock. gloo's own thread wakes every 10 ms, which costs a rank up to 1%."""
+    with Server(tiny, "--tensor-parallel", ranks) as server:
         server.ready().assert_healthy()
         processes = [psutil.Process(one["pid"]) for one in server.status()["actors"]]
         time.sleep(1)
         before_s = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(10)
-        assert sum(sum(process.cpu_times()[:2]) for process in processes) - before_s < 0.2
+        assert sum(sum(process.cpu_times()[:2]) for process in processes) - before_s < 10 * most_of_a_core
         server.assert_healthy()

@@ -86,8 +86,8 @@ def test_seeds_repeat_and_everything_else_differs(smol_server):
 @pytest.mark.parametrize(
     "penalty", [{"repetition_penalty": 3}, {"presence_penalty": 2}, {"frequency_penalty": 2}], ids=str
 )
-def test_each_penalty_breaks_a_loop(smol_server, penalty):
-    plain, penalised = (smol_server.tokens("one two three one two three one two", 16, **wish) for wish in ({}, penalty))
+def test_each_penalty_makes_the_text_more_varied(smol_server, penalty):
+    plain, penalised = (smol_server.tokens("I like cats. I like", 40, **wish) for wish in ({}, penalty))
     assert len(set(penalised)) > len(set(plain))
 
 

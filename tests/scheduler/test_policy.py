@@ -105,6 +105,7 @@ def test_lanes_compute_and_hold_the_prompt_once():
     engine.submit(random_ids(101), 2, lanes=4)
     engine.turn()
     assert sum(codec.unpack(engine.steps[0].counts)) == 101 + 3
+    assert [len(new.tokens) // 4 for new in engine.steps[0].admissions] == [101, 0, 0, 0]
     assert engine.scheduler.load().kv_pages_in_use == 25 + 4
     engine.finish()
 
@@ -145,3 +146,15 @@ def test_a_request_that_breaks_steps_fails_alone():
     engine.finish()
     assert "sneeze" in poison.endings[0].reason
     assert [before.tokens, after.tokens] == [engine.generate(random_ids(size), 20).tokens for size in (5, 7)]
+
+
+def test_steps_fit_in_a_frame_however_many_long_cached_prompts_arrive():
+    requests, prompt = Requests(), [7] * 131_000
+    requests.scheduler.handle(b"worker", Join(0, 0, 1, Capacity(331, 1 << 17, "", 40_000, 16, 256, 1 << 17, 3)))
+    for _ in range(140):
+        requests.submit(prompt, 1)
+    too_wide = requests.submit(prompt, 1, lanes=65)
+    steps = [step for _, step in requests.flush()]
+    assert all(codec.encode(step) for step in steps)
+    assert len(steps[1].admissions) > 10
+    assert too_wide.endings[0].kind == "invalid"

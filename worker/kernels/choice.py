@@ -36,7 +36,9 @@ def checked_fused_kernels(device: torch.device, dtype: torch.dtype, rule: Attent
     from octavo.worker.kernels.fused import flash
 
     if fault := _fault(fused.KERNELS.plan_attention, device, dtype, rule):
-        raise StartupError(f"the Triton attention kernel does not work here (Triton needs a C compiler): {fault}")
+        raise StartupError(
+            f"the Triton attention kernel does not work here (Triton needs a C compiler and Python.h): {fault}"
+        )
     candidates: dict[str, flash.Varlen] = {}
     if flash.takes(rule, dtype):
         if importlib.util.find_spec("flash_attn"):

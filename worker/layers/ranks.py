@@ -13,8 +13,8 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 from octavo.worker.layers.sharding import Shard
 
-# A rank may wait this long for another, which could be reading a slow disk. A dead one is noticed at once.
-_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
+# A rank may wait this long for another, which could be downloading the model. A dead one is noticed at once.
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=24)
 
 
 class Ranks:
@@ -46,6 +46,10 @@ class Ranks:
         if not self.alone:
             distributed.all_reduce(values, distributed.ReduceOp.MIN)
         return int(values)
+
+    def meet(self, device: torch.device) -> None:
+        """Returns once every rank has called it."""
+        self.least(0, device)
 
 
 def connect_ranks(settings: Settings, rank: int, device: torch.device, store_file: Path) -> Ranks:

@@ -4,7 +4,6 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.requests import Chat, Options
 
@@ -138,8 +137,6 @@ class CompletionBody(Body, kw_only=True):
             prompts = msgspec.convert(self.prompt if several else [self.prompt], list[str | list[int]])
         except msgspec.ValidationError:
             raise RequestError("must be a string, a list of token ids, or a list of either", "prompt") from None
-        if len(prompts) > limits.PROMPTS_PER_REQUEST:
-            raise RequestError(f"has {len(prompts)} prompts, and the limit is {limits.PROMPTS_PER_REQUEST}", "prompt")
         return [*prompts]
 
 

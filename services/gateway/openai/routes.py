@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from octavo.connection import Exchange
-from octavo.protocol.errors import ServingError
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.requests import Accepted, Delta, Finished, Serving, Update
 from octavo.services.gateway.bodies import event, json_reply, read_object, start_events
 from octavo.services.gateway.openai.errors import UnknownModelError, error_body
@@ -52,10 +53,12 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
 
 
 class _Answer:
-    def __init__(self, exchange: Exchange, body: Body, reply: Reply) -> None:
+    def __init__(self, exchange: Exchange, body: Body, reply: Reply, max_waiting: int) -> None:
         self._exchange, self._reply = exchange, reply
-        options = body.options()
-        ids = [exchange.submit(prompt, options, body.stream) for prompt in body.prompts()]
+        options, prompts = body.options(), body.prompts()
+        if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, max_waiting)):
+            raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
+        ids = [exchange.submit(prompt, options, body.stream) for prompt in prompts]
         self._first_index = {request_id: place * body.n for place, request_id in enumerate(ids)}
 
     async def whole(self) -> web.Response:
@@ -97,7 +100,7 @@ async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) 
     serving = _serving(request, body.model)
     try:
         with Exchange(request.app[CLUSTER].connection) as exchange:
-            answer = _Answer(exchange, body, reply_class(body, serving.model))
+            answer = _Answer(exchange, body, reply_class(body, serving.model), serving.max_waiting)
             return await (answer.stream(request) if body.stream else answer.whole())
     except ServingError as error:
         raise error.respelled(body.field_names()) from None

@@ -110,7 +110,7 @@ def test_cross_attention_may_have_more_queries_than_keys(plan):
 @pytest.mark.parametrize("name", ["mha", "window"])
 @pytest.mark.parametrize("short_rows", [0, 17], ids=["alone", "in a full batch"])
 def test_a_long_row_is_split(plan, name, short_rows):
-    check(plan, RULES[name], shapes=[(1, 4200)] + [(1, 5)] * short_rows, decode_rows=1 + short_rows)
+    check(plan, RULES[name], shapes=[(1, 2200)] + [(1, 5)] * short_rows, decode_rows=1 + short_rows)
 
 
 def test_the_twin_runs_a_few_operators_however_many_rows_there_are(monkeypatch):

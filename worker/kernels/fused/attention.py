@@ -5,18 +5,19 @@ read once for the whole group. In decode, a long row is also split along its key
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
 
-MOST_SPLITS = 32
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 32
 # The fewest keys worth a split: few while the card has idle multiprocessors, many once it is full.
 _IDLE_SPLIT_KEYS, _BUSY_SPLIT_KEYS = 128, 2048
-_BUSY_SPLITS = 4
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -123,8 +124,35 @@ def _merge(
 
 @functools.cache
 def _programs_to_fill(device: torch.device) -> int:
-    """Two for each multiprocessor. The interpreter, on a CPU, plans as for a small card."""
-    return 2 * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16)
+    """Four for each multiprocessor. The interpreter, on a CPU, plans as for a small card."""
+    return 4 * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8)
+
+
+class _Tiling(NamedTuple):
+    pairs: int
+    keys: int
+    dims: int
+    stages: int
+
+
+@functools.cache
+def _tiling(head_dim: int, element_bytes: int, decoding: bool) -> _Tiling:
+    dims = max(power_of_two(head_dim), 16)
+    # Wide heads take smaller tiles, to fit the 99 KiB of shared memory that consumer cards have.
+    wide = dims * element_bytes > 256
+    if decoding:  # looking up the page uses two stages, so it takes five to load one block while computing another
+        return _Tiling(16, 16 if wide else 32, dims, 5)
+    return _Tiling(32, 16, dims, 3) if wide else _Tiling(64, 64, dims, 3)
+
+
+class _Splits(NamedTuple):
+    per_row: int = 1
+    least_keys: int = 1
+    partials: Tensor | None = None
+    log_sums: Tensor | None = None
+
+
+_UNSPLIT = _Splits()
 
 
 class PlannedAttention:
@@ -139,66 +167,41 @@ class PlannedAttention:
         out = queries.new_empty(queries.shape)
         self.decode(queries, cache, rule, out)
         if self._most_prefill_queries:
-            rows = range(self._rows.decode_rows, len(self._rows.counts))
-            pair_block = 32 if _is_wide(rule, cache) else 64
-            self._launch(queries, cache, rule, out, rows, self._most_prefill_queries, pair_block, 1, 1, None, None)
+            self._launch(queries, cache, rule, out, _UNSPLIT)
         return out
 
     def decode(self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor) -> None:
         """Fills the part of `out` that belongs to the decoding rows."""
         if not (rows := self._rows.decode_rows):
             return
-        wanted = triton.cdiv(_programs_to_fill(queries.device), rows * rule.kv_heads)
-        splits = min(wanted, MOST_SPLITS) if wanted > 1 else _BUSY_SPLITS
+        wanted = ceil_div(_programs_to_fill(queries.device), rows * rule.kv_heads)
+        count = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
+        partials = out.new_empty((self.decode_tokens, rule.heads, count, rule.head_dim), dtype=torch.float32)
         least_keys = _IDLE_SPLIT_KEYS if wanted > 1 else _BUSY_SPLIT_KEYS
-        partials = out.new_empty((self.decode_tokens, rule.heads, splits, rule.head_dim), dtype=torch.float32)
-        log_sums = partials.new_empty(partials.shape[:3])
-        self._launch(
-            queries,
-            cache,
-            rule,
-            out,
-            range(rows),
-            self._most_decode_queries,
-            16,
-            splits,
-            least_keys,
-            partials,
-            log_sums,
-        )
+        splits = _Splits(count, least_keys, partials, partials.new_empty(partials.shape[:3]))
+        tiling = self._launch(queries, cache, rule, out, splits)
         _merge[(rows, rule.heads)](
-            out, partials, log_sums, self._rows.slots, self._rows.query_starts, self._keys.lengths, splits, least_keys,
-            HEADS=rule.heads, DIM=rule.head_dim, KEY_BLOCK=_key_block(rule, cache), DIM_BLOCK=_dim_block(rule),
-            SPLIT_BLOCK=MOST_SPLITS, num_warps=2,
+            out, partials, splits.log_sums, self._rows.slots, self._rows.query_starts, self._keys.lengths,
+            count, least_keys, HEADS=rule.heads, DIM=rule.head_dim, KEY_BLOCK=tiling.keys, DIM_BLOCK=tiling.dims,
+            SPLIT_BLOCK=_MOST_SPLITS, num_warps=2,
         )  # fmt: skip
 
-    def _launch(
-        self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor, rows: range, most_queries: int,
-        pair_block: int, splits: int, least_keys: int, partials: Tensor | None, log_sums: Tensor | None,
-    ) -> None:  # fmt: skip
-        keys = self._keys
-        tiles = triton.cdiv(most_queries * (rule.heads // rule.kv_heads), pair_block)
-        _attend[(len(rows) * tiles * rule.kv_heads, splits)](
-            queries, cache, out, partials, log_sums, self._rows.slots, self._rows.query_starts,
+    def _launch(self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor, splits: _Splits) -> _Tiling:
+        """Takes the decoding rows if given splits, and the prefilling rows if not."""
+        rows, keys, decoding = self._rows, self._keys, splits is not _UNSPLIT
+        first, end = (0, rows.decode_rows) if decoding else (rows.decode_rows, len(rows.counts))
+        most_queries = self._most_decode_queries if decoding else self._most_prefill_queries
+        tiling = _tiling(rule.head_dim, cache.element_size(), decoding)
+        tiles = ceil_div(most_queries * (rule.heads // rule.kv_heads), tiling.pairs)
+        _attend[((end - first) * tiles * rule.kv_heads, splits.per_row)](
+            queries, cache, out, splits.partials, splits.log_sums, rows.slots, rows.query_starts,
             keys.lengths, keys.pages, keys.ancestry, rule.bias,
-            rows.start, tiles, splits, least_keys, queries.stride(0), keys.pages.stride(0),
+            first, tiles, splits.per_row, splits.least_keys, queries.stride(0), keys.pages.stride(0),
             0 if keys.ancestry is None else keys.ancestry.stride(0), rule.scale,
             HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim, PAGE=keys.page_tokens,
             CAUSAL=rule.causal, WINDOW=rule.window, SOFTCAP=rule.softcap,
             REACH=0 if rule.bias is None else rule.bias.shape[1] // 2,
-            PAIR_BLOCK=pair_block, KEY_BLOCK=_key_block(rule, cache), DIM_BLOCK=_dim_block(rule),
-            num_warps=4, num_stages=3,
+            PAIR_BLOCK=tiling.pairs, KEY_BLOCK=tiling.keys, DIM_BLOCK=tiling.dims,
+            num_warps=4, num_stages=tiling.stages,
         )  # fmt: skip
-
-
-def _dim_block(rule: AttentionRule) -> int:
-    return max(1 << (rule.head_dim - 1).bit_length(), 16)
-
-
-def _is_wide(rule: AttentionRule, cache: Tensor) -> bool:
-    """Wide heads take smaller tiles, to fit the 99 KiB of shared memory that consumer cards have."""
-    return _dim_block(rule) * cache.element_size() > 256
-
-
-def _key_block(rule: AttentionRule, cache: Tensor) -> int:
-    return 16 if _is_wide(rule, cache) else 64
+        return tiling

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.interface import Activation, AttentionRule, Norm
 
 
@@ -24,7 +25,7 @@ def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constex
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     out = x.new_empty(x.shape)
-    block = triton.next_power_of_2(x.shape[1])
+    block = power_of_two(x.shape[1])
     _normalize[(len(x),)](
         x.contiguous(), norm.weight, norm.bias, out, norm.eps,
         WIDTH=x.shape[1], BLOCK=block, num_warps=min(max(block // 512, 1), 16),
@@ -55,7 +56,7 @@ def _activate(x, out, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constex
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty(len(x), width)
-    _activate[(len(x), triton.cdiv(width, 1024))](x, out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024)
+    _activate[(len(x), ceil_div(width, 1024))](x, out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024)
     return out
 
 
@@ -102,9 +103,9 @@ def rotate_and_store(
     cells: Tensor,
 ) -> Tensor:
     q_gain, k_gain, eps = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
-    _rotate_and_store[(len(qkv), triton.cdiv(rule.heads + 2 * rule.kv_heads, 16))](
+    _rotate_and_store[(len(qkv), ceil_div(rule.heads + 2 * rule.kv_heads, 16))](
         qkv, turns, q_gain, k_gain, cache, cells, eps,
         HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim,
-        HEAD_BLOCK=16, HALF_BLOCK=triton.next_power_of_2(rule.head_dim // 2),
+        HEAD_BLOCK=16, HALF_BLOCK=power_of_two(rule.head_dim // 2),
     )  # fmt: skip
     return qkv.view(len(qkv), -1, rule.head_dim)[:, : rule.heads]

@@ -8,6 +8,7 @@ from torch import Tensor
 from octavo.protocol import steps
 from octavo.worker.kernels import interface
 from octavo.worker.kernels.fused.cutoffs import find_cutoffs
+from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
 
 _FLOATS, _INTS = tl.constexpr(interface.FLOAT_COLUMNS), tl.constexpr(interface.INT_COLUMNS)
@@ -116,7 +117,7 @@ def _finish(
 
 def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: SamplingTables, chosen: Tensor) -> None:
     rows, vocab = scores.shape
-    blocks = triton.cdiv(vocab, _VOCAB_BLOCK)
+    blocks = ceil_div(vocab, _VOCAB_BLOCK)
     floats, ints, lengths = sampling.floats, sampling.ints, tables.lengths
     _edit[(rows,)](
         scores, slots, lengths, ints, sampling.bias_ids, sampling.bias_values, sampling.ban_ids,
@@ -131,5 +132,5 @@ def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: Sampling
     _draw[(rows, blocks)](scores, slots, lengths, floats, ints, cutoffs, best, tokens, VOCAB=vocab, BLOCK=_VOCAB_BLOCK)
     _finish[(rows,)](
         best, tokens, slots, lengths, tables.prefill_ends, ints, sampling.seen, chosen,
-        VOCAB=vocab, BLOCKS=blocks, BLOCK=triton.next_power_of_2(blocks), num_warps=1,
+        VOCAB=vocab, BLOCKS=blocks, BLOCK=power_of_two(blocks), num_warps=1,
     )  # fmt: skip

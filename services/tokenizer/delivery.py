@@ -1,0 +1,24 @@
+"""Sends a client its updates, in as many frames as they need."""
+
+from collections.abc import Callable
+
+from octavo.protocol.codec import FrameError, Message
+from octavo.protocol.errors import Problem
+from octavo.protocol.requests import Failed, Updates
+
+
+def deliver(send: Callable[[Message], None], message: Message) -> None:
+    """Many long answers with log-probabilities can end in the same step, and together pass the size of a frame."""
+    try:
+        send(message)
+    except FrameError as error:
+        if not isinstance(message, Updates):
+            raise
+        updates, half = message.updates, len(message.updates) // 2
+        if half:
+            deliver(send, Updates(updates[:half]))
+            deliver(send, Updates(updates[half:]))
+        else:
+            send(
+                Updates([Failed(updates[0].id, Problem("failed", f"cannot send the answer whole; stream it: {error}"))])
+            )

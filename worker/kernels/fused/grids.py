@@ -1,0 +1,10 @@
+"""Launch arithmetic. Triton's own versions cost microseconds a call, which an eager step pays hundreds of times."""
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is at least `size`."""
+    return 1 << (size - 1).bit_length()
