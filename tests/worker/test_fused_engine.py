@@ -23,11 +23,16 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and s
 @pytest.fixture
 def fused_engine(monkeypatch):
     fused_kernels()
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(startup, "choose_kernels", checked_fused_kernels)
-        monkeypatch.setattr(startup, "cuda_capture", lambda: lambda work: work)
-    small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
-    return lambda folder, **settings: Engine.of(folder, **small | settings)
+
+    def start(folder, **settings):
+        small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
+        with monkeypatch.context() as patch:
+            if DEVICE.type == "cpu":
+                patch.setattr(startup, "choose_kernels", checked_fused_kernels)
+                patch.setattr(startup, "cuda_capture", lambda: lambda work: work)
+            return Engine.of(folder, **small | settings)
+
+    return start
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "qwen2 with a window", "starcoder"])
@@ -40,6 +45,7 @@ def test_logits_match_transformers(fused_engine, variant, tmp_path):
 def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_engine, tiny):
     wish = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3}
     engine, twin = fused_engine(tiny, kv_cache_tokens=80), Engine.of(tiny)
+    assert engine.runner.network.kernels is not twin.runner.network.kernels
     outcomes = [engine.submit(random_ids(14, seed), 6, seed=seed, **wish) for seed in range(3)]
     engine.finish()
     assert engine.scheduler.load().preemptions
