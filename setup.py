@@ -38,7 +38,7 @@ setup(
     package_data={"octavo": ["py.typed"]},
     install_requires=[
         "aiohttp>=3.10",
-        "huggingface_hub>=1.0",
+        "huggingface_hub>=1.33",
         "jinja2>=3.1.6",
         "msgspec>=0.19",
         "numpy>=2",
@@ -48,6 +48,7 @@ setup(
         "safetensors>=0.5",
         "tokenizers>=0.22,<1",
         "torch>=2.11",
+        "tqdm>=4.66",
         "transformers>=5.17",
         "typer>=0.15",
         "uvloop>=0.21",

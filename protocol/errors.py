@@ -1,5 +1,6 @@
 """The errors that users see, and the form in which one crosses the wire."""
 
+import re
 from typing import ClassVar, Literal
 
 import msgspec
@@ -79,4 +80,11 @@ def blame_field(error: msgspec.ValidationError) -> RequestError:
     """Turns msgspec's "reason - at `$.path`" into an error that names the field."""
     reason, _, path = str(error).partition(" - at `")
     field = path.rpartition("$")[2].strip(".`").removesuffix("[...]")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", reason):
+        return RequestError("is required", f"{field}.{missing[1]}".lstrip("."))
     return RequestError(reason[:1].lower() + reason[1:], field)
+
+
+def check_integer(value: int, field: str) -> None:
+    if not -(2**63) <= value < 2**64:
+        raise RequestError("holds an integer that does not fit in 64 bits", field)

@@ -23,6 +23,10 @@ BIASED_TOKENS = 1024
 TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024
 NAME_CHARS = 128
+# Ranks start before the model's own limit, its number of heads, is known.
+RANKS = 128
+# Besides token ids. Each is checked on the gateway's loop.
+JSON_VALUES = 250_000
 
 # Below this, dividing by the temperature only amplifies rounding, so the request is greedy.
 GREEDY_TEMPERATURE = 1e-5

@@ -1,7 +1,10 @@
 """Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
 
+import io
 import json
 import logging
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,31 @@ from octavo.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_EVERY_S = 3.0
+
+
+def _progress_class(name: str) -> Any:
+    """The hub's own bar on a terminal. Elsewhere it would show nothing, so progress goes to the log."""
+    if sys.stderr.isatty():
+        return None
+    from tqdm import tqdm
+
+    class LoggedProgress(tqdm):  # type: ignore[misc]
+        due_s = 0.0  # shared, since one download may open several bars
+
+        def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            super().__init__(total=total, initial=initial, position=0, leave=False, file=io.StringIO())
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if msg is None and (self.total or 0) >= 1e5 and time.monotonic() >= LoggedProgress.due_s:
+                LoggedProgress.due_s = time.monotonic() + _PROGRESS_EVERY_S
+                log.info("downloading %s: %.1f of %.1f MB", name, self.n / 1e6, self.total / 1e6)
+
+    return LoggedProgress
+
 
 class ModelFiles:
-    """`anchor` is a file that the model must have. It pins a hub model to one commit for all later files."""
+    """`anchor` is a file that a hub model must have. It pins the model to one commit for all later files."""
 
     def __init__(self, model: str, revision: str | None = None, anchor: str = "config.json") -> None:
         self.model = model
@@ -20,8 +45,6 @@ class ModelFiles:
         if self.folder.is_dir():
             if revision:
                 raise StartupError(f"--revision applies to hub models, and {model} is a folder")
-            if not (self.folder / anchor).is_file():
-                raise StartupError(f"the folder {model} has no {anchor}")
         elif self.folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"{model} is not a folder. Give the folder that holds {anchor}, or a hub id")
         else:
@@ -38,9 +61,10 @@ class ModelFiles:
             self._download(name)
         return self.folder / name if self.has(name) else None
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """A JSON file's object, or an empty one if the model has no such file."""
+    def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
         if not (path := self.fetch(name)):
+            if required:
+                raise StartupError(f"{self.model} has no {name}")
             return {}
         try:
             content = json.loads(path.read_bytes())
@@ -65,7 +89,7 @@ class ModelFiles:
             cause = f"it is not in the local cache, and the hub did not supply it ({error.__cause__ or 'offline'})"
         except (errors.EntryNotFoundError, OSError) as error:
             cause = f"the hub did not supply its {anchor}: {error}"
-        raise StartupError(f"cannot load {self.model}: {cause}")
+        raise StartupError(f"cannot load {self.model}: {' '.join(cause.split())}")
 
     def _download(self, name: str) -> None:
         import huggingface_hub as hub
@@ -84,6 +108,6 @@ class ModelFiles:
             self._hub_has_more = False
             return
         try:
-            hub.hf_hub_download(self.model, name, revision=commit)
+            hub.hf_hub_download(self.model, name, revision=commit, tqdm_class=_progress_class(name))
         except (OSError, hub.errors.EntryNotFoundError) as error:
             raise StartupError(f"cannot download {name} of {self.model}: {error}") from None

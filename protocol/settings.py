@@ -1,7 +1,7 @@
 """A deployment's settings. Each field is a keyword of `octavo.serve`, a flag and an `OCTAVO_*` variable."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -34,14 +34,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], _help("auto, float32, bfloat16 or float16.")
     ] = "auto"
-    tensor_parallel: Annotated[Count, _help("How many ranks share the model.")] = 1
+    tensor_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _help("How many ranks share the model.")] = 1
     max_length: Annotated[Length | None, _help("The most tokens in a prompt and its output together.")] = None
     kv_cache_tokens: Annotated[Count | None, _help("The size of the KV cache, which otherwise sizes itself.")] = None
     memory_fraction: Annotated[float, Meta(gt=0, le=1), _help("The share of free memory that may be used.")] = 0.9
     max_sequences: Annotated[Count | None, _help("The most sequences running at once (GPU 256, CPU 64).")] = None
     step_tokens: Annotated[Count | None, _help("The most tokens computed in a step (GPU 8192, CPU 512).")] = None
     max_waiting: Annotated[Count, _help("The most requests queued; more are refused.")] = 4096
-    handshake_timeout_s: Annotated[float, Meta(gt=0), _help("How long a new process has to make contact.")] = 120.0
+    handshake_timeout_s: Annotated[
+        float, Meta(gt=0, le=86_400), _help("How long a new process has to make contact.")
+    ] = 120.0
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("debug, info, warning or error.")] = "info"
 
     def __post_init__(self) -> None:
@@ -68,7 +70,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 def parse_settings(values: dict[str, Any]) -> Settings:
+    for name, value in values.items():
+        try:
+            msgspec.json.encode(value)  # as it will be, on its way to the actors
+        except (TypeError, ValueError) as error:
+            raise StartupError(f"bad setting: {name}: {error}") from None
     try:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
-        raise StartupError(f"bad setting: {blame_field(error)}") from None
+        fault = blame_field(error)
+        fields = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+        meaning = f" ({get_args(fields[fault.field])[-1].description})" if fault.field in fields else ""
+        raise StartupError(f"bad setting: {fault}{meaning}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -20,6 +21,12 @@ _MOST_OPEN_PROMPTS = 1024
 _CONNECT_TIMEOUT_S = 30
 
 
+def _close_soon(connection: Connection) -> None:
+    """For a client that was dropped unclosed, on whichever thread. Its loop would keep its sockets for ever."""
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        connection.loop.call_soon_threadsafe(connection.close)
+
+
 class AsyncClient:
     """Get one from `octavo.serve_async` or `octavo.connect_async`. It belongs to the loop that made it."""
 
@@ -28,8 +35,9 @@ class AsyncClient:
         self._deployment, self._stops_on_exit = deployment, stops_on_exit
         self._connection = Connection(RunFolder(Path(deployment.folder)).address("tokenizer"), "sdk")
         self.model = ""
-        self.max_length = 0
+        self.max_length = self.vocab_size = 0
         self.has_chat_template = False
+        weakref.finalize(self, _close_soon, self._connection).atexit = False
 
     @classmethod
     async def _open(cls, deployment: Deployment, stops_on_exit: bool) -> Self:
@@ -44,13 +52,15 @@ class AsyncClient:
     async def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         """Results come in prompt order, `num_return_sequences` of them for each prompt."""
         options, unsent = make_options(keywords), make_prompts(prompts)[::-1]
+        several = len(unsent) > 1
         window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
         deltas: dict[int, list[Delta]] = {}
         endings: dict[int, Finished] = {}
         with self._exchange() as exchange:
             while unsent or not exchange.over:
                 while unsent and len(exchange.open_ids) < window:
-                    deltas[exchange.submit(unsent.pop(), options, stream=False)] = []
+                    place = len(deltas) if several else None
+                    deltas[exchange.submit(unsent.pop(), options, False, place)] = []
                 for update in await exchange.receive():
                     if isinstance(update, Delta):
                         deltas[update.id].append(update)
@@ -103,7 +113,7 @@ class AsyncClient:
                 self._connection.require_serving()
         serving = self._connection.require_serving()
         self.model, self.max_length = serving.model, serving.max_length
-        self.has_chat_template = serving.has_chat_template
+        self.vocab_size, self.has_chat_template = serving.vocab_size, serving.has_chat_template
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[Exchange]:

@@ -35,7 +35,8 @@ class Client:
         self._loop = _background_loop(self._pid)
         self._inner = inner = self._call(opening)
         self.name, self.url, self.model = inner.name, inner.url, inner.model
-        self.max_length, self.has_chat_template = inner.max_length, inner.has_chat_template
+        self.max_length, self.vocab_size = inner.max_length, inner.vocab_size
+        self.has_chat_template = inner.has_chat_template
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         return self._call(self._inner.generate(prompts, **keywords))

@@ -10,7 +10,7 @@ import zmq
 from octavo.protocol import codec
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Status
-from octavo.protocol.errors import Problem, RequestError, UnavailableError
+from octavo.protocol.errors import Problem, RequestError, UnavailableError, check_integer
 from octavo.protocol.requests import Abort, Chat, Failed, Finished, Generate, Options, Serving, Update, Updates
 from octavo.protocol.sockets import BEAT_S, Link, Lost
 
@@ -58,7 +58,11 @@ class Connection:
         self.serving: Serving | None = None
         self._closed_because = ""
         self._on_change = on_change
-        self._link = Link(address, name, Serving | Updates)
+        self.loop = asyncio.get_running_loop()
+        try:
+            self._link = Link(address, name, Serving | Updates)
+        except zmq.ZMQError as error:
+            raise UnavailableError(f"cannot open a connection: {error}. Close the clients not in use") from None
         self._driver = LinkDriver(self._link, self._receive)
         self._ids = itertools.count()
         self._exchanges: dict[int, Exchange] = {}
@@ -73,6 +77,8 @@ class Connection:
         return True
 
     def require_serving(self) -> Serving:
+        if asyncio.get_running_loop() is not self.loop:
+            raise UnavailableError("a client works only on the event loop that made it; connect again on this one")
         if self.serving is None:
             trouble = "the model is still loading" if self._link.up else self._link.trouble
             raise UnavailableError(self._closed_because or f"the deployment is not serving: {trouble}")
@@ -145,6 +151,7 @@ class Exchange:
         self.open_ids: set[int] = set()
         self._connection = connection
         self._updates: list[Update] = []
+        self._places: dict[int, int] = {}
         self._failure: Problem | None = None
         self._arrived = asyncio.Event()
 
@@ -159,12 +166,22 @@ class Exchange:
     def over(self) -> bool:
         return not (self.open_ids or self._updates or self._failure)
 
-    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool) -> int:
-        return self._connection.open(self, lambda request_id: Generate(request_id, prompt, options, stream))
+    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool, place: int | None = None) -> int:
+        """`place` is its index among several prompts, for naming it in an error."""
+        check_integer(options.seed or 0, "seed")
+        for token_id in options.logit_bias:
+            check_integer(token_id, "logit_bias")
+        request_id = self._connection.open(self, lambda request_id: Generate(request_id, prompt, options, stream))
+        if place is not None:
+            self._places[request_id] = place
+        return request_id
 
     def deliver(self, update: Update) -> None:
         if isinstance(update, Failed):
-            self._failure = self._failure or update.problem
+            problem = update.problem
+            if problem.field == "prompt" and update.id in self._places:
+                problem = Problem(problem.kind, problem.reason, f"prompt[{self._places[update.id]}]")
+            self._failure = self._failure or problem
         elif self._failure is None:
             self._updates.append(update)
         self._arrived.set()

@@ -6,19 +6,11 @@ from typing import Any
 
 from octavo.async_client import AsyncClient
 from octavo.client import Client
-from octavo.protocol.deployments import Deployment, find_deployment
+from octavo.protocol.deployments import find_deployment
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import parse_settings
 
-
-def _launch(model: str | os.PathLike[str], detach: bool, settings: dict[str, Any]) -> Deployment:
-    from octavo.services.supervisor.launch import launch
-
-    if "host" in settings and settings.get("port") is None:
-        raise StartupError("bad setting: host needs a port, without which there is no HTTP")
-    given = {"model": model, **settings}
-    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    return launch(parse_settings(plain), detach)
+_POLL_S = 0.02
 
 
 def serve(model: str | os.PathLike[str], *, detach: bool = False, **settings: Any) -> Client:
@@ -27,7 +19,7 @@ def serve(model: str | os.PathLike[str], *, detach: bool = False, **settings: An
     It stops on leaving a `with` block or when this process ends, unless `detach` is set. It has HTTP only if
     given a `port`.
     """
-    return Client(AsyncClient._open(_launch(model, detach, settings), stops_on_exit=not detach))
+    return Client(serve_async(model, detach=detach, **settings))
 
 
 def connect(name: str) -> Client:
@@ -36,7 +28,16 @@ def connect(name: str) -> Client:
 
 
 async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **settings: Any) -> AsyncClient:
-    deployment = await asyncio.to_thread(_launch, model, detach, settings)
+    """Cancelling it stops the deployment."""
+    from octavo.services.supervisor.launch import Launch
+
+    if "host" in settings and settings.get("port") is None:
+        raise StartupError("bad setting: host needs a port, without which there is no HTTP")
+    given = {"model": model, **settings}
+    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    with Launch(parse_settings(plain), detach) as launch:
+        while not (deployment := launch.poll()):
+            await asyncio.sleep(_POLL_S)
     return await AsyncClient._open(deployment, stops_on_exit=not detach)
 
 

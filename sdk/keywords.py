@@ -1,5 +1,6 @@
 """From the SDK's arguments, spelled as in `transformers.generate`, to the one request message."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -42,6 +43,10 @@ _NEUTRAL = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (1,), "min_p": 
 
 def _plain(value: Any) -> Any:
     """Arrays, tensors and their scalars become lists and numbers."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "tolist"):
+        return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -50,6 +55,8 @@ def make_options(keywords: Keywords) -> Options:
         raise RequestError(f"is not supported. These are: {', '.join(Keywords.__annotations__)}", unknown[0])
     given = {name: _plain(value) for name, value in keywords.items() if value is not None}
     do_sample = given.pop("do_sample", any(name in given for name in _SAMPLING_KEYWORDS))
+    if do_sample not in (True, False):
+        raise RequestError("must be True or False", "do_sample")
     if not do_sample:
         for name in _SAMPLING_KEYWORDS:
             if name in given and given[name] not in _NEUTRAL[name]:
@@ -66,12 +73,14 @@ def make_options(keywords: Keywords) -> Options:
 
 def make_prompt(prompt: Prompt) -> str | list[int] | Chat:
     given = _plain(prompt)
-    try:
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            return Chat(msgspec.convert(given, list[dict[str, Any]]))
-        return str(given) if isinstance(given, str) else msgspec.convert(given, list[int])
-    except msgspec.ValidationError:
-        raise RequestError("must be a string, a list of token ids or a list of chat messages", "prompt") from None
+    if isinstance(given, str):
+        return str(given)
+    if isinstance(given, list | tuple):
+        with contextlib.suppress(msgspec.ValidationError):
+            if given and isinstance(given[0], Mapping):
+                return Chat(msgspec.convert(given, list[dict[str, Any]]))
+            return msgspec.convert(given, list[int])
+    raise RequestError("must be a string, a list of token ids or a list of chat messages", "prompt")
 
 
 def make_prompts(prompts: Prompt | Sequence[Prompt]) -> list[str | list[int] | Chat]:

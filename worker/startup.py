@@ -14,16 +14,17 @@ from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.sequences import Capacity
 from octavo.protocol.settings import Settings
 from octavo.worker import host, sizing, warmup
+from octavo.worker.configuration import read_configuration
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.choice import choose_kernels
 from octavo.worker.kernels.interface import MOST_GATHERED_KEYS
 from octavo.worker.layers.ranks import connect_ranks
+from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
-from octavo.worker.models import read_family
 from octavo.worker.network import Network
 from octavo.worker.runner import Runner
 from octavo.worker.slots import Slots
@@ -44,13 +45,12 @@ def _phase(name: str) -> Iterator[None]:
 def start_runner(settings: Settings, rank: int, store_file: Path) -> tuple[Runner, Capacity]:
     with _phase("reading the configuration"):
         files = ModelFiles(settings.model, settings.revision)
-        config = files.read_json("config.json") | settings.hf_overrides
-        family = read_family(config)
+        config, family = read_configuration(files.read_json("config.json"), settings.hf_overrides)
+        Shard(rank, settings.tensor_parallel).heads(*family.heads)  # refuses too many ranks before anything is fetched
         max_length, advice = sizing.length_limit(settings, family)
         device = choose_device(settings, rank)
         dtype = choose_dtype(settings, config, device)
         ranks = connect_ranks(settings, rank, device, store_file)
-        ranks.shard.heads(*family.heads)  # refuses too many ranks before any weights are fetched
         memory = Memory(settings, device, ranks)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     log.info("%s in %s on %s", config["model_type"], str(dtype).removeprefix("torch."), where)

@@ -49,7 +49,8 @@ async def _run(model: str, settings: dict[str, Any], workloads: list[Workload], 
         processes = [psutil.Process(actor["pid"]) for actor in (await client.status())["actors"]]
         on_gpu = await _peak_device_bytes(client) is not None
         for place, workload in enumerate(workloads or (GPU_WORKLOADS if on_gpu else CPU_WORKLOADS)):
-            runs = [await _time(workload, 1 + place * repeats + run, send, processes) for run in range(repeats)]
+            batches = (workload.requests(1 + place * repeats + run, client.vocab_size) for run in range(repeats))
+            runs = [await _time(workload, requests, send, processes) for requests in batches]
             best = min(runs, key=lambda figures: figures.wall_s)
             best.peak_resident_bytes = max(figures.peak_resident_bytes for figures in runs)
             if on_gpu:
@@ -65,8 +66,7 @@ async def _peak_device_bytes(client: AsyncClient) -> int | None:
     )
 
 
-async def _time(workload: Workload, seed: int, send: Send, processes: list[psutil.Process]) -> Figures:
-    requests = workload.requests(seed)
+async def _time(workload: Workload, requests: list[Request], send: Send, processes: list[psutil.Process]) -> Figures:
     first_tokens_s: list[float] = []
     gaps_s: list[float] = []
     resident_bytes: list[int] = []

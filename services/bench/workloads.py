@@ -19,12 +19,12 @@ class Workload:
     new_tokens: tuple[int, int]
     temperature: float = 0.0
 
-    def requests(self, seed: int) -> list[Request]:
+    def requests(self, seed: int, vocab_size: int = 10_001) -> list[Request]:
         """Lengths are fixed by the name. `seed` changes the ids, so that a repeat hits no cached prefix."""
         lengths, ids = random.Random(self.name), random.Random(f"{self.name}/{seed}")
         return [
             Request(
-                [ids.randint(10, 10000) for _ in range(lengths.randint(*self.prompt_tokens))],
+                [ids.randint(10, 10000) % vocab_size for _ in range(lengths.randint(*self.prompt_tokens))],
                 lengths.randint(*self.new_tokens),
                 self.temperature,
             )

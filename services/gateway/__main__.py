@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import resource
 import signal
 import socket
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from octavo.connection import Connection, LinkDriver
 from octavo.protocol import limits
@@ -26,6 +28,12 @@ def _allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400, and then logs it as if the server had failed."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
 
 async def serve(actor: Actor) -> None:
@@ -56,6 +64,7 @@ async def serve(actor: Actor) -> None:
 
 def main(actor: Actor) -> None:
     _allow_many_connections()
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     uvloop.run(serve(actor))
 
 

@@ -1,13 +1,14 @@
 """Reading JSON bodies and writing JSON replies and event streams, for any dialect."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from octavo.protocol import limits
-from octavo.protocol.errors import RequestError
+from octavo.protocol.errors import RequestError, check_integer
 
 _encoder = msgspec.json.Encoder()
 # Some clients split lines at these, as Python's `splitlines` does, which would cut an event in two.
@@ -26,30 +27,34 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
+    budget = limits.JSON_VALUES
     for field, value in body.items():
-        _check_value(field, "the body", 0)
-        _check_value(value, field, 1)
+        budget = _check_value(field, "the body", 0, budget)
+        budget = _check_value(value, field[:100], 1, budget)
     return body
 
 
-def _check_value(value: object, field: str, depth: int) -> None:
-    """Refuses what JSON allows and a frame cannot carry."""
+def _check_value(value: object, field: str, depth: int, budget: int) -> int:
+    """Refuses what JSON allows and a frame cannot carry. Returns how many more values may be checked."""
+    items: Collection[object] = ()
     if isinstance(value, str):
         try:
             value.isascii() or value.encode()
         except UnicodeEncodeError:
             raise RequestError("holds half of a surrogate pair, which is not text", field) from None
     elif isinstance(value, int):
-        if not -(2**63) <= value < 2**64:
-            raise RequestError("holds an integer that does not fit in 64 bits", field)
+        check_integer(value, field)
     elif isinstance(value, list | dict):
         if depth >= limits.JSON_DEPTH:
             raise RequestError(f"is nested deeper than the limit of {limits.JSON_DEPTH}", field)
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        if set(map(type, items)) == {int}:  # token ids, perhaps millions
-            items = [min(items), max(items)]
-        for item in items:
-            _check_value(item, field, depth + 1)
+        if isinstance(value, list) and set(map(type, value)) == {int}:  # token ids, perhaps millions
+            items = [min(value), max(value)]
+    if len(items) >= budget:
+        raise RequestError(f"takes the body past its limit of {limits.JSON_VALUES} values besides token ids", field)
+    for item in items:
+        budget = _check_value(item, field, depth + 1, budget)
+    return budget - 1
 
 
 def json_reply(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -1,4 +1,4 @@
-"""A supervisor started by `launch`: settings on standard input, and one line of outcome on standard output."""
+"""A supervisor started by `Launch`: settings on standard input, and one line of outcome on standard output."""
 
 import argparse
 import contextlib

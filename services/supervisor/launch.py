@@ -1,12 +1,12 @@
 """Starts a supervisor from another program, and waits until its deployment is ready."""
 
 import os
-import select
+import selectors
 import subprocess
 import sys
 import tempfile
 import threading
-from typing import IO
+from typing import IO, Self
 
 import msgspec
 
@@ -16,46 +16,64 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 
 
-def launch(settings: Settings, detach: bool) -> Deployment:
-    """A detached deployment logs to a file, since it must not hold its launcher's pipes or terminal open."""
-    if not detach:
-        return _run(settings, [f"--owner={os.getpid()}"], None, None)
-    descriptor, path = tempfile.mkstemp(prefix="detached-", suffix=".log", dir=deployments.home())
-    with open(descriptor, "ab") as log_file, open(path, errors="replace") as echo:
-        if settings.log_level in ("debug", "info"):
-            print(f"octavo: logging to {path}", file=sys.stderr)
-        return _run(settings, [], log_file, echo)
+class Launch:
+    """Call `poll` until it gives the deployment. Leaving the block before then stops it."""
 
+    def __init__(self, settings: Settings, detach: bool) -> None:
+        self._ready = False
+        self._echo: IO[str] | None = None
+        log_fd = None
+        if detach:  # it must not hold its launcher's pipes or terminal open, so it logs to a file
+            log_fd, path = tempfile.mkstemp(prefix="detached-", suffix=".log", dir=deployments.home())
+            self._echo = open(path, errors="replace")  # noqa: SIM115
+            if settings.log_level in ("debug", "info"):
+                print(f"octavo: logging to {path}", file=sys.stderr)
+        with tempfile.TemporaryFile() as settings_file:
+            settings_file.write(msgspec.json.encode(settings))
+            settings_file.seek(0)
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "octavo.services.supervisor",
+                    *([] if detach else [f"--owner={os.getpid()}"]),
+                ],
+                stdin=settings_file,
+                stdout=subprocess.PIPE,
+                stderr=log_fd,
+                start_new_session=True,  # Ctrl-C in a notebook interrupts a cell, and must not stop the deployment
+            )
+        if log_fd is not None:
+            os.close(log_fd)
 
-def _run(settings: Settings, arguments: list[str], log_file: IO[bytes] | None, echo: IO[str] | None) -> Deployment:
-    encoded = msgspec.json.encode(settings)
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "octavo.services.supervisor", *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=log_file,
-        start_new_session=True,  # Ctrl-C in a notebook interrupts a cell, and must not stop the deployment
-    )
-    assert process.stdin
-    assert process.stdout
-    try:
-        with process.stdin:
-            process.stdin.write(encoded)
-        answered = False
-        while not answered:
-            answered = bool(select.select([process.stdout], [], [], 0.2)[0])
-            if echo:
-                print(echo.read(), end="", file=sys.stderr, flush=True)
-        line = process.stdout.readline()
-        outcome = msgspec.json.decode(line, type=Deployment | str) if line else "it was stopped, or its supervisor died"
+    def poll(self) -> Deployment | None:
+        """Never blocks. Raises with the cause if start-up has failed."""
+        assert self._process.stdout
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._process.stdout, selectors.EVENT_READ)
+            answered = bool(selector.select(0))
+        if self._echo:
+            print(self._echo.read(), end="", file=sys.stderr, flush=True)
+        if not answered:
+            return None
+        if not (line := self._process.stdout.readline()):
+            raise StartupError("the deployment was stopped, or its supervisor died, before it was ready")
+        outcome: Deployment | str = msgspec.json.decode(line, type=Deployment | str)
         if isinstance(outcome, str):
             raise StartupError(outcome)
-    except BaseException:
-        process.terminate()
-        process.wait()
-        raise
-    finally:
-        process.stdout.close()
-    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
-    assert isinstance(outcome, Deployment)
-    return outcome
+        self._ready = True
+        return outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._ready:
+            threading.Thread(target=self._process.wait, daemon=True).start()  # so that it leaves no zombie
+        else:
+            self._process.terminate()
+            self._process.wait()
+        for file in (self._process.stdout, self._echo):
+            if file:
+                file.close()

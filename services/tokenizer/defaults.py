@@ -23,7 +23,7 @@ class ModelDefaults:
 
 
 def read_defaults(settings: Settings, files: ModelFiles) -> ModelDefaults:
-    generation = files.read_json("generation_config.json")
+    generation = files.read_json("generation_config.json", required=False)
     sources = (settings.hf_overrides, generation, files.read_json("config.json"))
     eos: object = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
     given = {name: generation[name] for name in _FROM_CHECKPOINT if generation.get(name) is not None}

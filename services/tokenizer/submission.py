@@ -35,14 +35,15 @@ def _output_budget(prompt_tokens: int, options: Options, defaults: Options, capa
         return min(room, max(asked or defaults.max_new_tokens or room, options.min_new_tokens))
     if asked is not None and asked <= room:
         return asked
-    if longest < capacity.max_length:
+    if prompt_tokens + (asked if asked and not options.clip_to_context else 1) <= capacity.max_length:
         bound = f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)"
         if longest == limits.REQUEST_TOKENS // options.choices:
             bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
         wish = f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens}"
         raise RequestError(f"{wish} can never fit in {bound}", "choices")
     raise RequestError(
-        f"is {asked}, but the prompt's {prompt_tokens} tokens leave room for {room}: the limit for prompt and "
+        f"is {asked}, but the prompt's {prompt_tokens} tokens leave room for {capacity.max_length - prompt_tokens}: "
+        f"the limit for prompt and "
         f"output together is {capacity.max_length} tokens, {capacity.max_length_advice}",
         "max_new_tokens",
     )

@@ -10,7 +10,14 @@ from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.settings import Settings
 
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+# config.json is among them because AutoTokenizer picks the class from it.
+_SETTINGS_FILES = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 _OLDER_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -45,8 +52,8 @@ class Vocabulary:
 
     @property
     def chat_template(self) -> str | None:
-        template: str | None = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else None
-        return template
+        template: str | dict[str, str] | None = self._tokenizer.chat_template
+        return template.get("default") if isinstance(template, dict) else template
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that releases the GIL.
@@ -57,6 +64,7 @@ class Vocabulary:
         """`transformers` runs the template in Jinja's sandbox."""
         try:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text.encode()  # a tool call's arguments can unescape to half of a surrogate pair
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused them: {error}", "messages") from None
         return text
@@ -97,7 +105,9 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
     try:
         tokenizer = AutoTokenizer.from_pretrained(files.folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:
-        hint = "" if files.has("tokenizer.json") else " (a SentencePiece model needs the extra [sentencepiece])"
+        hint = ""
+        if not files.has("tokenizer.json"):
+            hint = " (without tokenizer.json, it needs config.json, and a .model file needs the extra [sentencepiece])"
         raise StartupError(f"cannot load the tokenizer of {files.model}{hint}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(f"{type(tokenizer).__name__} is not built on `tokenizers`. Name another with --tokenizer")

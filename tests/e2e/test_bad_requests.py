@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -19,13 +21,15 @@ BAD = [
     ({"prompt": [1, 999_999]}, "prompt", "0 to 330"),
     ({"prompt": [-1]}, "prompt", "0 to 330"),
     ({"prompt": [2**70]}, "prompt", "64 bits"),
-    ({"prompt": [[1], [999_999]]}, "prompt", "0 to 330"),
+    ({"prompt": [[1], [999_999]]}, "prompt[1]", "0 to 330"),
     ({"prompt": ""}, "prompt", "no tokens"),
     ({"prompt": []}, "prompt", "no tokens"),
     ({"prompt": [1, "a"]}, "prompt", "must be"),
     ({"prompt": [1.5]}, "prompt", "must be"),
     ({"prompt": "\ud83d"}, "prompt", "surrogate"),
-    ({"prompt": None}, None, "prompt"),
+    ({"prompt": None}, "prompt", "is required"),
+    ({"prompt": [[1]] * 300_000}, "prompt", "250000"),
+    ({"logit_bias": {"9" * 25: 1}}, "logit_bias", "64 bits"),
     ({"prompt": ["a"] * 2049}, "prompt", "2048"),
     ({"prompt": [1] * 20_000}, "prompt", "20000 tokens, and the limit for prompt and output together is 16384"),
     ({"logit_bias": {"999999": 1}}, "logit_bias", "0 to 330"),
@@ -46,6 +50,7 @@ BAD = [
     ({"repetition_penalty": 0}, "repetition_penalty", "0.001"),
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
     ({"max_tokens": 16_384}, "max_tokens", "leave room for 16383"),
+    ({"max_tokens": 20_000, "n": 3}, "max_tokens", "16384 tokens"),
     ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 1"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "at most 2"),
     ({"n": 0}, "n", "at least 1"),
@@ -79,6 +84,21 @@ def test_each_is_refused_by_name_beside_a_running_request(tiny_server, tiny, str
 def test_a_body_that_is_not_a_json_object_is_a_400(tiny_server, body):
     code, reply = tiny_server.call("/v1/chat/completions", body)
     assert (code, reply["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Content-Encoding: gzip\r\nContent-Length: 4\r\n\r\njunk",
+        b"Cookie: " + b"c" * 9000 + b"\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ],
+    ids=["bad gzip", "long header", "bad chunk"],
+)
+def test_malformed_http_is_a_400_and_no_fault_in_the_log(tiny_server, rest):
+    with socket.create_connection(("127.0.0.1", urlsplit(tiny_server.url).port), 30) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n" + rest)
+        assert connection.recv(100).split()[1] == b"400"
 
 
 def test_an_unknown_model_or_route_is_a_404(tiny_server):
@@ -125,9 +145,9 @@ def test_junk_on_the_servers_own_sockets_is_counted_and_dropped(tiny_server, tmp
 
     folder, before = RunFolder(Path(tiny_server.record.folder)), tiny_server.status()["dropped_frames"]
     for hub in ("tokenizer", "scheduler", "supervisor"):
-        with zmq.Context.instance().socket(zmq.DEALER) as socket:
-            socket.connect(folder.address(hub))
+        with zmq.Context.instance().socket(zmq.DEALER) as stranger:
+            stranger.connect(folder.address(hub))
             for frame in (b"junk", b"\x92\x01\x95\xa8Generate", pickle.dumps(Trap())):
-                socket.send(frame)
+                stranger.send(frame)
     wait_until(lambda: tiny_server.status()["dropped_frames"] == before + 6)
     assert not (tmp_path / "ran").exists()

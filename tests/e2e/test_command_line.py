@@ -40,7 +40,7 @@ def test_settings_come_from_the_environment_and_faults_are_one_line(tiny):
 
 @pytest.mark.parametrize("via", ["sdk", "http"])
 def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
-    make_model(vocab_size=10_001, max_position_embeddings=4096).config.save_pretrained(tmp_path)
+    make_model(max_position_embeddings=4096).config.save_pretrained(tmp_path)
     run = command("bench", tmp_path, "--random-weights", "--via", via, "--output", tmp_path / "out.json", env=CPU)
     assert [line.split()[0] for line in run.stdout.splitlines()] == ["workload", "cpu-single", "cpu-batch"], run.stderr
     single, batch = json.loads((tmp_path / "out.json").read_text())["workloads"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -74,6 +75,7 @@ def test_a_gated_revision_downloads_one_format_once_and_then_starts_offline(hub,
     run = hub.generate("org/gated", "--revision", "v2", "--tensor-parallel", 2, HF_TOKEN="hf_test")
     assert run.stdout == expected, run.stderr
     assert "downloading weight file 1 of" in run.stderr
+    assert re.search(r"downloading model-\S+: 0.0 of 0.\d MB", run.stderr)
     weights = sorted(name for name in hub.downloads if Path(name).suffix != ".json")
     assert weights == sorted(path.name for path in hub.folder.glob("*.safetensors"))
 

@@ -54,7 +54,11 @@ def test_a_folder_that_others_can_write_to_is_refused(home):
     [
         ({"tensor_paralel": 2}, "tensor_paralel"),
         ({"tensor_parallel": 0}, "tensor_parallel"),
-        ({"dtype": "int8"}, "dtype"),
+        ({"dtype": "bf16"}, "dtype.*bfloat16"),
+        ({"handshake_timeout_s": float("inf")}, "handshake_timeout_s"),
+        ({"host": "\udcff"}, "host"),
+        ({"hf_overrides": {"a": object()}}, "hf_overrides"),
+        ({"tensor_parallel": 1000}, "tensor_parallel"),
         ({"device": "tpu"}, "device"),
         ({"device": "cuda:0,1"}, "names 2 cards"),
         ({"memory_fraction": float("nan")}, "memory_fraction"),

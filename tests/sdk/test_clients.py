@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import octavo
+from octavo.protocol.deployments import list_deployments
 from support.models import SMOL, make_model, random_ids, reference_tokenizer, reference_tokens
 from support.servers import alive, command, wait_until
 
@@ -21,7 +22,14 @@ def client(tiny_server):
 def test_generate_takes_every_form_of_prompt_and_is_greedy(client, tiny):
     ids = reference_tokenizer(tiny).encode("hello")
     expected = reference_tokens(tiny, ids, 5)
-    for prompts, count in [("hello", 1), (ids, 1), (np.array(ids), 1), (["hello", ids, tuple(ids)], 3), ([], 0)]:
+    for prompts, count in [
+        ("hello", 1),
+        (ids, 1),
+        (np.array(ids), 1),
+        (list(np.array(ids)), 1),
+        (["hello", ids, tuple(ids)], 3),
+        ([], 0),
+    ]:
         assert [result.token_ids for result in client.generate(prompts, max_new_tokens=5)] == [expected] * count
     assert (client.model, client.max_length, client.has_chat_template) == (tiny, 16384, False)
 
@@ -54,8 +62,10 @@ def test_sampling_is_asked_for_by_any_sampling_keyword_and_its_seed_is_reported(
         ([1], {"temperature": "hot"}, "temperature: expected"),
         ([1], {"num_return_sequences": 0}, "num_return_sequences: must be at least 1"),
         ([1], {"do_sample": False, "top_p": 0.5}, "top_p: would have no effect"),
-        ([1], {"seed": 2**70}, "cannot be sent"),
-        ([[1], [999]], {"max_new_tokens": 9000}, "prompt: token id 999"),
+        ([1], {"seed": 2**70}, "seed: holds an integer"),
+        ([1], {"do_sample": "False"}, "do_sample: must be"),
+        ({1, 2}, {}, "prompt: must be"),
+        ([[1], [999]], {"max_new_tokens": 9000}, r"prompt\[1\]: token id 999"),
         ("\ud83d", {}, "cannot be sent"),
         (None, {}, "prompt: must be"),
         ([{"role": "user", "content": object()}], {}, "cannot be sent"),
@@ -93,6 +103,36 @@ def test_leaving_a_stream_or_closing_the_client_aborts(client, tiny_server):
     wait_until(lambda: tiny_server.status()["running"] == 0, 5)
     with pytest.raises(octavo.UnavailableError, match="closed"):
         list(pieces)
+
+
+def test_clients_that_are_dropped_give_their_sockets_back(tiny_server):
+    before = psutil.Process().num_fds()
+    for _ in range(50):
+        tiny_server.sdk().status()
+    wait_until(lambda: psutil.Process().num_fds() < before + 20, 10)
+
+
+def test_an_async_client_refuses_another_loop(tiny_server):
+    async def run():
+        async with await octavo.connect_async(tiny_server.name) as client:
+            await asyncio.to_thread(asyncio.run, client.generate([1]))
+
+    with pytest.raises(octavo.UnavailableError, match="event loop"):
+        asyncio.run(run())
+
+
+def test_cancelling_a_start_leaves_nothing(tiny):
+    async def run():
+        starting = asyncio.create_task(octavo.serve_async(tiny, name="cancelled", device="cpu"))
+        while not (records := [one for one in list_deployments() if one.name == "cancelled"]):
+            await asyncio.sleep(0.02)
+        supervisor = psutil.Process(records[0].pid)
+        processes = [supervisor, *wait_until(supervisor.children)]
+        starting.cancel()
+        await asyncio.wait([starting])
+        return processes
+
+    assert not alive(asyncio.run(run()))
 
 
 def test_the_async_client_with_random_weights_and_no_tokenizer(tmp_path):

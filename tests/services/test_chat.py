@@ -1,5 +1,8 @@
 """Chat messages and templates, from the files that a user supplies to the token ids."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from octavo.protocol.errors import RequestError, StartupError
@@ -69,6 +72,7 @@ def test_every_valid_form_of_message_is_accepted(folder):
         ([{"role": "user", "content": 5}], TEMPLATE, r"messages\[0\].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], TEMPLATE, r"content\[0\]: only parts"),
         ([{"role": "assistant", "tool_calls": "x"}], TEMPLATE, "tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": '"\\ud83d"'}}]}], TEMPLATE, "surrogate"),
         (HELLO, None, "no chat template"),
         (HELLO, "{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
@@ -94,3 +98,9 @@ def test_a_template_file_gives_the_same_ids_however_it_was_saved(folder, encodin
 def test_a_bad_template_stops_start_up(folder, template, cause):
     with pytest.raises(StartupError, match=cause):
         encode(folder, HELLO, template)
+
+
+def test_a_folder_with_only_tokenizer_json_can_be_the_tokenizer(folder, tmp_path):
+    shutil.copy(Path(folder, "tokenizer.json"), tmp_path)
+    vocabulary = load_vocabulary(Settings(model=folder, tokenizer=str(tmp_path)), ModelFiles(folder))
+    assert vocabulary.encode("hello", True) == reference_tokenizer(folder).encode("hello")

@@ -52,7 +52,7 @@ def start_on_meta(folder, dtype):
         has=lambda _: False, view=lambda _, shape: torch.empty(shape, device=META)
     )
     choice._fault = lambda *_: None
-    layers = {"num_hidden_layers": 2}
+    layers = {"num_hidden_layers": 2} if "benchmarks" in folder else {}
     settings = Settings(model=folder, dtype=dtype, random_weights=True, hf_overrides=layers)
     with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
         return Engine(*startup.start_runner(settings, 0, Path("unused")))

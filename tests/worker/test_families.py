@@ -79,6 +79,19 @@ def test_max_length_may_pass_a_rope_models_context_with_a_warning(tmp_path, capl
     assert "passes the model's context of 32" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("overrides", "meant"),
+    [
+        ({"rope_theta": 50.0}, {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ({"rope_scaling": None}, {"rope_theta": 700.0}),
+    ],
+)
+def test_an_override_wins_over_the_checkpoints_other_spelling(overrides, meant, tmp_path):
+    folder = save_model(tmp_path, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 700.0})
+    engine = Engine.of(folder, hf_overrides=overrides)
+    assert_matches_reference(engine, with_config(folder, **meant))
+
+
 def test_hf_overrides_change_the_model(tmp_path):
     folder, scaling = save_model(tmp_path, max_position_embeddings=32), {"rope_type": "yarn", **YARN}
     engine = Engine.of(folder, hf_overrides={"rope_scaling": scaling})
@@ -92,6 +105,9 @@ def test_hf_overrides_change_the_model(tmp_path):
         ("llama", {"rope_scaling": {"type": "spiral", "factor": 2}}, {}, "'spiral' is not supported"),
         ("llama", {"rope_scaling": {"type": "linear"}}, {}, "needs a factor"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {"max_length": 600}, "dynamic RoPE"),
+        ("llama", {"rope_scaling": {"factor": 4.0}}, {}, "needs a rope_type"),
+        ("llama", {}, {"hf_overrides": {"max_postion_embeddings": 5}}, "'max_postion_embeddings' would have no effect"),
+        ("gpt2", {}, {"hf_overrides": {"rope_theta": 5}}, "'rope_theta' would have no effect"),
         ("llama", {"model_type": "mamba"}, {}, "'mamba' is not supported. These are: .*qwen3"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised .awq"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate"),

@@ -104,6 +104,8 @@ def read_rope(config: dict[str, Any], context: int) -> Rope:
         raise StartupError(f"RoPE type {rope.rope_type!r} is not supported. These are: {', '.join(_SCHEMES)}")
     if rope.rope_type in ("linear", "llama3") and rope.factor is None:
         raise StartupError(f"config.json: RoPE type {rope.rope_type!r} needs a factor")
+    if rope.rope_type == "default" and rope.factor not in (None, 1):
+        raise StartupError(f"config.json: a RoPE factor needs a rope_type. These are: {', '.join(_SCHEMES)}")
     if rope.partial_rotary_factor != 1:
         raise StartupError("config.json: a partial_rotary_factor other than 1 is not supported")
     return rope

@@ -23,7 +23,8 @@ def read_family(config: dict[str, Any]) -> Family:
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
         raise StartupError(f"the checkpoint is quantised ({method}), which is not supported")
-    for architecture in config.get("architectures") or []:
+    architectures = config.get("architectures")
+    for architecture in map(str, architectures if isinstance(architectures, list) else [architectures]):
         if "For" in architecture and not architecture.endswith("ForCausalLM"):
             raise StartupError(f"the checkpoint is a {architecture}, which does not generate text")
     return FAMILIES[model_type].read(config)

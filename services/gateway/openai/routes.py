@@ -58,7 +58,8 @@ class _Answer:
         options, prompts = body.options(), body.prompts()
         if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, max_waiting)):
             raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
-        ids = [exchange.submit(prompt, options, body.stream) for prompt in prompts]
+        several = len(prompts) > 1
+        ids = [exchange.submit(one, options, body.stream, at if several else None) for at, one in enumerate(prompts)]
         self._first_index = {request_id: place * body.n for place, request_id in enumerate(ids)}
 
     async def whole(self) -> web.Response:
