@@ -117,7 +117,7 @@ class Hub(_End):
             if isinstance(message, Hello):
                 yield from self._greet(peer, message)
             elif peer not in self._sessions:
-                self._transmit(peer, Lost("the server dropped this session, or restarted"))
+                self._transmit(peer, Lost("the server dropped the connection, or restarted"))
             elif not isinstance(message, Heartbeat):
                 if isinstance(message, Lost):
                     del self._sessions[peer]
