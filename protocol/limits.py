@@ -3,6 +3,8 @@
 FRAME_BYTES = 64 << 20
 # A peer this far behind is dropped, and told so, rather than buffered for ever.
 BACKLOG_FRAMES = 500_000
+# Connections that wait to be accepted.
+LISTEN_BACKLOG = 4096
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 

@@ -69,6 +69,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return self.served_model_name or self.model
 
 
+DESCRIPTIONS: dict[str, str] = {
+    field.name: get_args(field.type)[-1].description for field in msgspec.structs.fields(Settings)
+}
+
+
 def parse_settings(values: dict[str, Any]) -> Settings:
     for name, value in values.items():
         try:
@@ -79,6 +84,5 @@ def parse_settings(values: dict[str, Any]) -> Settings:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
         fault = blame_field(error)
-        fields = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-        meaning = f" ({get_args(fields[fault.field])[-1].description})" if fault.field in fields else ""
+        meaning = f" ({DESCRIPTIONS[fault.field]})" if fault.field in DESCRIPTIONS else ""
         raise StartupError(f"bad setting: {fault}{meaning}") from None

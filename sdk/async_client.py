@@ -52,15 +52,13 @@ class AsyncClient:
     async def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         """Results come in prompt order, `num_return_sequences` of them for each prompt."""
         options, unsent = make_options(keywords), make_prompts(prompts)[::-1]
-        several = len(unsent) > 1
         window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
         deltas: dict[int, list[Delta]] = {}
         endings: dict[int, Finished] = {}
-        with self._exchange() as exchange:
+        with self._exchange(len(unsent)) as exchange:
             while unsent or not exchange.over:
                 while unsent and len(exchange.open_ids) < window:
-                    place = len(deltas) if several else None
-                    deltas[exchange.submit(unsent.pop(), options, False, place)] = []
+                    deltas[exchange.submit(unsent.pop(), options, stream=False)] = []
                 for update in await exchange.receive():
                     if isinstance(update, Delta):
                         deltas[update.id].append(update)
@@ -116,9 +114,9 @@ class AsyncClient:
         self.vocab_size, self.has_chat_template = serving.vocab_size, serving.has_chat_template
 
     @contextlib.contextmanager
-    def _exchange(self) -> Iterator[Exchange]:
+    def _exchange(self, prompts: int = 1) -> Iterator[Exchange]:
         try:
-            with Exchange(self._connection) as exchange:
+            with Exchange(self._connection, prompts) as exchange:
                 yield exchange
         except ServingError as error:
             raise error.respelled(SPELLING) from None

@@ -145,13 +145,17 @@ class Connection:
 
 
 class Exchange:
-    """The requests of one call. Leaving the block aborts those that are still open."""
+    """The requests of one call. Leaving the block aborts those that are still open.
 
-    def __init__(self, connection: Connection) -> None:
+    If the call has several `prompts`, an error in one of them gives its index.
+    """
+
+    def __init__(self, connection: Connection, prompts: int = 1) -> None:
         self.open_ids: set[int] = set()
         self._connection = connection
         self._updates: list[Update] = []
-        self._places: dict[int, int] = {}
+        self._several = prompts > 1
+        self.places: dict[int, int] = {}  # by request id, in the order of submission
         self._failure: Problem | None = None
         self._arrived = asyncio.Event()
 
@@ -166,21 +170,19 @@ class Exchange:
     def over(self) -> bool:
         return not (self.open_ids or self._updates or self._failure)
 
-    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool, place: int | None = None) -> int:
-        """`place` is its index among several prompts, for naming it in an error."""
+    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool) -> int:
         check_integer(options.seed or 0, "seed")
         for token_id in options.logit_bias:
             check_integer(token_id, "logit_bias")
         request_id = self._connection.open(self, lambda request_id: Generate(request_id, prompt, options, stream))
-        if place is not None:
-            self._places[request_id] = place
+        self.places[request_id] = len(self.places)
         return request_id
 
     def deliver(self, update: Update) -> None:
         if isinstance(update, Failed):
             problem = update.problem
-            if problem.field == "prompt" and update.id in self._places:
-                problem = Problem(problem.kind, problem.reason, f"prompt[{self._places[update.id]}]")
+            if problem.field == "prompt" and self._several:
+                problem = Problem(problem.kind, problem.reason, f"prompt[{self.places[update.id]}]")
             self._failure = self._failure or problem
         elif self._failure is None:
             self._updates.append(update)

@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from octavo.protocol.errors import StartupError
-from octavo.protocol.settings import Settings
+from octavo.protocol.settings import DESCRIPTIONS, Settings
 
 _OTHER_VARIABLES = {"OCTAVO_RUN_DIR"}
 _PANEL = "Deployment"
@@ -30,8 +30,7 @@ def _plain_type(annotation: Any) -> type:
 
 
 def _parameter(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
-    text = typing.get_args(field.type)[-1].description
-    option = typer.Option(help=text, envvar=_variable(field.name), rich_help_panel=_PANEL)
+    option = typer.Option(help=DESCRIPTIONS[field.name], envvar=_variable(field.name), rich_help_panel=_PANEL)
     annotation: Any = Annotated[_plain_type(field.type) | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -19,7 +19,6 @@ from octavo.services.gateway.openai import errors as openai_errors
 from octavo.services.gateway.openai import routes as openai_routes
 from octavo.services.gateway.state import CLUSTER, Cluster
 
-_BACKLOG = 4096
 # Time for open streams to send their error events. The supervisor allows a second.
 _FAREWELL_S = 0.3
 
@@ -54,9 +53,9 @@ async def serve(actor: Actor) -> None:
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_S)
     await runner.setup()
     if actor.listen_fd is None:
-        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=_BACKLOG).start()
+        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=limits.LISTEN_BACKLOG).start()
     else:
-        await web.SockSite(runner, socket.socket(fileno=actor.listen_fd), backlog=_BACKLOG).start()
+        await web.SockSite(runner, socket.socket(fileno=actor.listen_fd), backlog=limits.LISTEN_BACKLOG).start()
     await stopping.wait()
     connection.close("the server is stopping")
     await runner.cleanup()

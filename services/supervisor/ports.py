@@ -6,16 +6,15 @@ import socket
 
 import psutil
 
+from octavo.protocol import limits
 from octavo.protocol.deployments import list_deployments
 from octavo.protocol.errors import StartupError
-
-_BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=limits.LISTEN_BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"port {port} is in use by {_holder(port)}. Choose another with --port") from None

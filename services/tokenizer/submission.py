@@ -29,24 +29,22 @@ def build_submit(
 
 
 def _output_budget(prompt_tokens: int, options: Options, defaults: Options, capacity: Capacity) -> int:
+    asked = options.max_new_tokens
+    exact = None if options.clip_to_context else asked
+    if exact and exact > (context_room := capacity.max_length - prompt_tokens):
+        raise RequestError(
+            f"is {exact}, but the prompt's {prompt_tokens} tokens leave room for {context_room}: the limit for prompt "
+            f"and output together is {capacity.max_length} tokens, {capacity.max_length_advice}",
+            "max_new_tokens",
+        )
     longest = capacity.longest(prompt_tokens, options.choices)
-    room, asked = longest - prompt_tokens, options.max_new_tokens
-    if room >= 1 and (asked is None or options.clip_to_context):
-        return min(room, max(asked or defaults.max_new_tokens or room, options.min_new_tokens))
-    if asked is not None and asked <= room:
-        return asked
-    if prompt_tokens + (asked if asked and not options.clip_to_context else 1) <= capacity.max_length:
+    if (exact or 1) > (room := longest - prompt_tokens):
         bound = f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)"
         if longest == limits.REQUEST_TOKENS // options.choices:
             bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
         wish = f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens}"
         raise RequestError(f"{wish} can never fit in {bound}", "choices")
-    raise RequestError(
-        f"is {asked}, but the prompt's {prompt_tokens} tokens leave room for {capacity.max_length - prompt_tokens}: "
-        f"the limit for prompt and "
-        f"output together is {capacity.max_length} tokens, {capacity.max_length_advice}",
-        "max_new_tokens",
-    )
+    return exact or min(room, max(asked or defaults.max_new_tokens or room, options.min_new_tokens))
 
 
 def _sampling(options: Options, defaults: Options, eos_ids: list[int], vocab_size: int) -> Sampling:

@@ -53,14 +53,8 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
 
 
 class _Answer:
-    def __init__(self, exchange: Exchange, body: Body, reply: Reply, max_waiting: int) -> None:
-        self._exchange, self._reply = exchange, reply
-        options, prompts = body.options(), body.prompts()
-        if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, max_waiting)):
-            raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
-        several = len(prompts) > 1
-        ids = [exchange.submit(one, options, body.stream, at if several else None) for at, one in enumerate(prompts)]
-        self._first_index = {request_id: place * body.n for place, request_id in enumerate(ids)}
+    def __init__(self, exchange: Exchange, reply: Reply, choices: int) -> None:
+        self._exchange, self._reply, self._choices_per_prompt = exchange, reply, choices
 
     async def whole(self) -> web.Response:
         choices: list[Json] = []
@@ -71,7 +65,7 @@ class _Answer:
     async def stream(self, request: web.Request) -> web.StreamResponse:
         # Headers wait until every prompt is accepted, so that a refusal is a real 4xx.
         updates: list[Update] = []
-        unaccepted = len(self._first_index)
+        unaccepted = len(self._exchange.places)
         while unaccepted:
             updates += (fresh := await self._exchange.receive())
             unaccepted -= sum(isinstance(update, Accepted) for update in fresh)
@@ -92,7 +86,8 @@ class _Answer:
     def _choices(self, updates: list[Update]) -> Iterator[Json]:
         for update in updates:
             if isinstance(update, Delta):
-                yield self._reply.choice(self._first_index[update.id] + update.choice, update)
+                first_index = self._exchange.places[update.id] * self._choices_per_prompt
+                yield self._reply.choice(first_index + update.choice, update)
             elif isinstance(update, Finished):
                 self._reply.count(update)
 
@@ -100,8 +95,13 @@ class _Answer:
 async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) -> web.StreamResponse:
     serving = _serving(request, body.model)
     try:
-        with Exchange(request.app[CLUSTER].connection) as exchange:
-            answer = _Answer(exchange, body, reply_class(body, serving.model), serving.max_waiting)
+        options, prompts = body.options(), body.prompts()
+        if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, serving.max_waiting)):
+            raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
+        with Exchange(request.app[CLUSTER].connection, len(prompts)) as exchange:
+            for prompt in prompts:
+                exchange.submit(prompt, options, body.stream)
+            answer = _Answer(exchange, reply_class(body, serving.model), body.n)
             return await (answer.stream(request) if body.stream else answer.whole())
     except ServingError as error:
         raise error.respelled(body.field_names()) from None
