@@ -79,7 +79,9 @@ def test_an_editor_that_asks_on_every_keystroke_gets_solo_answers_whatever_the_f
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_ends_a_request_whether_it_is_queued_prefilling_or_decoding(tiny, stream):
-    with Server(tiny, "--max-sequences", 2, "--step-tokens", 2, "--max-waiting", 1) as server:
+    # The cache holds both long requests whole, or how far the first had got would decide whether the second starts.
+    flags = ("--max-sequences", 2, "--step-tokens", 2, "--max-waiting", 1, "--kv-cache-tokens", 40_000)
+    with Server(tiny, *flags) as server:
         server.ready()
         connections = []
         for count, change in enumerate([{}, {"prompt": random_ids(16_000), "max_tokens": 1}, {}], 1):
