@@ -21,6 +21,12 @@ STOP_STRING_CHARS = 1024
 STOP_TOKEN_IDS = 256
 # A request's stop ids together with the model's EOS ids.
 END_TOKEN_IDS = 2 * STOP_TOKEN_IDS
+# For each of a request's two lists of token sequences, the banned and the stopping.
+PHRASES = 1024
+PHRASE_TOKENS = 64
+TOKENS_IN_PHRASES = 8192
+NGRAM_TOKENS = 64
+BEAMS = 64
 BIASED_TOKENS = 1024
 TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024

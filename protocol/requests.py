@@ -8,17 +8,20 @@ from octavo.protocol.codec import Message
 from octavo.protocol.control import Status
 from octavo.protocol.errors import Problem
 
-FinishReason = Literal["eos", "stop_token", "stop_string", "length"]
+FinishReason = Literal["eos", "stop_token", "stop_sequence", "stop_string", "length"]
+EarlyStopping = bool | Literal["never"]
 
 
 class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """How to generate. `None` takes the model's default, or else the neutral value."""
 
     max_new_tokens: int | None = None
-    # Lets the context limit shorten `max_new_tokens`, where the request would otherwise be refused.
-    clip_to_context: bool = False
-    min_new_tokens: int = 0
+    # The API's own default for `max_new_tokens`. It is shortened to fit, where a request's value would be refused.
+    usual_new_tokens: int | None = None
+    min_new_tokens: int | None = None
     choices: int = 1
+    # Asks for sampling by name, with or without a setting that implies it.
+    do_sample: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -31,6 +34,14 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     ignore_eos: bool = False
     stop_strings: list[str] = []
     stop_token_ids: list[int] = []
+    stop_token_sequences: list[list[int]] = []
+    bad_words_ids: list[list[int]] | None = None
+    no_repeat_ngram_size: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: EarlyStopping | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     # How many alternatives to report beside each generated token's own score.
     logprobs: int | None = None
     prompt_logprobs: bool = False
@@ -83,6 +94,10 @@ class Delta(Message):
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None = None
+    # A beam's score, beside its finish reason.
+    score: float | None = None
+    # How many tokens were cut from the prompt.
+    truncated_tokens: int = 0
 
 
 class Finished(Message):

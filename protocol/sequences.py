@@ -6,7 +6,7 @@ from octavo.protocol import limits
 from octavo.protocol.codec import Message
 from octavo.protocol.control import Status
 from octavo.protocol.errors import Problem
-from octavo.protocol.requests import Accepted, FinishReason
+from octavo.protocol.requests import Accepted, EarlyStopping, FinishReason
 
 
 class Sampling(msgspec.Struct, array_like=True, frozen=True):
@@ -25,6 +25,22 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
     # They end a lane, and cannot be drawn before `min_new_tokens`.
     end_token_ids: list[int] = []
     logprobs: int | None = None
+    # The last token of one cannot follow the rest of it, even where that began in the prompt.
+    banned_sequences: list[list[int]] = []
+    # They end a lane whose output ends with one, and cannot be completed before `min_new_tokens`.
+    stop_sequences: list[list[int]] = []
+    no_repeat_ngram_size: int = 0
+    # Forced as the first token, and as the last one that the length limit allows.
+    first_token_id: int | None = None
+    last_token_id: int | None = None
+
+
+class BeamRules(msgspec.Struct, array_like=True, frozen=True):
+    """Makes a request's lanes the beams of one search."""
+
+    returned: int = 1
+    length_penalty: float = 1.0
+    early_stopping: EarlyStopping = False
 
 
 class Capacity(Message):
@@ -41,15 +57,22 @@ class Capacity(Message):
     steps_in_flight: int
     # The most tokens that one decode step can add to a sequence.
     decode_tokens: int = 1
+    # Prompts go to an encoder. `max_length` then bounds its input and the decoder's sequence, each on its own.
+    has_encoder: bool = False
+    # A sequence that grows past this length takes other RoPE frequencies, and so needs all its KV anew.
+    rescale_past: int | None = None
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def shared_pages(self, prompt_tokens: int) -> int:
         """Lanes share the prompt's full pages, but each computes the last token, whose logits it samples."""
         return (prompt_tokens - 1) // self.page_tokens
 
-    def longest(self, prompt_tokens: int, lanes: int) -> int:
+    def longest(self, prompt_tokens: int, lanes: int, source_tokens: int = 0) -> int:
         """The length that each of a request's lanes can reach when it has the whole cache to itself."""
         shared = self.shared_pages(prompt_tokens)
-        pages = shared + (self.pages - shared) // lanes
+        pages = shared + (self.pages - self.pages_for(source_tokens) - shared) // lanes
         return min(self.max_length, pages * self.page_tokens, limits.REQUEST_TOKENS // lanes)
 
 
@@ -62,6 +85,9 @@ class Submit(Message):
     # A digest of all that shapes this request's KV besides its tokens. Pages are shared only within a scope.
     cache_scope: bytes = b""
     score_prompt: bool = False
+    beams: BeamRules | None = None
+    # The encoder's input. `prompt` is then what the decoder starts from.
+    source: bytes = b""
 
 
 class StopLane(Message):
@@ -78,11 +104,15 @@ class Scores(msgspec.Struct, array_like=True, gc=False):
 
 
 class Tokens(Message):
+    """In a beam search, `lane` is the place among the returned beams, and only settled tokens are sent."""
+
     id: int
     lane: int
     token_ids: list[int]
     scores: list[Scores]
     finish_reason: FinishReason | None
+    # A beam's score, beside its finish reason.
+    score: float | None = None
 
 
 class Started(Message):

@@ -1,5 +1,7 @@
 """Messages between the scheduler and the workers. Fields of type `bytes` are packed 32-bit integers."""
 
+import struct
+
 import msgspec
 
 from octavo.protocol.codec import Message
@@ -9,6 +11,9 @@ from octavo.protocol.sequences import Capacity, Sampling, Scores
 SCRATCH_PAGE = 0
 # In place of a token, where a row's logits were not finite.
 NO_TOKEN = -1
+# A beam's continuation: the beam's place in its group, a token, and the summed log-probability. That sum is minus
+# infinity where too few continuations were allowed, and infinity where the logits were not finite.
+PICK = struct.Struct("<iif")
 
 
 class Join(Message):
@@ -20,29 +25,55 @@ class Join(Message):
     capacity: Capacity
 
 
-class Admission(msgspec.Struct, array_like=True):
-    """All that a worker needs to start or resume one lane, whatever ran it before."""
-
+class LaneStart(msgspec.Struct, array_like=True):
     slot: int
     epoch: int
-    # The prompt, unless `prompt_slot` has it, then the tokens committed so far.
-    tokens: bytes
-    prompt_tokens: int
-    # How many of them already have KV in the lane's pages.
-    cached_tokens: int
     choice: int
+    # The tokens committed so far.
+    output: bytes
+    # How many of the prompt's and those have KV by the time that the lane first runs.
+    cached_tokens: int
+    # A beam's summed log-probability.
+    logprob: float = 0.0
+
+
+class Source(msgspec.Struct, array_like=True):
+    """An encoder's input, and the pages that hold what cross-attention reads of it."""
+
+    length: int
+    pages: bytes
+    # Empty if the pages are filled already.
+    tokens: bytes
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """All that a worker needs to start or resume a request's lanes, whatever ran them before."""
+
+    prompt: bytes
+    lanes: list[LaneStart]
     sampling: Sampling
+    max_length: int
     score_prompt: bool = False
-    # An earlier admission of this step with the same prompt.
-    prompt_slot: int | None = None
+    # The lanes are beams. Their last tokens are always computed in one step, in neighbouring rows and in order.
+    beams: bool = False
+    source: Source | None = None
+    # It has passed `Capacity.rescale_past`.
+    rescaled: bool = False
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) // 4 + (0 if self.prompt_slot is None else self.prompt_tokens)
+    def prompt_tokens(self) -> int:
+        return len(self.prompt) // 4
+
+    @property
+    def slots(self) -> list[int]:
+        return [lane.slot for lane in self.lanes]
+
+    def length(self, lane: LaneStart) -> int:
+        return (len(self.prompt) + len(lane.output)) // 4
 
 
 class Step(Message):
-    """Applied in this order: releases, admissions, new pages, then one forward pass over the rows."""
+    """Applied in this order: releases, new pages, admissions and their encoding, then a pass over the rows."""
 
     id: int
     releases: bytes
@@ -71,6 +102,11 @@ class StepResult(Message):
     # By row, for the rows that asked.
     scores: dict[int, list[Scores]] = {}
     prompt_scores: dict[int, ChunkScores] = {}
+    # Two `PICK`s for each row, if any row is a beam. For the beam at place i they are its group's i-th best
+    # continuation, then the i-th best of those that do not end the sequence, which is what that beam now holds.
+    picks: bytes = b""
+    # The model's own log-probabilities of those two tokens, by row, for the rows that asked.
+    pick_logprobs: dict[int, list[float]] = {}
 
 
 class StepFailed(Message):

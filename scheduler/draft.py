@@ -12,6 +12,7 @@ class Draft:
         self.budget_tokens = budget_tokens
         self.admissions: list[Admission] = []
         self.admitted_tokens = 0
+        self.encoded_tokens = 0
         self.new_pages = array("i")
         self.lanes: list[Lane] = []
         self.counts: list[int] = []

@@ -1,4 +1,4 @@
-"""A request as the scheduler holds it: a group of lanes, one for each choice, that run and wait together."""
+"""A request as the scheduler holds it: a group of lanes, one for each choice or beam, that run and wait together."""
 
 import hashlib
 from array import array
@@ -7,8 +7,12 @@ from octavo.protocol import codec
 from octavo.protocol.requests import FinishReason
 from octavo.protocol.sequences import Submit
 from octavo.protocol.sockets import Peer
+from octavo.scheduler.beams import BeamSearch
+from octavo.scheduler.endings import Endings
+from octavo.scheduler.sources import SourcePages
 
 NO_EPOCH = -1
+_NEVER = 2**31
 
 
 class Lane:
@@ -37,7 +41,7 @@ class Lane:
         self.published = 0
         # An upper bound on the positions that have KV once the steps in flight are done.
         self.scheduled = 0
-        # The length at admission. Below it the lane is prefilling; from there on it decodes.
+        # Below it the lane is prefilling; from there on it decodes.
         self.prefill_end = 0
 
     def page_keys(self, first: int, end: int, page_tokens: int) -> list[bytes]:
@@ -49,25 +53,33 @@ class Lane:
             keys.append(digest.digest())
         return keys[first:end]
 
+    def forget_keys(self) -> None:
+        self._keys.clear()
+
     def commit(self, token_ids: list[int]) -> FinishReason | None:
         """Appends tokens up to the one that ends the lane, and cuts `token_ids` to those."""
-        group = self.group
+        group, tokens = self.group, self.tokens
+        del token_ids[max(group.rescale_past + 1 - len(tokens), 0) :]  # drawn with frequencies that no longer hold
         for index, token_id in enumerate(token_ids):
-            self.tokens.append(token_id)
-            stopped = token_id in group.end_token_ids
-            if stopped or len(self.tokens) == group.max_length:
+            tokens.append(token_id)
+            if reason := group.endings.reason(tokens, len(tokens) - group.prompt_tokens):
                 del token_ids[index + 1 :]
-                return "stop_token" if stopped else "length"
+                return reason
         return None
 
 
 class Group:
-    def __init__(self, owner: Peer, request: Submit, arrival: int) -> None:
+    def __init__(self, owner: Peer, request: Submit, arrival: int, rescale_past: int | None) -> None:
         prompt = codec.unpack(request.prompt)
         self.owner, self.id, self.arrival = owner, request.id, arrival
         self.sampling = request.sampling
-        self.end_token_ids = frozenset(request.sampling.end_token_ids)
-        self.root_key = hashlib.sha256(request.cache_scope).digest()
+        self.endings = Endings(request)
+        self.search = BeamSearch(request, request.beams, self.endings) if request.beams else None
+        scope_key = hashlib.sha256(request.cache_scope).digest()
+        self.source = SourcePages(request.source, scope_key) if request.source else None
+        self.root_key = self.source.key if self.source else scope_key
+        # Its RoPE frequencies, and so its KV, hold up to this length.
+        self.rescale_past, self.rescaled = rescale_past or _NEVER, False
         self.prompt_tokens = len(prompt)
         self.max_length = len(prompt) + request.max_new_tokens
         # Unfinished lanes only. The first computes the pages that all of them share.
@@ -79,10 +91,19 @@ class Group:
         self.overtaken = 0
         # It was in a step that failed, so it runs alone until it has shown whether it was the cause.
         self.suspect = False
+        if len(prompt) > self.rescale_past:
+            self.rescale()
 
     @property
     def owes_prompt_scores(self) -> bool:
         return self.next_scored < self.prompt_tokens
+
+    def rescale(self) -> None:
+        """Moves it among the sequences that take the long frequencies. It must hold no page."""
+        self.root_key = hashlib.sha256(b"rescaled" + self.root_key).digest()
+        self.rescale_past, self.rescaled = _NEVER, True
+        for lane in self.lanes:
+            lane.forget_keys()
 
     def __lt__(self, other: "Group") -> bool:
         return self.arrival < other.arrival

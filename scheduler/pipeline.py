@@ -10,6 +10,7 @@ from octavo.protocol.errors import Problem
 from octavo.protocol.sequences import PromptScores, Scores, Tokens
 from octavo.protocol.sockets import Peer
 from octavo.protocol.steps import NO_TOKEN, ChunkScores, StepFailed, StepResult
+from octavo.scheduler.beams import BeamSearch
 from octavo.scheduler.draft import Draft
 from octavo.scheduler.groups import Group, Lane
 from octavo.scheduler.outbox import Outbox
@@ -60,17 +61,23 @@ class Pipeline:
                 lane.scheduled -= draft.counts[row] - gained
             if row in reply.prompt_scores:
                 self._forward_prompt_scores(lane.group, reply.prompt_scores[row])
-            if gained:
+            search = lane.group.search
+            if gained and search is None:
                 self._commit(lane, tokens[cursor - gained : cursor], reply.scores.get(row, []))
+            elif gained and search and lane.choice == 0:
+                search.advance(reply, row)
+                self._commit_beams(lane.group, search)
 
     def stop_lane(self, lane: Lane) -> None:
         group = lane.group
         if lane.scheduled < group.prompt_tokens:
             # It may not have written the pages that the other lanes share, so one of them must start over.
             self.planner.preempt(group)
+            group.lanes.remove(lane)
         else:
             self.replica.release(lane)
-        group.lanes.remove(lane)
+            group.lanes.remove(lane)
+            self._rescale_if_due(group)
 
     def evacuate(self) -> None:
         """Sends every running group back to the queue. Losing a replica is only a preemption of all it held."""
@@ -80,17 +87,45 @@ class Pipeline:
     def _commit(self, lane: Lane, token_ids: list[int], scores: list[Scores]) -> None:
         group = lane.group
         if NO_TOKEN in token_ids:
-            self.replica.pool.unpublish(lane.pages)
-            self._end(group, Problem("failed", "the model's output was not finite; a wider --dtype may help"))
+            self._fail_unfinite(lane)
             return
         group.suspect = False
         reason = lane.commit(token_ids)
-        self._outbox.tell(group.owner, Tokens(group.id, lane.choice, token_ids, scores[: len(token_ids)], reason))
+        if token_ids:
+            self._outbox.tell(group.owner, Tokens(group.id, lane.choice, token_ids, scores[: len(token_ids)], reason))
         self.replica.publish(lane, len(lane.tokens) - 1)  # the newest token has no KV yet
         if reason:
             self.stop_lane(lane)
             if not group.lanes:
                 self._end(group, None)
+        elif len(lane.tokens) > group.rescale_past:
+            self._rescale_if_due(group)
+
+    def _commit_beams(self, group: Group, search: BeamSearch) -> None:
+        if search.broken:
+            self._fail_unfinite(group.lanes[0])
+            return
+        group.suspect, over = False, search.over
+        for tokens in search.results() if over else search.settled():
+            self._outbox.tell(group.owner, tokens)
+        if over:
+            self._end(group, None)
+            return
+        for lane, beam in zip(group.lanes, search.beams, strict=True):
+            lane.tokens[group.prompt_tokens :] = beam.output
+        self._rescale_if_due(group)
+
+    def _rescale_if_due(self, group: Group) -> None:
+        """Lanes share pages, so those that get there first wait for the rest."""
+        if group.lanes and all(len(lane.tokens) > group.rescale_past for lane in group.lanes):
+            self.planner.preempt(group)
+            group.rescale()
+
+    def _fail_unfinite(self, lane: Lane) -> None:
+        source = lane.group.source
+        self.replica.pool.unpublish(lane.pages + (source.pages if source else []))
+        reason = "every token was banned, or the model's output was not finite, for which a wider --dtype may help"
+        self._end(lane.group, Problem("failed", reason))
 
     def _forward_prompt_scores(self, group: Group, chunk: ChunkScores) -> None:
         # A resumed prompt is scored from its start again.

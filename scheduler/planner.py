@@ -48,14 +48,17 @@ class Planner:
         width = min(capacity.decode_tokens, capacity.step_tokens // max(replica.running_lanes, 1))
         prefilling = []
         for group in groups:  # preemption pops the youngest, from the end of the list
+            if group.search and any(lane.scheduled < lane.prefill_end for lane in group.lanes):
+                prefilling.append(group)
+                continue
             # Oldest first, and a group's pages before its rows: no group that has a row is ever preempted.
             rows, new_pages = [], 0
             for lane in group.lanes:
-                count = min(width, group.max_length - 1 - lane.scheduled)
+                count = min(1 if group.search else width, group.max_length - 1 - lane.scheduled)
                 if lane.scheduled >= lane.prefill_end and count > 0:
                     rows.append((lane, count))
                     if lane.scheduled + count > len(lane.pages) * capacity.page_tokens:
-                        new_pages += replica.pages_for(lane.scheduled + count) - len(lane.pages)
+                        new_pages += capacity.pages_for(lane.scheduled + count) - len(lane.pages)
             while new_pages and new_pages > replica.pool.available and group.replica is not None:
                 self.preempt(replica.running[-1])
             if group.replica is None:
@@ -70,9 +73,12 @@ class Planner:
         return prefilling
 
     def _prefill(self, group: Group, draft: Draft) -> None:
+        # Beams take their last tokens along if all of them can, which saves a step.
+        whole = group.search and sum(len(lane.tokens) - lane.scheduled for lane in group.lanes) <= draft.budget_tokens
         # In order, so a lane never runs before the first has written the pages that they share.
         for lane in group.lanes:
-            if (count := min(lane.prefill_end - lane.scheduled, draft.budget_tokens)) > 0:
+            end = len(lane.tokens) if whole else lane.prefill_end
+            if (count := min(end - lane.scheduled, draft.budget_tokens)) > 0:
                 draft.add_row(lane, count)
                 self._replica.publish(lane, lane.scheduled)
 
@@ -88,11 +94,16 @@ class Planner:
         placement = self._replica.find_room(group)
         if placement is None or (most_tokens is not None and placement.uncached_tokens > most_tokens):
             return
+        # An encoder's input cannot be split, so one that is longer than the budget is a step's only one.
+        encoded = (placement.encoded_tokens, draft.encoded_tokens)
+        if all(encoded) and sum(encoded) > self._replica.capacity.step_tokens:
+            return
         self._queue.remove(group)
         self._replica.place(group, placement, draft)
         if not group.started:
             group.started = True
-            self._outbox.tell(group.owner, Started(group.id, cached_tokens=group.lanes[0].scheduled))
+            cached = group.source.length - placement.encoded_tokens if group.source else group.lanes[0].scheduled
+            self._outbox.tell(group.owner, Started(group.id, cached))
         self._prefill(group, draft)
 
     def _plan_trial(self, draft: Draft) -> bool:

@@ -2,10 +2,10 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from octavo.protocol.sequences import Capacity
-from octavo.protocol.steps import Admission
+from octavo.protocol.steps import Admission, LaneStart
 from octavo.scheduler.draft import Draft
 from octavo.scheduler.groups import NO_EPOCH, Group, Lane
 from octavo.scheduler.pages import PagePool
@@ -16,8 +16,10 @@ class Placement:
     """How a waiting group would fit."""
 
     # For each lane, the cached pages that it would start from. Later lanes list only those past the shared ones.
-    hits: list[list[int]]
-    uncached_tokens: int
+    hits: list[list[int]] = field(default_factory=list)
+    uncached_tokens: int = 0
+    source_hits: list[int] = field(default_factory=list)
+    encoded_tokens: int = 0
 
 
 class Replica:
@@ -33,66 +35,78 @@ class Replica:
     def running_lanes(self) -> int:
         return self.capacity.slots - len(self._free_slots)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.capacity.page_tokens)
-
     def find_room(self, group: Group) -> Placement | None:
         if len(group.lanes) > len(self._free_slots):
             return None
-        page_tokens = self.capacity.page_tokens
-        shared = self.capacity.shared_pages(group.prompt_tokens)
-        placement, new_pages = Placement([], 0), 0
+        capacity, page_tokens = self.capacity, self.capacity.page_tokens
+        shared = capacity.shared_pages(group.prompt_tokens)
+        placement, new_pages = Placement(), 0
         for lane in group.lanes:
             first = shared if placement.hits else 0
             # The last token is always computed, for its logits. So is a whole prompt that is to be scored.
-            end = 0 if group.owes_prompt_scores else (len(lane.tokens) - 1) // page_tokens
+            end = 0 if group.owes_prompt_scores else self._public_pages(group, len(lane.tokens) - 1)
             hits = self.pool.find(lane.page_keys(first, end, page_tokens)) if first < end else []
+            placement.uncached_tokens += len(lane.tokens) - self._cached_tokens(lane, first + len(hits))
             placement.hits.append(hits)
-            placement.uncached_tokens += len(lane.tokens) - (first + len(hits)) * page_tokens
-            new_pages += self.pages_for(len(lane.tokens)) - first - len(hits)
+            new_pages += capacity.pages_for(len(lane.tokens)) - first - len(hits)
+        if source := group.source:
+            placement.source_hits = source.find(self.pool, capacity.pages_for(source.length))
+            placement.encoded_tokens = 0 if placement.source_hits else source.length
+            new_pages += capacity.pages_for(placement.encoded_tokens)
+        idle_hits = self.pool.count_idle(itertools.chain(*placement.hits, placement.source_hits))
         # A page of room for each running lane, or the newcomer would be preempted a few steps later.
-        needed = new_pages + self.pool.count_idle(itertools.chain(*placement.hits)) + self.running_lanes
-        return placement if needed <= self.pool.available else None
+        return placement if new_pages + idle_hits + self.running_lanes <= self.pool.available else None
 
     def place(self, group: Group, placement: Placement, draft: Draft) -> None:
         """Gives every lane a slot and pages for all the tokens that it has."""
-        for hits in placement.hits:  # before any allocation, which could evict them
+        for hits in (*placement.hits, placement.source_hits):  # before any allocation, which could evict them
             self.pool.hold(hits)
-        leader = group.lanes[0]
-        for lane, hits in zip(group.lanes, placement.hits, strict=True):
-            shared = [] if lane is leader else leader.pages[: self.capacity.shared_pages(group.prompt_tokens)]
-            self.pool.hold(shared)
-            lane.slot, lane.epoch = self._free_slots.pop(), next(self._epochs) % 2**31
-            for page in shared + hits:
-                draft.add_page(lane, page)
-            lane.published = len(lane.pages)
-            lane.scheduled = len(lane.pages) * self.capacity.page_tokens
-            lane.prefill_end = len(lane.tokens)
-            self.grow(lane, len(lane.tokens), draft)
-            draft.admitted_tokens += len(lane.tokens)
-            draft.admissions.append(
-                Admission(
-                    slot=lane.slot,
-                    epoch=lane.epoch,
-                    tokens=lane.tokens[0 if lane is leader else group.prompt_tokens :].tobytes(),
-                    prompt_tokens=group.prompt_tokens,
-                    cached_tokens=lane.scheduled,
-                    choice=lane.choice,
-                    sampling=group.sampling,
-                    score_prompt=group.owes_prompt_scores and lane is leader,
-                    prompt_slot=None if lane is leader else leader.slot,
-                )
-            )
+        starts = [self._place_lane(lane, hits, draft) for lane, hits in zip(group.lanes, placement.hits, strict=True)]
+        prompt, sampling = group.lanes[0].tokens[: group.prompt_tokens].tobytes(), group.sampling
+        admission = Admission(prompt, starts, sampling, group.max_length, group.owes_prompt_scores)
+        admission.beams, admission.rescaled = group.search is not None, group.rescaled
+        if source := group.source:
+            admission.source = source.place(self.pool, self.capacity.pages_for(source.length), placement.source_hits)
+            draft.encoded_tokens += placement.encoded_tokens
+            draft.admitted_tokens += source.length
+        draft.admitted_tokens += sum(map(len, sampling.banned_sequences + sampling.stop_sequences))
+        draft.admissions.append(admission)
         group.replica = self.index
         bisect.insort(self.running, group)
 
+    def _place_lane(self, lane: Lane, hits: list[int], draft: Draft) -> LaneStart:
+        group = lane.group
+        shared = group.lanes[0].pages[: self.capacity.shared_pages(group.prompt_tokens)]
+        self.pool.hold(shared)
+        lane.slot, lane.epoch = self._free_slots.pop(), next(self._epochs) % 2**31
+        for page in shared + hits:
+            draft.add_page(lane, page)
+        lane.published = len(lane.pages)
+        lane.scheduled = self._cached_tokens(lane, len(lane.pages))
+        # Beams are compared with one another, so their last tokens wait until all can be computed in one step.
+        lane.prefill_end = len(lane.tokens) - (group.search is not None)
+        self.grow(lane, len(lane.tokens), draft)
+        draft.admitted_tokens += len(lane.tokens)
+        output = lane.tokens[group.prompt_tokens :].tobytes()
+        logprob = group.search.beams[lane.choice].logprob if group.search else 0.0
+        return LaneStart(lane.slot, lane.epoch, lane.choice, output, lane.scheduled, logprob)
+
+    def _cached_tokens(self, lane: Lane, pages: int) -> int:
+        """Later beams also inherit the part of the prompt that lies in the first beam's own page."""
+        inherits = lane.group.search is not None and lane.choice > 0
+        return lane.group.prompt_tokens - 1 if inherits else pages * self.capacity.page_tokens
+
+    def _public_pages(self, group: Group, tokens: int) -> int:
+        """How many pages of a lane's first `tokens` may be in the index. A beam's own pages mix several lineages."""
+        return (min(tokens, group.prompt_tokens - 1) if group.search else tokens) // self.capacity.page_tokens
+
     def grow(self, lane: Lane, tokens: int, draft: Draft) -> None:
-        for _ in range(self.pages_for(tokens) - len(lane.pages)):
+        for _ in range(self.capacity.pages_for(tokens) - len(lane.pages)):
             draft.add_page(lane, self.pool.allocate())
 
     def publish(self, lane: Lane, tokens: int) -> None:
         """Makes the full pages of the first `tokens` findable. Steps run in order, so planned KV counts as there."""
-        end = tokens // self.capacity.page_tokens
+        end = self._public_pages(lane.group, tokens)
         if end > lane.published:
             keys = lane.page_keys(lane.published, end, self.capacity.page_tokens)
             for page, key in zip(lane.pages[lane.published : end], keys, strict=True):
@@ -109,5 +123,7 @@ class Replica:
     def remove(self, group: Group) -> None:
         for lane in group.lanes:
             self.release(lane)
+        if group.source:
+            group.source.release(self.pool)
         del self.running[bisect.bisect_left(self.running, group)]
         group.replica = None

@@ -2,6 +2,7 @@
 
 import itertools
 
+from octavo.protocol import limits
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Load, Status
 from octavo.protocol.errors import Problem
@@ -73,32 +74,35 @@ class Scheduler:
         )
 
     def _submit(self, peer: Peer, request: Submit) -> None:
-        if problem := self._refusal(request):
+        if self.capacity is None:
+            self._outbox.tell(peer, Ended(request.id, Problem("unavailable", "the model is still loading")))
+        elif problem := self._refusal(request, self.capacity):
             self._outbox.tell(peer, Ended(request.id, problem))
         elif (peer, request.id) not in self._groups:
-            group = self._groups[peer, request.id] = Group(peer, request, next(self._arrivals))
+            group = Group(peer, request, next(self._arrivals), self.capacity.rescale_past)
+            self._groups[peer, request.id] = group
             self._queue.add(group)
             self._outbox.tell(peer, Accepted(request.id))
 
-    def _refusal(self, request: Submit) -> Problem | None:
-        if self.capacity is None:
-            return Problem("unavailable", "the model is still loading")
+    def _refusal(self, request: Submit, capacity: Capacity) -> Problem | None:
         if len(self._queue) >= self._max_waiting:
             return Problem("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
-        prompt_tokens, ragged = divmod(len(request.prompt), 4)
+        prompt_tokens, source_tokens = len(request.prompt) // 4, len(request.source) // 4
         if (
-            ragged
+            len(request.prompt) % 4
+            or len(request.source) % 4
             or min(prompt_tokens, request.max_new_tokens) < 1
-            or not 1 <= request.lanes <= self.capacity.slots
-            or prompt_tokens + request.max_new_tokens > self.capacity.longest(prompt_tokens, request.lanes)
+            or not (1 <= source_tokens <= capacity.max_length if capacity.has_encoder else source_tokens == 0)
+            or not 1 <= request.lanes <= min(capacity.slots, limits.BEAMS if request.beams else capacity.slots)
+            or prompt_tokens + request.max_new_tokens > capacity.longest(prompt_tokens, request.lanes, source_tokens)
         ):
             return Problem("invalid", "the request can never fit in this deployment's KV cache")
         return None
 
     def _stop_lane(self, group: Group, choice: int) -> None:
         lane = next((lane for lane in group.lanes if lane.choice == choice), None)
-        if lane is None:
+        if lane is None or group.search:
             return
         if len(group.lanes) == 1:
             self._end(group, None)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -29,6 +29,14 @@ class Keywords(TypedDict, total=False):
     ignore_eos: bool | None
     stop_strings: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    stop_token_sequences: Sequence[Sequence[int]] | None
+    bad_words_ids: Sequence[Sequence[int]] | None
+    no_repeat_ngram_size: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
     logprobs: int | None
     prompt_logprobs: bool | None
     cache_salt: str | None
@@ -54,7 +62,7 @@ def make_options(keywords: Keywords) -> Options:
     if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
         raise RequestError(f"is not supported. These are: {', '.join(Keywords.__annotations__)}", unknown[0])
     given = {name: _plain(value) for name, value in keywords.items() if value is not None}
-    do_sample = given.pop("do_sample", any(name in given for name in _SAMPLING_KEYWORDS))
+    do_sample = given.get("do_sample", any(name in given for name in _SAMPLING_KEYWORDS))
     if do_sample not in (True, False):
         raise RequestError("must be True or False", "do_sample")
     if not do_sample:
@@ -62,6 +70,7 @@ def make_options(keywords: Keywords) -> Options:
             if name in given and given[name] not in _NEUTRAL[name]:
                 raise RequestError("would have no effect, since do_sample is False", name)
         given["temperature"] = 0.0
+    given["do_sample"] = bool(given.get("do_sample"))
     if isinstance(given.get("stop_strings"), str):
         given["stop_strings"] = [given["stop_strings"]]
     given["choices"] = given.pop("num_return_sequences", 1)

@@ -28,6 +28,9 @@ class Piece:
     # Set on each answer's last piece.
     finish_reason: Reason | None
     logprobs: list[Logprob]
+    # Set on a beam's last piece.
+    score: float | None = None
+    truncated_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -47,6 +50,10 @@ class Result:
     logprobs: list[Logprob]
     # For each prompt token after the first.
     prompt_logprobs: list[float]
+    # A beam's summed log-probability, over its length to the power of `length_penalty`.
+    score: float | None = None
+    # How many tokens were cut from the prompt.
+    truncated_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -63,11 +70,13 @@ def _logprobs(entries: list[TokenLogprobs]) -> list[Logprob]:
 
 
 def make_piece(delta: Delta) -> Piece:
-    return Piece(delta.text, delta.token_ids, delta.choice, short_reason(delta), _logprobs(delta.logprobs))
+    content = (delta.text, delta.token_ids, delta.choice, short_reason(delta), _logprobs(delta.logprobs))
+    return Piece(*content, delta.score, delta.truncated_tokens)
 
 
 def make_result(delta: Delta, finished: Finished) -> Result:
     reason = short_reason(delta)
     assert reason
     facts = (finished.prompt_tokens, finished.cached_tokens, finished.seed)
-    return Result(delta.text, delta.token_ids, reason, *facts, _logprobs(delta.logprobs), finished.prompt_logprobs)
+    scores = (_logprobs(delta.logprobs), finished.prompt_logprobs, delta.score)
+    return Result(delta.text, delta.token_ids, reason, *facts, *scores, delta.truncated_tokens)

@@ -60,15 +60,20 @@ def _open_card(index: int) -> torch.device:
     return device
 
 
-def choose_dtype(settings: Settings, config: dict[str, Any], device: torch.device) -> torch.dtype:
+def choose_dtype(
+    settings: Settings, config: dict[str, Any], device: torch.device, overflows_float16: bool = False
+) -> torch.dtype:
+    if settings.dtype == "float16" and overflows_float16:
+        raise StartupError(f"{config['model_type']} models overflow float16. Use --dtype bfloat16 or float32")
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
         return dtype
     if device.type == "cpu":
         return torch.float32
+    if torch.cuda.get_device_capability(device) < (8, 0):  # it has no bfloat16
+        return torch.float32 if overflows_float16 else torch.float16
     stored = config.get("dtype") or config.get("torch_dtype")
-    lacks_bfloat16 = torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if stored == "float16" or lacks_bfloat16 else torch.bfloat16
+    return torch.float16 if stored == "float16" and not overflows_float16 else torch.bfloat16
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:

@@ -1,32 +1,48 @@
 """A worker without torch, for testing the scheduler.
 
-Its "KV" for a position is a hash of all the tokens up to it, and it checks every cell that a row's page table
-reaches. So a page that is freed early, shared wrongly or read before it is written raises at once.
+Its "KV" for a position is a hash of the encoder's input and all the tokens up to it, and it checks every cell that a
+row reaches. So a page that is freed early, shared wrongly or read before it is written raises at once.
 """
 
 import random
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from octavo.protocol import codec
 from octavo.protocol.sequences import Capacity
-from octavo.protocol.steps import Admission, ChunkScores, Step, StepResult
+from octavo.protocol.steps import PICK, Admission, ChunkScores, LaneStart, Step, StepResult
+
+Cell = tuple[int, int]
 
 
 def extend_state(state: int, token: int) -> int:
     return zlib.crc32(token.to_bytes(4, "little"), state)
 
 
+def state_after(tokens: Sequence[int], source: Sequence[int] = (), rescaled: bool = False) -> int:
+    return zlib.crc32(codec.pack([*source, *tokens]), rescaled)
+
+
 def draw_token(state: int, seed: int, choice: int, vocab_size: int) -> int:
     return extend_state(extend_state(state, seed % 2**32), choice) % vocab_size
+
+
+def token_logprob(state: int, token: int) -> float:
+    """Sums of these are exact in float32."""
+    return -(extend_state(state, token) % 65521) / 2**14
 
 
 @dataclass
 class _Slot:
     admission: Admission
+    start: LaneStart
     tokens: list[int]
     length: int
+    logprob: float
     pages: dict[int, int]
+    # For a beam, the cells that hold its lineage.
+    ancestry: dict[int, Cell] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,7 +62,7 @@ class FakeRunner:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._slots: dict[int, _Slot] = {}
-        self._cells: dict[tuple[int, int], int] = {}
+        self._cells: dict[Cell, object] = {}
         self._random = random.Random(0)
 
     def forget_sequences(self) -> None:
@@ -56,34 +72,85 @@ class FakeRunner:
         for index in codec.unpack(step.releases):
             self._slots.pop(index, None)
         for new in step.admissions:
-            prompt = [] if new.prompt_slot is None else self._slots[new.prompt_slot].tokens[: new.prompt_tokens]
-            self._slots[new.slot] = _Slot(new, [*prompt, *codec.unpack(new.tokens)], new.cached_tokens, {})
+            for lane in new.lanes:
+                tokens = codec.unpack(new.prompt + lane.output).tolist()
+                self._slots[lane.slot] = _Slot(new, lane, tokens, lane.cached_tokens, lane.logprob, {})
         triples = codec.unpack(step.new_pages)
         for index, place, page in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
             self._slots[index].pages[place] = page
+        for new in step.admissions:
+            self._start(new)
         slots = [self._slots[index] for index in codec.unpack(step.slots)]
         gains, scores = [], {}
         for row, (slot, count) in enumerate(zip(slots, codec.unpack(step.counts), strict=True)):
-            if row < step.decode_rows and self._capacity.decode_tokens > 1:
+            if row < step.decode_rows and self._capacity.decode_tokens > 1 and not slot.admission.beams:
                 count = self._random.randint(0, count)
-            if slot.admission.score_prompt and slot.length < slot.admission.prompt_tokens - 1:
+            scored = slot.admission.score_prompt and slot.start is slot.admission.lanes[0]
+            if scored and slot.length < slot.admission.prompt_tokens - 1:
                 end = min(slot.length + count + 1, slot.admission.prompt_tokens)
                 scores[row] = ChunkScores(slot.length + 1, [-float(place) for place in range(slot.length + 1, end)])
             gains.append(self._run(slot, count))
-        epochs, counts = [slot.admission.epoch for slot in slots], [len(gain) for gain in gains]
-        tokens = [token for gain in gains for token in gain]
-        return Done(StepResult(step.id, codec.pack(epochs), codec.pack(counts), codec.pack(tokens), {}, scores))
+        epochs, counts = codec.pack([slot.start.epoch for slot in slots]), codec.pack([len(gain) for gain in gains])
+        drawn = codec.pack([token for gain in gains for token in gain])
+        return Done(StepResult(step.id, epochs, counts, drawn, {}, scores, self._pick(slots, gains)))
+
+    def _start(self, new: Admission) -> None:
+        if new.source and new.source.tokens:
+            for page in codec.unpack(new.source.pages):
+                self._cells.update({(page, at): new.source.tokens for at in range(self._capacity.page_tokens)})
+        if new.beams:
+            inherited = {at: self._own_cell(self._slots[new.lanes[0].slot], at) for at in range(new.prompt_tokens - 1)}
+            for slot in new.slots:
+                self._slots[slot].ancestry = dict(inherited)
+
+    def _own_cell(self, slot: _Slot, position: int) -> Cell:
+        place, offset = divmod(position, self._capacity.page_tokens)
+        return slot.pages[place], offset
+
+    def _first_state(self, new: Admission) -> int:
+        if new.source is None:
+            return state_after([], [], new.rescaled)
+        [tokens] = {self._cells[page, 0] for page in codec.unpack(new.source.pages)}
+        assert isinstance(tokens, bytes), "an encoder's page was overwritten"
+        return state_after([], codec.unpack(tokens), new.rescaled)
 
     def _run(self, slot: _Slot, count: int) -> list[int]:
-        state, known, new = 0, len(slot.tokens), slot.admission
+        known, new = len(slot.tokens), slot.admission
+        state = self._first_state(new)
         for position in range(slot.length + count):
             state = extend_state(state, slot.tokens[position])
-            place, offset = divmod(position, self._capacity.page_tokens)
-            cell = (slot.pages[place], offset)
+            cell = self._own_cell(slot, position)
             if position >= slot.length:
                 self._cells[cell] = state
-            assert self._cells.get(cell) == state, f"position {position} of slot {new.slot} has the wrong KV"
+            if new.beams:
+                cell = slot.ancestry.setdefault(position, cell)
+            assert self._cells.get(cell) == state, f"position {position} of slot {slot.start.slot} has the wrong KV"
             if position + 1 == len(slot.tokens):
-                slot.tokens.append(draw_token(state, new.sampling.seed, new.choice, self._capacity.vocab_size))
+                slot.tokens.append(draw_token(state, new.sampling.seed, slot.start.choice, self._capacity.vocab_size))
         slot.length += count
         return slot.tokens[known:]
+
+    def _pick(self, slots: list[_Slot], gains: list[list[int]]) -> bytes:
+        picks: list[bytes] = []
+        while (row := len(picks)) < len(slots):
+            new = slots[row].admission
+            if new.beams and gains[row]:
+                beams = slots[row : row + len(new.lanes)]
+                assert [beam.start for beam in beams] == new.lanes and all(gains[row : row + len(beams)])
+                picks += self._reorder(beams)
+            else:
+                picks.append(bytes(2 * PICK.size))
+        return b"".join(picks)
+
+    def _reorder(self, beams: list[_Slot]) -> list[bytes]:
+        new, before = beams[0].admission, [(beam.tokens[:-1], beam.ancestry) for beam in beams]
+        candidates = []
+        for place, beam in enumerate(beams):
+            state = zlib.crc32(codec.pack(beam.tokens[:-1]), self._first_state(new))
+            for token in range(self._capacity.vocab_size):
+                candidates.append((place, token, beam.logprob + token_logprob(state, token)))
+        candidates.sort(key=lambda candidate: -candidate[2])
+        survivors = [one for one in candidates if one[1] not in new.sampling.end_token_ids][: len(beams)]
+        for beam, (place, token, logprob) in zip(beams, survivors, strict=True):
+            beam.tokens, beam.ancestry, beam.logprob = [*before[place][0], token], dict(before[place][1]), logprob
+        return [PICK.pack(*best) + PICK.pack(*kept) for best, kept in zip(candidates, survivors, strict=False)]

@@ -31,15 +31,18 @@ def cuda_capture() -> Capture:
 
 
 class Graphs:
+    """A step without beams replays a selection graph that has none of their kernels."""
+
     def __init__(
-        self, capture: Capture, most_rows: int, forward: Callable[[int], None], select: Callable[[int], None]
+        self, capture: Capture, most_rows: int, forward: Callable[[int], None], select: Callable[[int, bool], None]
     ) -> None:
         self._sizes = padded_sizes(most_rows)
         self.forward: dict[int, Replay] = {}
-        self.select: dict[int, Replay] = {}
+        self.select: dict[tuple[int, bool], Replay] = {}
         for size in reversed(self._sizes):  # the largest first, so that the rest fit in its memory
             self.forward[size] = capture(partial(forward, size))
-            self.select[size] = capture(partial(select, size))
+            for with_beams in (True, False):
+                self.select[size, with_beams] = capture(partial(select, size, with_beams))
 
     def size_for(self, rows: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, rows)]

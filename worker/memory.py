@@ -24,18 +24,22 @@ class Memory:
         self._sharers = settings.cards.count(device.index) if on_gpu else settings.tensor_parallel
         self._untouchable_bytes = int(self._free_bytes() * (1 - settings.memory_fraction))
 
-    def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int) -> int:
-        """`gathered_bytes` is the most KV that attention copies out of the pages at once."""
+    def spare_bytes(self) -> int:
+        margin_bytes = _GPU_MARGIN_BYTES if self._device.type == "cuda" else _CPU_MARGIN_BYTES
+        return (self._free_bytes() - self._untouchable_bytes) // self._sharers - margin_bytes
+
+    def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int, encoder_bytes: int) -> int:
+        """The two sizes are the most KV that attention copies out of the pages, and a bound on an encoder's pass."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             resting = torch.cuda.memory_allocated()
             largest_step()
-            step_bytes = torch.cuda.max_memory_allocated() - resting + _GPU_MARGIN_BYTES
+            step_bytes = torch.cuda.max_memory_allocated() - resting
             torch.cuda.empty_cache()
         else:
-            step_bytes = _CPU_MARGIN_BYTES
-        return (self._free_bytes() - self._untouchable_bytes) // self._sharers - step_bytes - gathered_bytes
+            step_bytes = encoder_bytes
+        return self.spare_bytes() - step_bytes - gathered_bytes
 
     def _free_bytes(self) -> int:
         self._ranks.meet(self._device)  # ranks that share memory must all measure at the same stage

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.steps import Step, StepResult
+from octavo.worker.beams import Beams
 from octavo.worker.device import Fence, download, upload
 from octavo.worker.graphs import Capture, Graphs
 from octavo.worker.kernels.interface import Ints, Rows
@@ -24,6 +25,7 @@ class Launched:
     step_id: int
     epochs: Ints
     chosen: Tensor
+    picks: Tensor | None
     token_scores: TokenScores | None
     prompt_scores: PromptScores | None
     fence: Fence
@@ -41,6 +43,8 @@ class Launched:
             tokens[counts > 0].tobytes(),
             self.token_scores.by_row() if self.token_scores else {},
             self.prompt_scores.by_row() if self.prompt_scores else {},
+            b"" if self.picks is None else self.picks.numpy().tobytes(),
+            self.token_scores.picked_by_row() if self.token_scores else {},
         )
 
 
@@ -50,6 +54,7 @@ class Runner:
         self.device = slots.tables.lengths.device
         self._sampler = Sampler(slots.tables, network.vocab_size) if network.ranks.leads else None
         self._scoring = Scoring(slots.tables)
+        self._beams = Beams(slots.tables)
         self._graphs: Graphs | None = None
         # The fixed buffers through which the host, the forward pass and selection hand over a step.
         most_rows = slots.scratch
@@ -57,71 +62,93 @@ class Runner:
         self._single_starts = torch.arange(most_rows + 1, dtype=torch.int32, device=self.device)
         self._scores = torch.empty((most_rows, network.vocab_size), dtype=torch.float32, device=self.device)
         self._chosen = torch.zeros((most_rows, 2), dtype=torch.int32, device=self.device)
+        self._picks = torch.zeros((most_rows, 2, 3), dtype=torch.int32, device=self.device)
 
     @torch.inference_mode()
     def capture(self, capture: Capture) -> None:
         """Call it after the cache is allocated: graphs hold its address."""
-        self._row_slots.fill_(self.slots.scratch)
+        self._load_singles(np.full(len(self._row_slots), self.slots.scratch, np.int32))
         self._graphs = Graphs(capture, len(self._row_slots), self._forward_singles, self._select)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
         self.slots.apply(step)
         if step.admissions:
-            self._scoring.admit(step.admissions)
-            if self._sampler:
-                self._sampler.admit(step.admissions)
+            for part in (self.network, self._scoring, self._beams, self._sampler):
+                if part:
+                    part.admit(step.admissions)
         slots, counts = ints(step.slots), ints(step.counts)
         starts = self.slots.length_bounds[slots]
         self.slots.length_bounds[slots] += counts
-        rows = len(slots)
+        rows, with_beams = len(slots), self._beams.among(slots)
         padded = np.full(self._graphs.size_for(rows) if self._graphs else rows, self.slots.scratch, np.int32)
         padded[:rows] = slots
-        self._row_slots[: len(padded)] = upload(padded, self.device)
 
         prompt_scores = None
         if self._graphs and counts.max() == 1 and not self._scoring.prompt_rows(slots, starts):
+            self._load_singles(padded)
             self._graphs.forward[len(padded)]()
         else:
+            self._row_slots[: len(padded)] = upload(padded, self.device)
             prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows)
         token_scores = self._scoring.score_tokens(self._scores, slots) if self._sampler else None
         if self._graphs:
-            self._graphs.select[len(padded)]()
+            self._graphs.select[len(padded), with_beams]()
         else:
-            self._select(rows)
+            self._select(rows, with_beams)
         if token_scores:
+            if with_beams:
+                token_scores.take_picks(self._picks, self._beams.places(slots))
             token_scores.take_chosen(self._chosen)
-        chosen = download(self._chosen[:rows])
-        return Launched(step.id, self.slots.epochs[slots], chosen, token_scores, prompt_scores, Fence(self.device))
+        chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
+        epochs = self.slots.epochs[slots]
+        return Launched(step.id, epochs, chosen, picks, token_scores, prompt_scores, Fence(self.device))
 
     def forget_sequences(self) -> None:
         """Raises if the device is past saving, as it is after an illegal memory access."""
         self.slots.vacate()
         Fence(self.device).wait()
 
+    def _load_singles(self, slots: Ints) -> None:
+        """Fills the buffers that a forward graph reads."""
+        self._row_slots[: len(slots)] = upload(slots, self.device)
+        if self.network.sources:
+            self.network.sources.arrange(slots, np.ones_like(slots), len(slots))
+
     def _forward_singles(self, rows: int) -> None:
         """One token a row. Nothing in it depends on the host's idea of lengths, so it can be captured."""
-        ones = np.ones(rows, np.int32)
+        ones, sources = np.ones(rows, np.int32), self.network.sources
         bounds = ones * self.slots.tables.tokens.shape[1]
         ops, hidden_states = self.network.run(
-            Rows(self._row_slots[:rows], self._single_starts[: rows + 1], rows, ones, bounds)
+            Rows(self._row_slots[:rows], self._single_starts[: rows + 1], rows, ones, bounds),
+            sources.any_arrangement(rows) if sources else None,
         )
         self._scores[:rows] = self.network.logits(ops, hidden_states)
 
     def _forward_mixed(self, slots: Ints, starts: Ints, counts: Ints, decode_rows: int) -> PromptScores:
-        rows = len(slots)
+        rows, sources = len(slots), self.network.sources
         query_starts = upload(np.cumsum([0, *counts.tolist()], dtype=np.int32), self.device)
         ops, hidden_states = self.network.run(
-            Rows(self._row_slots[:rows], query_starts, decode_rows, counts, starts + counts)
+            Rows(self._row_slots[:rows], query_starts, decode_rows, counts, starts + counts),
+            sources.arrange(slots, counts, decode_rows) if sources else None,
         )
         logits = partial(self.network.logits, ops)
         self._scores[:rows] = logits(hidden_states.index_select(0, query_starts[1:] - 1))
         return self._scoring.score_prompts(logits, hidden_states, slots, starts, counts)
 
-    def _select(self, rows: int) -> None:
-        kernels, tables = self.network.kernels, self.slots.tables
-        slots, chosen = self._row_slots[:rows], self._chosen[:rows]
+    def _select(self, rows: int, with_beams: bool) -> None:
+        """Beams pass through the sampler for its edits and penalties, and their picks then replace its tokens."""
+        kernels, ranks, tables, beams = self.network.kernels, self.network.ranks, self.slots.tables, self._beams.tables
+        slots, scores = self._row_slots[:rows], self._scores[:rows]
+        chosen, picks = self._chosen[:rows], self._picks[:rows]
         if self._sampler:
-            kernels.select(self._scores[:rows], slots, tables, self._sampler.tables, chosen)
-        self.network.ranks.broadcast(chosen)
+            if with_beams:
+                kernels.prepare_beams(scores, slots, tables, self._sampler.tables, beams)
+            kernels.select(scores, slots, tables, self._sampler.tables, chosen)
+        ranks.broadcast(chosen)
         kernels.record(tables, slots, chosen)
+        if with_beams:
+            if self._sampler:
+                kernels.pick_beams(scores, slots, tables, self._sampler.tables, beams, picks)
+            ranks.broadcast(picks)
+            kernels.reorder_beams(slots, tables, beams, picks)

@@ -1,10 +1,13 @@
 """Each slot's sampling settings on the device, rebuilt from an admission alone."""
 
 import hashlib
+import itertools
 import struct
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from octavo.protocol import limits
 from octavo.protocol.steps import Admission
@@ -25,13 +28,17 @@ class Sampler:
         def table(width: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros((len(slots.lengths), width), dtype=dtype, device=self._device)
 
+        def unwritten(width: int) -> torch.Tensor:
+            return slots.lengths.new_empty((len(slots.lengths), width))
+
         self.tables = SamplingTables(
             floats=table(FLOAT_COLUMNS, torch.float32),
             ints=table(INT_COLUMNS),
             bias_ids=table(limits.BIASED_TOKENS),
             bias_values=table(limits.BIASED_TOKENS, torch.float32),
-            ban_ids=table(limits.END_TOKEN_IDS),
-            seen=slots.lengths.new_empty((len(slots.lengths), vocab_size)),
+            phrase_tokens=unwritten(2 * limits.TOKENS_IN_PHRASES + limits.END_TOKEN_IDS),
+            phrase_starts=unwritten(2 * limits.PHRASES + limits.END_TOKEN_IDS + 1),
+            seen=unwritten(vocab_size),
         )
 
     def admit(self, admissions: list[Admission]) -> None:
@@ -41,26 +48,38 @@ class Sampler:
             wish = new.sampling
             penalties = (wish.repetition_penalty, wish.presence_penalty, wish.frequency_penalty)
             penalised = penalties != (1, 0, 0)
-            bans = wish.end_token_ids if wish.min_new_tokens else []
-            banned_below = new.prompt_tokens + wish.min_new_tokens
-            key = noise_key(wish.seed, new.choice)
-            floats.append((wish.temperature, wish.top_p, wish.min_p, *penalties))
-            ints.append((wish.top_k, *key, penalised, len(wish.logit_bias), len(bans), banned_below))
-            self._fill(self.tables.bias_ids[new.slot], list(wish.logit_bias), np.int32)
-            self._fill(self.tables.bias_values[new.slot], list(wish.logit_bias.values()), np.float32)
-            self._fill(self.tables.ban_ids[new.slot], bans, np.int32)
-            if penalised:
-                self._count_tokens(new)
-        slots = upload(np.array([new.slot for new in admissions], np.int64), self._device)
+            edits = self._list_edits(new)
+            for lane in new.lanes:
+                floats.append((wish.temperature, wish.top_p, wish.min_p, *penalties))
+                ints.append((wish.top_k, *noise_key(wish.seed, lane.choice), penalised, *edits))
+                if penalised and not new.beams:  # beams are recounted at each step
+                    self._count_tokens(lane.slot, new.prompt_tokens, new.length(lane))
+        slots = upload(np.array([slot for new in admissions for slot in new.slots], np.int64), self._device)
         self.tables.floats.index_copy_(0, slots, upload(np.array(floats, np.float32), self._device))
         self.tables.ints.index_copy_(0, slots, upload(np.array(ints, np.int32), self._device))
 
-    def _fill(self, row: torch.Tensor, values: list[int] | list[float], dtype: type[np.generic]) -> None:
-        if values:
-            row[: len(values)] = upload(np.array(values, dtype), self._device)
+    def _list_edits(self, new: Admission) -> tuple[int, ...]:
+        """Fills the tables of biases and phrases, and returns the integer columns from `BIASES` on."""
+        wish, tables = new.sampling, self.tables
+        phrases = wish.banned_sequences
+        if wish.min_new_tokens or new.beams:  # otherwise only the scheduler needs to know an ending
+            phrases = [*phrases, *([token_id] for token_id in wish.end_token_ids), *wish.stop_sequences]
+        if wish.logit_bias:
+            self._fill(tables.bias_ids, new, np.array(list(wish.logit_bias), np.int32))
+            self._fill(tables.bias_values, new, np.array(list(wish.logit_bias.values()), np.float32))
+        if phrases:
+            self._fill(tables.phrase_tokens, new, np.fromiter(itertools.chain(*phrases), np.int32))
+            self._fill(tables.phrase_starts, new, np.cumsum([0, *map(len, phrases)], dtype=np.int32))
+        counts = (len(wish.logit_bias), wish.no_repeat_ngram_size, len(wish.banned_sequences), len(phrases))
+        lengths = (new.prompt_tokens, new.prompt_tokens + wish.min_new_tokens, new.max_length - 1)
+        forced = (0 if token_id is None else token_id + 1 for token_id in (wish.first_token_id, wish.last_token_id))
+        return (*counts, *lengths, *forced)
 
-    def _count_tokens(self, new: Admission) -> None:
-        tokens = self._slots.tokens[new.slot, : new.length]
-        prompt, output = tokens[: new.prompt_tokens], tokens[new.prompt_tokens :]
-        seen = self.tables.seen[new.slot].zero_().index_fill_(0, prompt.long(), 1)
+    def _fill(self, table: torch.Tensor, new: Admission, values: NDArray[Any]) -> None:
+        slots = upload(np.array(new.slots, np.int32), self._device)
+        table[:, : len(values)].index_put_((slots,), upload(values, self._device))
+
+    def _count_tokens(self, slot: int, prompt_tokens: int, length: int) -> None:
+        prompt, output = self._slots.tokens[slot, :prompt_tokens], self._slots.tokens[slot, prompt_tokens:length]
+        seen = self.tables.seen[slot].zero_().index_fill_(0, prompt.long(), 1)
         seen.index_add_(0, output, torch.full_like(output, 2))

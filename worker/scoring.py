@@ -29,6 +29,17 @@ class TokenScores:
         self._logprobs = scores.index_select(0, self._device_rows).log_softmax(dim=1)
         top = self._logprobs.topk(min(int(self._wanted.max()), scores.shape[1]), dim=1)
         self._top_ids, self._top_logprobs = download(top.indices), _floats(top.values)
+        self._picked: Tensor | None = None
+
+    def take_picks(self, picks: Tensor, places: Ints) -> None:
+        """A beam's picks continue other rows of its group, which all want scores if it does. Call it first."""
+        firsts = upload(np.arange(len(self._rows)) - places[self._rows], picks.device)
+        parents, tokens, _ = picks.index_select(0, self._device_rows).long().unbind(2)
+        # Rows that are not beams hold stale picks, which nobody reads.
+        self._picked = _floats(self._logprobs[(firsts[:, None] + parents).clamp(0, len(self._rows) - 1), tokens])
+
+    def picked_by_row(self) -> dict[int, list[float]]:
+        return {} if self._picked is None else dict(zip(self._rows.tolist(), self._picked.tolist(), strict=True))
 
     def take_chosen(self, chosen: Tensor) -> None:
         tokens = chosen[:, :1].index_select(0, self._device_rows).clamp(min=0).long()
@@ -59,8 +70,10 @@ class Scoring:
 
     def admit(self, admissions: list[Admission]) -> None:
         for new in admissions:
-            self._alternatives[new.slot] = _UNWANTED if new.sampling.logprobs is None else new.sampling.logprobs
-            self._scored_below[new.slot] = new.prompt_tokens - 1 if new.score_prompt else 0
+            self._alternatives[new.slots] = _UNWANTED if new.sampling.logprobs is None else new.sampling.logprobs
+            self._scored_below[new.slots] = 0
+            if new.score_prompt:
+                self._scored_below[new.lanes[0].slot] = new.prompt_tokens - 1
 
     def score_tokens(self, scores: Tensor, slots: Ints) -> TokenScores | None:
         wanted = self._alternatives[slots]

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 PAGE_TOKENS = 16
 GIB = 1 << 30
+# For a model with no context of its own. An encoder's pass holds up every stream, for a time that grows as its square.
+_UNBOUNDED_LENGTH = 16_384
 
 
 @dataclass(frozen=True)
@@ -34,23 +36,35 @@ def batch_limits(settings: Settings, defaults: Defaults) -> tuple[int, int]:
 
 def length_limit(settings: Settings, family: Family) -> tuple[int, str]:
     """The most tokens in a sequence, and what to tell someone who passes it."""
-    context, asked = family.context, settings.max_length
-    extensible = family.rope is not None and family.rope.rope_type != "dynamic"
+    context, asked, bounded = family.context, settings.max_length, family.why_bounded
+    if context is None:
+        why = "was set with --max-length" if asked else "is the default; --max-length can raise it as memory allows"
+        return asked or _UNBOUNDED_LENGTH, f"which {why}"
     if asked is None:
-        change = "--max-length can raise it, at a cost in quality" if extensible else "--max-length cannot raise it"
+        change = "--max-length cannot raise it" if bounded else "--max-length can raise it, at a cost in quality"
         return context, f"which is the model's own context; {change}"
-    if asked > context and not extensible:
-        why = "dynamic RoPE scaling past it is not supported" if family.rope else "its positions are learned"
-        raise StartupError(f"--max-length is {asked}, but the model's context is {context} tokens and {why}")
+    if asked > context and bounded:
+        raise StartupError(f"--max-length is {asked}, but the model's context is {context} tokens and {bounded}")
     if asked > context:
         log.warning("--max-length %d passes the model's context of %d tokens; quality may fall past it", asked, context)
     return asked, f"which was set with --max-length (the model's context is {context})"
 
 
-def cache_pages(settings: Settings, needed_tokens: int, room_bytes: int, token_bytes: int) -> int:
+def fit_encoder(
+    settings: Settings, max_length: int, advice: str, spare_bytes: int, token_bytes: int
+) -> tuple[int, str]:
+    """An input is encoded in one pass. By default, that pass and the input's KV may take half of the memory."""
+    affordable = max(spare_bytes // (2 * token_bytes), PAGE_TOKENS)
+    if settings.max_length or max_length <= affordable:
+        return max_length, advice
+    log.warning("memory allows inputs of %d tokens, so that is the length limit, not %d", affordable, max_length)
+    return affordable, "which is what memory allows; raise --memory-fraction or --max-length"
+
+
+def cache_pages(settings: Settings, needed_tokens: int, room_bytes: int, token_bytes: int, fewest: int) -> int:
     affordable = room_bytes // (token_bytes * PAGE_TOKENS) - 1  # the scratch page
-    wanted = -(-(settings.kv_cache_tokens or needed_tokens) // PAGE_TOKENS)
-    if affordable < (wanted if settings.kv_cache_tokens else 1):
+    wanted = max(-(-(settings.kv_cache_tokens or needed_tokens) // PAGE_TOKENS), fewest)
+    if affordable < (wanted if settings.kv_cache_tokens else fewest):
         raise StartupError(
             f"after the weights and a step's working memory, {max(room_bytes, 0) / GIB:.2f} GiB is left, which holds "
             f"{max(affordable, 0) * PAGE_TOKENS} tokens of KV. Raise --memory-fraction or --tensor-parallel, or "
@@ -67,4 +81,4 @@ def fit_length(settings: Settings, max_length: int, advice: str, cache_tokens: i
         raise StartupError(f"--max-length is {max_length}, but the KV cache holds only {cache_tokens} tokens")
     log.warning("the KV cache holds %d tokens, so that is the length limit, not %d", cache_tokens, max_length)
     option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
-    return cache_tokens, f"which is all that the KV cache holds (the model's context is {max_length}); raise {option}"
+    return cache_tokens, f"which is all that the KV cache holds (it would otherwise be {max_length}); raise {option}"

@@ -5,9 +5,10 @@ import torch
 
 from octavo.protocol.steps import Admission, Step
 from octavo.worker.device import upload
-from octavo.worker.kernels.interface import Ints, SlotTables
+from octavo.worker.kernels.interface import Ancestry, Ints, SlotTables
 
 _VACANT = -1
+_NEVER = 2**31 - 1
 
 
 def ints(packed: bytes) -> Ints:
@@ -20,19 +21,21 @@ class Slots:
             return torch.zeros((count + 1, *shape), dtype=torch.int32, device=device)
 
         self.scratch = count
-        self.tables = SlotTables(table(max_length), table(), table(), table(-(-max_length // page_tokens)), page_tokens)
-        self.tables.prefill_ends[self.scratch :].fill_(2**31 - 1)  # padding rows never yield a token
+        ancestry = Ancestry(table().fill_(_NEVER), table(max_length))
+        pages = table(-(-max_length // page_tokens))
+        # Padding rows never yield a token.
+        self.tables = SlotTables(table(max_length), table(), table().fill_(_NEVER), pages, page_tokens, ancestry)
         self.epochs = np.full(count, _VACANT, np.int32)
         self.length_bounds = np.zeros(count, np.int32)
         self._device = device
 
     def apply(self, step: Step) -> None:
         self.epochs[ints(step.releases)] = _VACANT
-        if step.admissions:
-            self._admit(step.admissions)
         if step.new_pages:
             slots, indices, pages = upload(ints(step.new_pages).reshape(-1, 3), self._device).unbind(1)
             self.tables.pages.index_put_((slots, indices), pages)
+        if step.admissions:
+            self._admit(step.admissions)
         if (self.epochs[ints(step.slots)] == _VACANT).any():
             raise LookupError("the step uses a slot that holds no sequence")
 
@@ -41,15 +44,29 @@ class Slots:
         self.epochs.fill(_VACANT)
 
     def _admit(self, admissions: list[Admission]) -> None:
-        facts = np.array([(new.slot, new.cached_tokens, new.length) for new in admissions], np.int32)
-        self.epochs[facts[:, 0]] = [new.epoch for new in admissions]
-        self.length_bounds[facts[:, 0]] = facts[:, 1]
-        slots, lengths, prefill_ends = upload(facts, self._device).unbind(1)
+        rows = [
+            (lane.slot, lane.cached_tokens, new.length(lane), self._fork(new), lane.epoch)
+            for new in admissions
+            for lane in new.lanes
+        ]
+        facts = np.array(rows, np.int32)
+        self.epochs[facts[:, 0]], self.length_bounds[facts[:, 0]] = facts[:, 4], facts[:, 1]
+        slots, lengths, prefill_ends, forks, _ = upload(facts, self._device).unbind(1)
         self.tables.lengths.index_put_((slots,), lengths)
         self.tables.prefill_ends.index_put_((slots,), prefill_ends)
-        tokens = upload(ints(b"".join(new.tokens for new in admissions)), self._device)
-        for new, own in zip(admissions, tokens.split([len(new.tokens) // 4 for new in admissions]), strict=True):
-            row = self.tables.tokens[new.slot]
-            if new.prompt_slot is not None:
-                row[: new.prompt_tokens] = self.tables.tokens[new.prompt_slot, : new.prompt_tokens]
-            row[new.length - len(own) : new.length] = own
+        self.tables.ancestry.starts.index_put_((slots,), forks)
+        texts = [text for new in admissions for text in (new.prompt, *(lane.output for lane in new.lanes))]
+        parts = iter(upload(ints(b"".join(texts)), self._device).split([len(text) // 4 for text in texts]))
+        for new, own in zip(admissions, slots.split([len(new.lanes) for new in admissions]), strict=True):
+            self.tables.tokens[:, : new.prompt_tokens].index_put_((own,), next(parts))
+            for lane in new.lanes:
+                if len(output := next(parts)):
+                    self.tables.tokens[lane.slot, new.prompt_tokens : new.length(lane)] = output
+            if new.beams:  # the first beam computes the end of the prompt, in a page of its own, for all of them
+                fork = self._fork(new)
+                page = self.tables.pages[new.lanes[0].slot, fork // self.tables.page_tokens]
+                self.tables.ancestry.pages[:, fork : new.prompt_tokens].index_put_((own,), page)
+
+    def _fork(self, new: Admission) -> int:
+        """Where the pages that beams share come to an end."""
+        return (new.prompt_tokens - 1) // self.tables.page_tokens * self.tables.page_tokens if new.beams else _NEVER

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from octavo.protocol import codec
 from octavo.protocol.sequences import Sampling
-from octavo.protocol.steps import Admission, Step
+from octavo.protocol.steps import Admission, LaneStart, Source, Step
 from octavo.worker.runner import Runner
 
 _EVERY_STAGE = Sampling(
@@ -18,21 +18,36 @@ _EVERY_STAGE = Sampling(
     end_token_ids=[0],
     logprobs=1,
 )
+_SEARCH = Sampling(repetition_penalty=1.1, no_repeat_ngram_size=2, end_token_ids=[0], logprobs=1)
 
 
-def _run(runner: Runner, rows: Sequence[tuple[int, int]], decode_rows: int = 0, score_prompt: bool = False) -> None:
-    """Each row is (cached tokens, new tokens). No page is assigned, so all of them use the scratch page."""
-    admissions = [
-        Admission(slot, 0, bytes(4 * (cached + new)), cached + new, cached, 0, _EVERY_STAGE, score_prompt)
-        for slot, (cached, new) in enumerate(rows)
-    ]
-    slots, counts = codec.pack(range(len(rows))), codec.pack([new for _, new in rows])
+def _run(
+    runner: Runner,
+    rows: Sequence[tuple[int, int]],
+    decode_rows: int = 0,
+    *,
+    sources: Sequence[int] = (),
+    score_prompt: bool = False,
+    beams: bool = False,
+) -> None:
+    """Each row is (cached tokens, new tokens). No page is assigned, so all of them use the scratch page.
+
+    An encoder's inputs have the lengths in `sources`, and after those one token.
+    """
+    admissions = []
+    for slot, (cached, count) in enumerate(rows):
+        lanes, wish = [LaneStart(slot, 0, 0, b"", cached)], _SEARCH if beams else _EVERY_STAGE
+        admissions.append(new := Admission(bytes(4 * (cached + count)), lanes, wish, 0, score_prompt, beams))
+        if runner.network.sources:
+            length = sources[slot] if slot < len(sources) else 1
+            new.source = Source(length, bytes(4 * -(-length // runner.slots.tables.page_tokens)), bytes(4 * length))
+    slots, counts = codec.pack(range(len(rows))), codec.pack([count for _, count in rows])
     runner.launch(Step(0, b"", admissions, b"", slots, counts, decode_rows)).reply()
     runner.forget_sequences()
 
 
 def run_largest_step(runner: Runner, step_tokens: int, max_length: int, long_context: bool) -> None:
-    """Every slot samples with every stage, and the budget is spent.
+    """Every slot samples with every stage, the budget is spent, and an encoder takes all that it may.
 
     `long_context` puts the largest chunk at the end of the longest sequence, for kernels whose masks grow with it.
     """
@@ -41,13 +56,15 @@ def run_largest_step(runner: Runner, step_tokens: int, max_length: int, long_con
     for _ in range(slots):
         counts.append(1 + min(spare, longest - 1))
         spare -= counts[-1] - 1
-    _run(runner, [(longest - counts[0] if long_context else 0, counts[0]), *((0, count) for count in counts[1:])])
+    rows = [(longest - counts[0] if long_context else 0, counts[0]), *((0, count) for count in counts[1:])]
+    _run(runner, rows, sources=[max_length, *counts[1:]])
 
 
 def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool) -> None:
     short = min(8, step_tokens, max_length - 1)
-    _run(runner, [(0, short)], score_prompt=True)
+    _run(runner, [(0, short)], sources=[short], score_prompt=True)
     _run(runner, [(short - 1, 1)], decode_rows=1)
+    _run(runner, [(short - 1, 1)], decode_rows=1, beams=True)
     if not fused:
         return
     # Few queries over many keys take the paged prefill kernel; a decoding row beside a prompt takes both kernels.
@@ -58,5 +75,5 @@ def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool
     # cuBLAS loads each of its kernels on first use, and picks them by the number of tokens.
     tokens = 16
     while tokens < min(step_tokens, max_length):
-        _run(runner, [(0, tokens)])
+        _run(runner, [(0, tokens)], sources=[tokens])
         tokens *= 2

@@ -1,6 +1,7 @@
 """The two ways to send a request. Each yields how many tokens came with each arrival."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -9,19 +10,21 @@ from octavo.async_client import AsyncClient
 from octavo.protocol.errors import OctavoError
 from octavo.services.bench.workloads import Request
 
-# Every filter is set, so that a checkpoint's own defaults cannot change the work.
-_UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+
+def _options(request: Request) -> dict[str, Any]:
+    """Those that both ways spell alike. Asking for one beam would add the work of scoring it, so that is left out."""
+    beams = {"num_beams": request.beams} if request.beams > 1 else {}
+    return {"temperature": request.temperature, "ignore_eos": True, **beams}
 
 
 async def through_sdk(client: AsyncClient, request: Request) -> AsyncIterator[int]:
-    keywords = {"max_new_tokens": request.new_tokens, "temperature": request.temperature, **_UNFILTERED}
-    async for piece in client.stream(request.prompt, **keywords):  # type: ignore[arg-type]
+    async for piece in client.stream(request.prompt, max_new_tokens=request.new_tokens, **_options(request)):
         yield len(piece.token_ids)
 
 
 async def through_http(session: aiohttp.ClientSession, request: Request) -> AsyncIterator[int]:
-    body = {"prompt": request.prompt, "max_tokens": request.new_tokens, "temperature": request.temperature}
-    body |= {"stream": True, "return_token_ids": True, **_UNFILTERED}
+    body = {"prompt": request.prompt, "max_tokens": request.new_tokens, "stream": True, "return_token_ids": True}
+    body |= _options(request)
     async with session.post("/v1/completions", json=body) as response:
         if response.status != 200:
             raise OctavoError((await response.json())["error"]["message"])

@@ -1,7 +1,7 @@
 """The workloads. All of a workload's requests arrive at once, and EOS is ignored."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,7 @@ class Request:
     prompt: list[int]
     new_tokens: int
     temperature: float
+    beams: int
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Workload:
     prompt_tokens: tuple[int, int]
     new_tokens: tuple[int, int]
     temperature: float = 0.0
+    beams: int = 1
 
     def requests(self, seed: int, vocab_size: int = 10_001) -> list[Request]:
         """Lengths are fixed by the name. `seed` changes the ids, so that a repeat hits no cached prefix."""
@@ -27,12 +29,13 @@ class Workload:
                 [ids.randint(10, 10000) % vocab_size for _ in range(lengths.randint(*self.prompt_tokens))],
                 lengths.randint(*self.new_tokens),
                 self.temperature,
+                self.beams,
             )
             for _ in range(self.count)
         ]
 
     def counted_tokens(self, requests: list[Request]) -> int:
-        """Generated tokens, except in a workload that only prefills."""
+        """Generated tokens, counted once for all of a request's beams, except in a workload that only prefills."""
         return sum(len(request.prompt) if self.new_tokens == (1, 1) else request.new_tokens for request in requests)
 
 
@@ -46,4 +49,9 @@ CPU_WORKLOADS = [
     Workload("cpu-single", 1, (128, 128), (128, 128)),
     Workload("cpu-batch", 16, (128, 128), (64, 64)),
 ]
-WORKLOADS = {workload.name: workload for workload in (*GPU_WORKLOADS, *CPU_WORKLOADS)}
+GPU_BEAM_WORKLOADS = [
+    Workload("beams", 1, (512, 512), (64, 64), beams=4),
+    Workload("beams32", 32, (512, 512), (64, 64), beams=4),
+]
+CPU_BEAM_WORKLOADS = [replace(workload, name=f"{workload.name}-beams", beams=4) for workload in CPU_WORKLOADS]
+WORKLOADS = {one.name: one for one in (*GPU_WORKLOADS, *CPU_WORKLOADS, *GPU_BEAM_WORKLOADS, *CPU_BEAM_WORKLOADS)}

@@ -41,6 +41,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    num_beams: Annotated[int | None, Option(help="Search with this many beams, and print the best.")] = None,
     stop: Annotated[list[str] | None, Option(help="End the answer at this text. May be repeated.")] = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")] = False,
     **settings: Any,
@@ -55,6 +56,7 @@ def generate(
             top_k=top_k,
             top_p=top_p,
             seed=seed,
+            num_beams=num_beams,
             stop_strings=stop,
         )
         for piece in pieces:
@@ -104,7 +106,7 @@ def stop(name: Annotated[str, Argument(help="As `octavo ps` lists it.")]) -> Non
 
 
 @app.command()
-@with_settings(without=_HTTP_SETTINGS, log_level="warning")
+@with_settings(without=_HTTP_SETTINGS, log_level="warning", model_defaults=False)
 def bench(
     model: Model,
     workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,

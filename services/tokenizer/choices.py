@@ -1,14 +1,18 @@
 """One choice of a request, as its tokens arrive: decoding, stop strings, scores and the reason that it ended."""
 
+from msgspec.structs import replace
+
 from octavo.protocol.requests import Delta, FinishReason, Options, ScoredToken, TokenLogprobs
 from octavo.protocol.sequences import Scores, Tokens
 from octavo.services.tokenizer.detokenizer import Detokenizer
+from octavo.services.tokenizer.searches import Search
 from octavo.services.tokenizer.stops import StopMatcher
 
 
 class Choice:
     def __init__(self, options: Options, detokenizer: Detokenizer | None) -> None:
         self.finish_reason: FinishReason | None = None
+        self._score: float | None = None
         self._options, self._detokenizer = options, detokenizer
         self._stops = StopMatcher(options.stop_strings) if options.stop_strings else None
         self._generated = 0
@@ -16,6 +20,10 @@ class Choice:
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._token_ids or self.finish_reason)
 
     def feed(self, tokens: Tokens) -> None:
         """Tokens that come after a stop string are dropped, so the count does not depend on timing."""
@@ -32,8 +40,9 @@ class Choice:
         if tokens.finish_reason:
             self._finish(tokens.finish_reason)
 
-    def take_delta(self, request_id: int, index: int) -> Delta:
-        delta = Delta(request_id, index, "".join(self._texts), self._token_ids, self._logprobs, self.finish_reason)
+    def take_delta(self, request_id: int, index: int, truncated_tokens: int = 0) -> Delta:
+        news = ("".join(self._texts), self._token_ids, self._logprobs)
+        delta = Delta(request_id, index, *news, self.finish_reason, self._score, truncated_tokens)
         self._texts, self._token_ids, self._logprobs = [], [], []
         return delta
 
@@ -41,7 +50,7 @@ class Choice:
         """Returns whether a stop string ended the choice."""
         stopped = False
         if self._stops:
-            text, stopped = self._stops.feed(text, may_stop=self._generated > self._options.min_new_tokens)
+            text, stopped = self._stops.feed(text, may_stop=self._generated > (self._options.min_new_tokens or 0))
         self._texts.append(text)
         if stopped:
             self.finish_reason = "stop_string"
@@ -57,3 +66,40 @@ class Choice:
             return ScoredToken(token_id, self._detokenizer.token_bytes(token_id) if self._detokenizer else b"", logprob)
 
         return TokenLogprobs(scored(token_id, scores.logprob), list(map(scored, scores.top_ids, scores.top_logprobs)))
+
+
+class _ReturnedBeam(Choice):
+    """A stop string trims it, but it ends only with the search, which decides its score."""
+
+    _trimmed = False
+
+    def feed(self, tokens: Tokens) -> None:
+        if not self._trimmed:
+            super().feed(tokens)
+            self._trimmed = self.finish_reason == "stop_string"
+        if self._trimmed:
+            self.finish_reason = tokens.finish_reason and "stop_string"
+        self._score = tokens.score
+
+
+class _LoneBeam(Choice):
+    """A greedy choice that is scored as a beam would be."""
+
+    def __init__(self, options: Options, detokenizer: Detokenizer | None, length_penalty: float) -> None:
+        super().__init__(options, detokenizer)
+        self._length_penalty, self._logprob = length_penalty, 0.0
+
+    def feed(self, tokens: Tokens) -> None:
+        before = self._generated
+        super().feed(replace(tokens, scores=[]) if self._options.logprobs is None else tokens)
+        self._logprob += sum(scores.logprob for scores in tokens.scores[: self._generated - before])
+        if self.finish_reason:
+            self._score = self._logprob / self._generated**self._length_penalty
+
+
+def make_choice(options: Options, detokenizer: Detokenizer | None, search: Search | None) -> Choice:
+    if search is None:
+        return Choice(options, detokenizer)
+    if search.width == 1:
+        return _LoneBeam(options, detokenizer, search.rules.length_penalty)
+    return _ReturnedBeam(options, detokenizer)

@@ -5,19 +5,21 @@ import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from octavo.services.tokenizer.prompts import Encoded
+
 # Below this size, handing the work to a thread takes longer than doing it.
 _INLINE_SIZE = 1024
 # From this size on, a prompt waits in a lane of its own, so that huge ones never queue ahead of ordinary ones.
 _HUGE_SIZE = 100_000
 
-Work = Callable[[], list[int]]
+Work = Callable[[], Encoded]
 Then = Callable[[Work], None]
 
 
 class Encoders:
     def __init__(self) -> None:
         self._ordinary, self._huge = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self._finished: queue.SimpleQueue[tuple[Then, Future[list[int]]]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[tuple[Then, Future[Encoded]]] = queue.SimpleQueue()
         self.wake_fd, self._wake_writer = os.pipe()
         os.set_blocking(self.wake_fd, False)
 
@@ -27,7 +29,7 @@ class Encoders:
             then(work)
             return
 
-        def hand_back(future: Future[list[int]]) -> None:
+        def hand_back(future: Future[Encoded]) -> None:
             self._finished.put((then, future))
             os.write(self._wake_writer, b".")
 

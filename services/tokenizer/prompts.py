@@ -1,13 +1,21 @@
 """From a prompt in any form to token ids that are known to be valid. It may run on any thread."""
 
+from typing import NamedTuple
+
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
-from octavo.protocol.requests import Chat
+from octavo.protocol.requests import Chat, Options
 from octavo.protocol.sequences import Capacity
 from octavo.services.tokenizer.chat import normalise_messages
+from octavo.services.tokenizer.truncation import truncate
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 Prompt = str | list[int] | Chat
+
+
+class Encoded(NamedTuple):
+    token_ids: list[int]
+    truncated_tokens: int
 
 
 def rough_size(prompt: Prompt) -> int:
@@ -23,9 +31,13 @@ def check_token_ids(token_ids: list[int], vocab_size: int, field: str) -> None:
         raise RequestError(f"token id {bad} is outside the vocabulary, which is 0 to {vocab_size - 1}", field)
 
 
-def encode_prompt(prompt: Prompt, vocabulary: Vocabulary | None, capacity: Capacity) -> list[int]:
-    field = "messages" if isinstance(prompt, Chat) else "prompt"
-    limit = f"the limit for prompt and output together is {capacity.max_length} tokens, {capacity.max_length_advice}"
+def length_limit(capacity: Capacity) -> str:
+    what = "an input, and for its output," if capacity.has_encoder else "prompt and output together"
+    return f"the limit for {what} is {capacity.max_length} tokens, {capacity.max_length_advice}"
+
+
+def encode_prompt(prompt: Prompt, options: Options, vocabulary: Vocabulary | None, capacity: Capacity) -> Encoded:
+    field, limit, frame = "messages" if isinstance(prompt, Chat) else "prompt", length_limit(capacity), (0, 0)
     if isinstance(prompt, list):
         token_ids = prompt
     elif vocabulary is None:
@@ -37,12 +49,14 @@ def encode_prompt(prompt: Prompt, vocabulary: Vocabulary | None, capacity: Capac
             raise RequestError(f"has {len(text)} characters, and at most {most_chars} are read; {limit}", field)
         # A template writes its own special tokens, so adding the tokenizer's would double BOS.
         token_ids = vocabulary.encode(text, add_special_tokens=not isinstance(prompt, Chat))
+        frame = (0, 0) if isinstance(prompt, Chat) else vocabulary.frame
     if not token_ids:
         raise RequestError("has no tokens, and at least 1 is needed", field)
-    if len(token_ids) >= capacity.max_length:
-        raise RequestError(f"has {len(token_ids)} tokens, and {limit}", field)
-    check_token_ids(token_ids, capacity.vocab_size, field)
-    return token_ids
+    kept = truncate(token_ids, frame, options, capacity)
+    if len(kept) > capacity.max_length - (not capacity.has_encoder):
+        raise RequestError(f"has {len(kept)} tokens, and {limit}. truncate_prompt_tokens can cut it", field)
+    check_token_ids(kept, capacity.vocab_size, field)
+    return Encoded(kept, len(token_ids) - len(kept))
 
 
 def _render(chat: Chat, vocabulary: Vocabulary) -> str:

@@ -17,11 +17,17 @@ _RANGES: dict[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, limits.TOP_LOGPROBS),
+    "num_beams": (1, limits.BEAMS),
+    "length_penalty": (-10, 10),
+    "no_repeat_ngram_size": (0, limits.NGRAM_TOKENS),
+    "truncate_prompt_tokens": (-1, _INT32_MAX),
 }
 _MOST_ITEMS = {
     "logit_bias": limits.BIASED_TOKENS,
     "stop_strings": limits.STOP_STRINGS,
     "stop_token_ids": limits.STOP_TOKEN_IDS,
+    "stop_token_sequences": limits.PHRASES,
+    "bad_words_ids": limits.PHRASES,
     "cache_salt": limits.CACHE_SALT_CHARS,
 }
 
@@ -41,3 +47,13 @@ def check_ranges(options: Options) -> None:
     for stop in options.stop_strings:
         if not 1 <= len(stop) <= limits.STOP_STRING_CHARS:
             raise RequestError(f"each must have 1 to {limits.STOP_STRING_CHARS} characters", "stop_strings")
+    for field in ("stop_token_sequences", "bad_words_ids"):
+        lengths = [len(sequence) for sequence in getattr(options, field) or ()]
+        if not all(1 <= length <= limits.PHRASE_TOKENS for length in lengths):
+            raise RequestError(f"each must have 1 to {limits.PHRASE_TOKENS} tokens", field)
+        if sum(lengths) > limits.TOKENS_IN_PHRASES:
+            raise RequestError(f"has {sum(lengths)} tokens in all, and the limit is {limits.TOKENS_IN_PHRASES}", field)
+    if options.truncate_prompt_tokens == 0:
+        raise RequestError("must be at least 1, or -1 for as many as fit", "truncate_prompt_tokens")
+    if options.truncation_side and options.truncate_prompt_tokens is None:
+        raise RequestError("would have no effect without truncate_prompt_tokens", "truncation_side")

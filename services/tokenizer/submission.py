@@ -1,70 +1,117 @@
 """Completes a request's options from the defaults, checks them against the model, and builds its `Submit`."""
 
 import hashlib
+import itertools
 import secrets
+
+from msgspec.structs import replace
 
 from octavo.protocol import codec, limits
 from octavo.protocol.errors import RequestError
 from octavo.protocol.requests import Options
 from octavo.protocol.sequences import Capacity, Sampling, Submit
-from octavo.services.tokenizer.prompts import check_token_ids
+from octavo.services.tokenizer.defaults import ModelDefaults, setting
+from octavo.services.tokenizer.prompts import check_token_ids, length_limit
+from octavo.services.tokenizer.searches import Search
 
 
 def build_submit(
-    request_id: int, prompt: list[int], options: Options, defaults: Options, eos_ids: list[int], capacity: Capacity
+    request_id: int,
+    prompt: list[int],
+    options: Options,
+    search: Search | None,
+    model: ModelDefaults,
+    capacity: Capacity,
 ) -> Submit:
     if options.choices > capacity.slots:
         raise RequestError(f"is {options.choices}, and the limit is {capacity.slots} (--max-sequences)", "choices")
-    check_token_ids(list(options.logit_bias), capacity.vocab_size, "logit_bias")
-    check_token_ids(options.stop_token_ids, capacity.vocab_size, "stop_token_ids")
-    max_new_tokens = _output_budget(len(prompt), options, defaults, capacity)
-    if options.min_new_tokens > max_new_tokens:
+    if options.prompt_logprobs and capacity.has_encoder:
+        raise RequestError("is not available, since an encoder does not predict its input", "prompt_logprobs")
+    source, prompt = (prompt, [model.start_token_id]) if capacity.has_encoder else ([], prompt)
+    lanes = search.width if search else options.choices
+    max_new_tokens = _output_budget(len(prompt), len(source), options, search, model.options, capacity)
+    if (options.min_new_tokens or 0) > max_new_tokens:
         reason = f"is {options.min_new_tokens}, and at most {max_new_tokens} tokens are to be generated"
         raise RequestError(reason, "min_new_tokens")
+    sampling = _sampling(options, model, capacity.vocab_size)
+    _check_ids(options, sampling, model, capacity.vocab_size)
     scope = b"" if options.cache_salt is None else hashlib.sha256(options.cache_salt.encode()).digest()
-    sampling = _sampling(options, defaults, eos_ids, capacity.vocab_size)
-    return Submit(
-        request_id, codec.pack(prompt), options.choices, max_new_tokens, sampling, scope, options.prompt_logprobs
-    )
+    submit = Submit(request_id, codec.pack(prompt), lanes, max_new_tokens, sampling, scope, options.prompt_logprobs)
+    submit.source = codec.pack(source)
+    if search and search.width > 1:
+        submit.sampling, submit.beams = replace(sampling, temperature=0.0), search.rules
+    elif search:  # its score is summed from these
+        submit.sampling = replace(sampling, temperature=0.0, logprobs=sampling.logprobs or 0)
+    return submit
 
 
-def _output_budget(prompt_tokens: int, options: Options, defaults: Options, capacity: Capacity) -> int:
-    asked = options.max_new_tokens
-    exact = None if options.clip_to_context else asked
-    if exact and exact > (context_room := capacity.max_length - prompt_tokens):
+def _check_ids(options: Options, sampling: Sampling, model: ModelDefaults, vocab_size: int) -> None:
+    for field, token_ids in (
+        ("logit_bias", options.logit_bias),
+        ("stop_token_ids", options.stop_token_ids),
+        ("stop_token_sequences", itertools.chain(*sampling.stop_sequences)),
+        ("bad_words_ids", itertools.chain(*sampling.banned_sequences)),
+        ("model", filter(None, (model.start_token_id, model.first_token_id, model.last_token_id))),
+    ):
+        check_token_ids(list(token_ids), vocab_size, field)
+
+
+def _output_budget(
+    prompt_tokens: int,
+    source_tokens: int,
+    options: Options,
+    search: Search | None,
+    defaults: Options,
+    capacity: Capacity,
+) -> int:
+    asked, lanes = options.max_new_tokens, search.width if search else options.choices
+    if asked and asked > (context_room := capacity.max_length - prompt_tokens):
+        taker = "the decoder's start token leaves" if source_tokens else f"the prompt's {prompt_tokens} tokens leave"
         raise RequestError(
-            f"is {exact}, but the prompt's {prompt_tokens} tokens leave room for {context_room}: the limit for prompt "
-            f"and output together is {capacity.max_length} tokens, {capacity.max_length_advice}",
-            "max_new_tokens",
+            f"is {asked}, but {taker} room for {context_room}: {length_limit(capacity)}", "max_new_tokens"
         )
-    longest = capacity.longest(prompt_tokens, options.choices)
-    if (exact or 1) > (room := longest - prompt_tokens):
+    longest = capacity.longest(prompt_tokens, lanes, source_tokens)
+    if (asked or 1) > (room := longest - prompt_tokens):
         bound = f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)"
-        if longest == limits.REQUEST_TOKENS // options.choices:
+        if longest == limits.REQUEST_TOKENS // lanes:
             bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
-        wish = f"{options.choices} choices of {asked or 1} tokens after a prompt of {prompt_tokens}"
-        raise RequestError(f"{wish} can never fit in {bound}", "choices")
-    return exact or min(room, max(asked or defaults.max_new_tokens or room, options.min_new_tokens))
+        several, field = ("beams", "num_beams") if search else ("choices", "choices")
+        reason = f"{asked or 1} tokens after a prompt of {source_tokens or prompt_tokens} can never fit in {bound}"
+        raise (
+            RequestError(f"{lanes} {several} of {reason}", field)
+            if lanes > 1
+            else RequestError(reason, "max_new_tokens")
+        )
+    # An encoder-decoder is tuned to its checkpoint's length, so that comes before an API's usual one.
+    usual = (defaults.max_new_tokens if source_tokens else None) or options.usual_new_tokens or defaults.max_new_tokens
+    return asked or min(room, max(usual or room, options.min_new_tokens or 0))
 
 
-def _sampling(options: Options, defaults: Options, eos_ids: list[int], vocab_size: int) -> Sampling:
-    def setting(name: str, neutral: float) -> float:
-        return next(value for value in (getattr(options, name), getattr(defaults, name), neutral) if value is not None)
-
-    temperature, top_k = setting("temperature", 1.0), int(setting("top_k", 0))
-    greedy = temperature < limits.GREEDY_TEMPERATURE
-    ends = {*options.stop_token_ids, *([] if options.ignore_eos else eos_ids)}
+def _sampling(options: Options, model: ModelDefaults, vocab_size: int) -> Sampling:
+    defaults = model.options
+    temperature, top_k = setting("temperature", options, defaults, 1.0), setting("top_k", options, defaults, 0)
+    ends = {*options.stop_token_ids, *([] if options.ignore_eos else model.eos_token_ids)}
     return Sampling(
         seed=secrets.randbits(63) if options.seed is None else options.seed % 2**64,
-        temperature=0.0 if greedy else temperature,
+        temperature=0.0 if temperature < limits.GREEDY_TEMPERATURE else temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=max(setting("top_p", 1.0), 1e-9),
-        min_p=setting("min_p", 0.0),
-        repetition_penalty=setting("repetition_penalty", 1.0),
+        top_p=max(setting("top_p", options, defaults, 1.0), 1e-9),
+        min_p=setting("min_p", options, defaults, 0.0),
+        repetition_penalty=setting("repetition_penalty", options, defaults, 1.0),
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         logit_bias=options.logit_bias,
-        min_new_tokens=options.min_new_tokens,
+        min_new_tokens=min(setting("min_new_tokens", options, defaults, 0), limits.REQUEST_TOKENS),
         end_token_ids=sorted(token_id for token_id in ends if 0 <= token_id < vocab_size),
         logprobs=options.logprobs,
+        # As in `transformers`, EOS alone cannot be banned this way.
+        banned_sequences=[
+            sequence
+            for sequence in setting("bad_words_ids", options, defaults, [])
+            if len(sequence) > 1 or sequence[0] not in model.eos_token_ids
+        ],
+        stop_sequences=options.stop_token_sequences,
+        no_repeat_ngram_size=setting("no_repeat_ngram_size", options, defaults, 0),
+        first_token_id=model.first_token_id,
+        last_token_id=model.last_token_id,
     )

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from octavo.protocol.codec import Message
@@ -21,12 +21,13 @@ from octavo.protocol.requests import Abort, Accepted, Chat, Failed, Finished, Ge
 from octavo.protocol.sequences import Capacity, Ended, Event, Events, PromptScores, Started, StopLane, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Hello, Lost, Peer
-from octavo.services.tokenizer.choices import Choice
+from octavo.services.tokenizer.choices import Choice, make_choice
 from octavo.services.tokenizer.defaults import ModelDefaults
 from octavo.services.tokenizer.detokenizer import Detokenizer
 from octavo.services.tokenizer.encoders import Then, Work
-from octavo.services.tokenizer.prompts import encode_prompt, rough_size
+from octavo.services.tokenizer.prompts import Encoded, encode_prompt, rough_size
 from octavo.services.tokenizer.ranges import check_ranges
+from octavo.services.tokenizer.searches import plan_search
 from octavo.services.tokenizer.submission import build_submit
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
@@ -45,6 +46,7 @@ class _Open:
     request: Generate
     finished: Finished | None = None  # filled in as the facts arrive; None while the prompt is being encoded
     choices: list[Choice] = field(default_factory=list)
+    truncated_tokens: int = 0
 
 
 class Tokenizer:
@@ -143,8 +145,9 @@ class Tokenizer:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
         capacity = self.capacity
 
-        def work() -> list[int]:
-            return encode_prompt(prompt, self._vocabulary, capacity) if entry.id in self._open else []
+        def work() -> Encoded:
+            wanted = entry.id in self._open
+            return encode_prompt(prompt, options, self._vocabulary, capacity) if wanted else Encoded([], 0)
 
         def then(result: Work) -> None:
             self._encoding -= 1
@@ -154,17 +157,18 @@ class Tokenizer:
         self._encoding += 1
         self._encode_later(work, rough_size(prompt), then)
 
-    def _submit(self, entry: _Open, prompt: list[int], capacity: Capacity) -> None:
-        request, vocabulary, eos_ids = entry.request, self._vocabulary, self._defaults.eos_token_ids
-        is_chat, options = isinstance(request.prompt, Chat), request.options
+    def _submit(self, entry: _Open, encoded: Encoded, capacity: Capacity) -> None:
+        request, vocabulary, model = entry.request, self._vocabulary, self._defaults
+        is_chat, options, (prompt, entry.truncated_tokens) = isinstance(request.prompt, Chat), request.options, encoded
         # A chat turn also ends at the tokenizer's EOS, which fine-tunes often leave out of the model's own list.
-        if vocabulary and vocabulary.eos_token_id is not None and (is_chat or not eos_ids):
-            eos_ids = [*eos_ids, vocabulary.eos_token_id]
-        submit = build_submit(entry.id, prompt, options, self._defaults.options, eos_ids, capacity)
-        continues = not is_chat and vocabulary is not None and not vocabulary.special_ids.issuperset(prompt)
+        if vocabulary and vocabulary.eos_token_id is not None and (is_chat or not model.eos_token_ids):
+            model = replace(model, eos_token_ids=[*model.eos_token_ids, vocabulary.eos_token_id])
+        search = plan_search(options, model.options, capacity.slots)
+        submit = build_submit(entry.id, prompt, options, search, model, capacity)
+        opens = is_chat or capacity.has_encoder or vocabulary is None or vocabulary.special_ids.issuperset(prompt)
         for _ in range(options.choices):
-            detokenizer = Detokenizer(vocabulary, continues, options.skip_special_tokens) if vocabulary else None
-            entry.choices.append(Choice(options, detokenizer))
+            detokenizer = Detokenizer(vocabulary, not opens, options.skip_special_tokens) if vocabulary else None
+            entry.choices.append(make_choice(options, detokenizer, search))
         entry.finished = Finished(request.id, len(prompt), 0, submit.sampling.seed, [])
         request.prompt = ""  # it may be large, and is not needed again
         self._to_scheduler.append(submit)
@@ -196,8 +200,8 @@ class Tokenizer:
         choice.feed(tokens)
         if choice.finish_reason and not tokens.finish_reason:
             self._to_scheduler.append(StopLane(entry.id, tokens.lane))
-        if entry.request.stream or choice.finish_reason:
-            self._updates[entry.client].append(choice.take_delta(entry.request.id, tokens.lane))
+        if choice.has_news if entry.request.stream else choice.finish_reason:
+            self._updates[entry.client].append(choice.take_delta(entry.request.id, tokens.lane, entry.truncated_tokens))
 
     def _answer_status(self, status: Status) -> None:
         client, client_id = self._status_askers.pop(status.id)

@@ -48,6 +48,10 @@ class Vocabulary:
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in types else None
         self._has_byte_tokens = "ByteFallback" in types
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        # How many special tokens encoding adds before a text, and after it.
+        marks = self._backend.encode("a", add_special_tokens=True).sequence_ids
+        before = marks.index(0) if 0 in marks else 0
+        self.frame = before, marks.count(None) - before
         self._bytes: dict[int, bytes] = {}
 
     @property

@@ -105,7 +105,8 @@ def test_lanes_compute_and_hold_the_prompt_once():
     engine.submit(random_ids(101), 2, lanes=4)
     engine.turn()
     assert sum(codec.unpack(engine.steps[0].counts)) == 101 + 3
-    assert [len(new.tokens) // 4 for new in engine.steps[0].admissions] == [101, 0, 0, 0]
+    [new] = engine.steps[0].admissions
+    assert (new.prompt_tokens, [lane.output for lane in new.lanes]) == (101, [b""] * 4)
     assert engine.scheduler.load().kv_pages_in_use == 25 + 4
     engine.finish()
 

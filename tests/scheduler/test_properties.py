@@ -10,20 +10,34 @@ from octavo.protocol.requests import Abort
 from octavo.protocol.sequences import Capacity, StopLane
 from octavo.protocol.sockets import Lost
 from octavo.protocol.steps import Join, StepFailed
-from octavo.worker.fake import FakeRunner, draw_token, extend_state
+from octavo.worker.fake import FakeRunner, draw_token, state_after, token_logprob
 from support.engine import CLIENT, Requests
 
 VOCAB = 4
 
 
-def undisturbed(prompt, new_tokens, seed, choice, end_token_ids):
-    state, output = 0, []
-    for token in prompt:
-        state = extend_state(state, token)
+def undisturbed(state_of, new_tokens, seed, choice, end_token_ids):
+    output = []
     while len(output) < new_tokens and not (output and output[-1] in end_token_ids):
-        output.append(draw_token(state, seed, choice, VOCAB))
-        state = extend_state(state, output[-1])
+        output.append(draw_token(state_of(output), seed, choice, VOCAB))
     return output
+
+
+def searched(state_of, new_tokens, width, end_token_ids, returned, length_penalty, early_stopping):
+    """Beam search in one place, with nothing late. `transformers` checks the rules themselves, on real workers."""
+    beams, finished = [(0.0, [])], []
+    for length in range(1, new_tokens + 1):
+        grown = [(sum_ + token_logprob(state_of(out), new), [*out, new]) for sum_, out in beams for new in range(VOCAB)]
+        grown.sort(key=lambda beam: -beam[0])
+        ended = [beam for beam in grown[:width] if beam[1][-1] in end_token_ids or length == new_tokens]
+        finished += [(sum_ / length**length_penalty, out) for sum_, out in ended]
+        finished = sorted(finished, key=lambda one: -one[0])[:width]
+        beams = [beam for beam in grown if beam[1][-1] not in end_token_ids][:width]
+        horizon = new_tokens if early_stopping == "never" and length_penalty > 0 else length
+        hopeless = len(finished) == width and beams[0][0] / horizon**length_penalty <= finished[-1][0]
+        if hopeless or (len(finished) == width and early_stopping is True):
+            break
+    return [out for _, out in finished[:returned]]
 
 
 class World(Requests):
@@ -34,8 +48,10 @@ class World(Requests):
         self.capacity = Capacity(
             VOCAB, 40, "", pick.randint(6, 30), pick.randint(1, 4), slots, pick.randint(slots, 24),
             steps_in_flight=pick.randint(1, 4), decode_tokens=pick.choice([1, 1, 3]),
+            has_encoder=pick.random() < 0.3, rescale_past=pick.choice([None, None, None, 12]),
         )  # fmt: skip
         self.workers, self.expected, self.cut_short, self.prompts = {}, {}, set(), []
+        self.resumed_searches = 0
         self.failure_rate = pick.choice([0, 0, 0.03])
         for replica in range(pick.randint(1, 2)):
             self.restart(replica)
@@ -47,15 +63,26 @@ class World(Requests):
         self.scheduler.handle(peer, Join(replica, 0, 1, self.capacity))
 
     def arrive(self):
-        pick = self.random
+        pick, capacity = self.random, self.capacity
         shared = pick.choice(self.prompts)[: pick.randint(0, 20)] if self.prompts else []
-        prompt = (shared + [pick.randrange(VOCAB) for _ in range(pick.randint(1, 12))])[:25]
+        given = (shared + [pick.randrange(VOCAB) for _ in range(pick.randint(1, 12))])[:25]
+        given = pick.choice([given, given, *self.prompts[-1:]])
+        self.prompts.append(given)
+        source, prompt = (given, [0]) if capacity.has_encoder else ([], given)
         new_tokens, lanes, seed = pick.randint(1, 14), pick.choice([1, 1, 2, 3]), pick.randrange(3)
-        ends, scored = pick.choice([[], [], [0]]), pick.random() < 0.2
-        outcome = self.submit(prompt, new_tokens, lanes, score_prompt=scored, seed=seed, end_token_ids=ends)
-        self.prompts.append(prompt)
-        fits = lanes <= self.capacity.slots and len(prompt) + new_tokens <= self.capacity.longest(len(prompt), lanes)
-        tokens = [undisturbed(prompt, new_tokens, seed, choice, ends) for choice in range(lanes)]
+        ends, scored, beams = pick.choice([[], [], [0]]), pick.random() < 0.2, None
+
+        def state_of(output):
+            return state_after(prompt + output, source, len(prompt + output) > (capacity.rescale_past or 99))
+
+        if pick.random() < 0.4:
+            beams = {"returned": pick.randint(1, lanes), "length_penalty": pick.choice([0, 1, 2])}
+            beams["early_stopping"] = pick.choice([False, True, "never"])
+            tokens = searched(state_of, new_tokens, lanes, ends, **beams)
+        else:
+            tokens = [undisturbed(state_of, new_tokens, seed, choice, ends) for choice in range(lanes)]
+        outcome = self.submit(given, new_tokens, lanes, score_prompt=scored, beams=beams, seed=seed, end_token_ids=ends)
+        fits = lanes <= capacity.slots and len(prompt) + new_tokens <= capacity.longest(len(prompt), lanes, len(source))
         self.expected[outcome.id] = fits, tokens, [-float(place) for place in range(1, len(prompt))] * scored
 
     def interrupt(self):
@@ -71,6 +98,9 @@ class World(Requests):
             counts = codec.unpack(step.counts)
             assert 0 < sum(counts) <= self.capacity.step_tokens
             assert len(set(codec.unpack(step.slots))) == len(counts)
+            encoded = [len(new.source.tokens) // 4 for new in step.admissions if new.source and new.source.tokens]
+            assert len(encoded) == 1 or sum(encoded) <= self.capacity.step_tokens
+            self.resumed_searches += sum(new.beams and bool(new.lanes[0].output) for new in step.admissions)
             self.workers[peer][1].append(step)
 
     def work(self):
@@ -101,7 +131,7 @@ class World(Requests):
 
 @pytest.mark.parametrize("first_seed", range(0, 1200, 300))
 def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(first_seed):
-    preemptions = hits = 0
+    preemptions = hits = resumed_searches = 0
     for seed in range(first_seed, first_seed + 300):
         world = World(seed)
         actions = [world.arrive, world.interrupt, world.schedule, world.work, world.reply, world.kill]
@@ -126,4 +156,5 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
             assert outcome.prompt_scores == scores[: None if whole else len(outcome.prompt_scores)], seed
             hits += outcome.cached_tokens > 0
         preemptions += load.preemptions
-    assert min(preemptions, hits) > 100, "the worlds are too gentle to test anything"
+        resumed_searches += world.resumed_searches
+    assert min(preemptions, hits, resumed_searches) > 100, "the worlds are too gentle to test anything"

@@ -58,7 +58,8 @@ def test_sampling_is_asked_for_by_any_sampling_keyword_and_its_seed_is_reported(
 @pytest.mark.parametrize(
     ("prompt", "keywords", "message"),
     [
-        ([1], {"num_beams": 4}, "num_beams: is not supported"),
+        ([1], {"num_beam_groups": 4}, "num_beam_groups: is not supported"),
+        ([1], {"num_beams": 4, "do_sample": True}, "do_sample: would have no effect"),
         ([1], {"temperature": "hot"}, "temperature: expected"),
         ([1], {"num_return_sequences": 0}, "num_return_sequences: must be at least 1"),
         ([1], {"do_sample": False, "top_p": 0.5}, "top_p: would have no effect"),

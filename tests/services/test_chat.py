@@ -7,7 +7,7 @@ import pytest
 
 from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.model_files import ModelFiles
-from octavo.protocol.requests import Chat
+from octavo.protocol.requests import Chat, Options
 from octavo.protocol.sequences import Capacity
 from octavo.protocol.settings import Settings
 from octavo.services.tokenizer.prompts import encode_prompt
@@ -30,9 +30,10 @@ def folder(tmp_path_factory):
     return str(folder)
 
 
-def encode(folder, prompt, template=TEMPLATE):
+def encode(folder, prompt, template=TEMPLATE, **options):
     vocabulary = load_vocabulary(Settings(model=folder, chat_template=template), ModelFiles(folder))
-    return encode_prompt(prompt if isinstance(prompt, str) else Chat(prompt), vocabulary, CAPACITY)
+    given = prompt if isinstance(prompt, str) else Chat(prompt)
+    return encode_prompt(given, Options(**options), vocabulary, CAPACITY).token_ids
 
 
 def reference(folder, messages):
@@ -43,6 +44,18 @@ def test_there_is_one_bos_whether_the_template_or_the_tokenizer_adds_it(folder):
     chat, plain = encode(folder, HELLO), encode(folder, "hello")
     assert (chat, plain) == (reference(folder, HELLO), reference_tokenizer(folder).encode("hello"))
     assert chat.count(1) == plain.count(1) == 1
+
+
+@pytest.mark.parametrize(("side", "meant"), [(None, "left"), ("left", "left"), ("right", "right")])
+def test_truncation_keeps_the_special_tokens_as_transformers_does(folder, side, meant):
+    long, tokenizer = "hello world. " * 200, llama2_style_tokenizer()
+    tokenizer.truncation_side = meant
+    for text, asked, kept in ((long, 7, 7), (long, -1, 490), ("hello", 9, 9)):
+        expected = tokenizer.encode(text, truncation=True, max_length=kept)
+        options = {"truncate_prompt_tokens": asked, "truncation_side": side, "max_new_tokens": 10}
+        assert encode(folder, text, **options) == expected
+    with pytest.raises(RequestError, match="special tokens take 1"):
+        encode(folder, long, truncate_prompt_tokens=1)
 
 
 def test_every_valid_form_of_message_is_accepted(folder):

@@ -4,6 +4,7 @@ Tensors live on torch's meta device, where reading a value raises, so any host s
 is compiled for the given card and not run.
 """
 
+import json
 import random
 import sys
 from pathlib import Path
@@ -16,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from octavo.protocol.settings import Settings
-from octavo.worker import runner, sampler, scoring, slots, startup
+from octavo.worker import beams, runner, sampler, scoring, slots, sources, startup, turns
 from octavo.worker.kernels import choice, fused
-from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
+from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
 from support.engine import Engine
 
 META = torch.device("meta")
@@ -41,18 +42,20 @@ def compile_instead_of_launching(capability):
 
 
 def start_on_meta(folder, dtype):
-    for module in (runner, sampler, scoring, slots):
+    """Every token that comes back is 1, and every beam's pick is 0."""
+    for module in (beams, runner, sampler, scoring, slots, sources, turns):
         module.upload = lambda values, device: torch.tensor(values).to(device)
-        module.download = lambda values: torch.ones(values.shape, dtype=values.dtype)
+        module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
     startup.choose_device = lambda *_: META
     startup.choose_kernels = choice.checked_fused_kernels
     startup.cuda_capture = lambda: lambda work: work() or work
-    startup.Memory = lambda *_: mock.Mock(room_bytes=lambda step, gathered_bytes: step() or 50 << 30)
+    startup.Memory = lambda *_: mock.Mock(room_bytes=lambda step, **_: step() or 50 << 30, spare_bytes=lambda: 50 << 30)
     startup.RandomWeights = lambda *_: mock.Mock(
         has=lambda _: False, view=lambda _, shape: torch.empty(shape, device=META)
     )
     choice._fault = lambda *_: None
-    layers = {"num_hidden_layers": 2} if "benchmarks" in folder else {}
+    stored = json.loads(Path(folder, "config.json").read_text())
+    layers = {key: 2 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
     settings = Settings(model=folder, dtype=dtype, random_weights=True, hf_overrides=layers)
     with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
         return Engine(*startup.start_runner(settings, 0, Path("unused")))
@@ -63,7 +66,8 @@ def serve_varied_requests(engine):
     for _ in range(60):
         prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
         wish = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
-        engine.submit(prompt, pick.randint(1, 30), lanes=pick.choice([1, 1, 15]), **wish)
+        search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
+        engine.submit(prompt, pick.randint(1, 30), lanes=pick.choice([1, 2, 19]), **wish, **search)
         for _ in range(pick.randint(0, 2)):
             engine.turn()
     engine.finish()
@@ -71,19 +75,19 @@ def serve_varied_requests(engine):
 
 
 def attend_with_every_option(dtype, head_dim):
-    """Covers the branches of the kernel that none of the present families uses."""
+    """The kernel's largest form, with wide heads in one of the types."""
 
     def ints(*shape):
         return torch.empty(shape, dtype=torch.int32, device=META)
 
     counts, bias = np.array([1, 40], np.int32), torch.empty(4, 257, device=META)
     attend = fused.KERNELS.plan_attention(
-        Rows(ints(2), ints(3), 1, counts, counts), Keys(ints(2), ints(2, 8), 16, ints(2, 128))
+        Rows(ints(2), ints(3), 1, counts, counts), Keys(ints(2), ints(2, 8), 16, Ancestry(ints(2), ints(2, 128)))
     )
     queries, cache = (
         torch.empty(shape, dtype=dtype, device=META) for shape in ((41, 4, head_dim), (256, 2, 2, head_dim))
     )
-    attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, causal=False, window=9, softcap=30.0, bias=bias))
+    attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, False, 9, 30.0, bias, bias.new_empty(4)))
 
 
 def main(capability, folder, dtype):
@@ -97,7 +101,7 @@ def main(capability, folder, dtype):
         print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
-    assert len({kernel.name for kernel in compiled.values()}) >= 12
+    assert len({kernel.name for kernel in compiled.values()}) >= 17
     return compiled
 
 

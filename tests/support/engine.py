@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from octavo.protocol import codec
-from octavo.protocol.sequences import Ended, PromptScores, Sampling, Started, Submit, Tokens
+from octavo.protocol.sequences import BeamRules, Ended, PromptScores, Sampling, Started, Submit, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.steps import Join, Step
 from octavo.scheduler.scheduler import Scheduler
@@ -24,6 +24,8 @@ class Outcome:
     prompt_scores: list = field(default_factory=list)
     cached_tokens: int = 0
     endings: list = field(default_factory=list)
+    beam_scores: list = field(default_factory=list)
+    reasons: dict = field(default_factory=dict)
 
     @property
     def tokens(self):
@@ -38,10 +40,16 @@ class Requests:
         self.outcomes = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt, new_tokens, lanes=1, scope=b"", score_prompt=False, **sampling):
-        outcome = Outcome(next(self._ids), [[] for _ in range(lanes)])
+    def submit(self, prompt, new_tokens, lanes=1, scope=b"", score_prompt=False, beams=None, start=(0,), **sampling):
+        """`beams` holds the fields of `BeamRules`. An encoder takes the prompt, and its decoder takes `start`."""
+        rules = None if beams is None else BeamRules(**{"returned": lanes} | beams)
+        outcome = Outcome(next(self._ids), [[] for _ in range(rules.returned if rules else lanes)])
+        encodes = self.scheduler.capacity and self.scheduler.capacity.has_encoder
+        prompt, source = map(codec.pack, (start, prompt) if encodes else (prompt, []))
         self.outcomes[outcome.id] = outcome
-        request = Submit(outcome.id, codec.pack(prompt), lanes, new_tokens, Sampling(**sampling), scope, score_prompt)
+        request = Submit(
+            outcome.id, prompt, lanes, new_tokens, Sampling(**sampling), scope, score_prompt, rules, source
+        )
         self.scheduler.handle(CLIENT, request)
         return outcome
 
@@ -54,6 +62,8 @@ class Requests:
             if isinstance(event, Tokens):
                 outcome.lanes[event.lane] += event.token_ids
                 outcome.scores += event.scores
+                outcome.beam_scores += [] if event.score is None else [event.score]
+                outcome.reasons[event.lane] = event.finish_reason
             elif isinstance(event, PromptScores):
                 outcome.prompt_scores += event.logprobs
             elif isinstance(event, Started):

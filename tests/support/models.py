@@ -1,14 +1,17 @@
 """Tiny random checkpoints, and what `transformers` computes from a checkpoint."""
 
+import copy
 import functools
-import random
 
 import torch
 import transformers
 
+from support.observing import VOCAB
+from support.observing import random_ids as random_ids
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-VOCAB = 331
+T5, FLAN, BART = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"
 
 _LLAMA = {
     "vocab_size": VOCAB,
@@ -20,21 +23,48 @@ _LLAMA = {
     "max_position_embeddings": 512,
 }
 _GPT2 = {"vocab_size": VOCAB, "n_embd": 96, "n_layer": 2, "n_head": 6, "n_positions": 512}
-_SIZES = {"llama": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA | {"head_dim": 24}, "gpt2": _GPT2, "gpt_bigcode": _GPT2}
+_T5 = {"vocab_size": VOCAB, "d_model": 48, "d_kv": 16, "d_ff": 80, "num_layers": 2, "num_heads": 6}
+_T5 |= {"relative_attention_num_buckets": 16, "relative_attention_max_distance": 30, "decoder_start_token_id": 0}
+_BART = {"vocab_size": VOCAB, "d_model": 96, "encoder_layers": 3, "decoder_layers": 2, "forced_eos_token_id": None}
+_BART |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6, "encoder_ffn_dim": 80, "decoder_ffn_dim": 112}
+_GEMMA = _LLAMA | {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 20}
+_GEMMA3 = _GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
+_SIZES = {
+    "bart": _BART | {"decoder_start_token_id": 0},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3": {"text_config": _GEMMA3 | {"eos_token_id": None}, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "gemma3_text": _GEMMA3,
+    "gpt2": _GPT2,
+    "gpt_bigcode": _GPT2,
+    "mixtral": _LLAMA | {"num_local_experts": 5},
+    "mt5": _T5,
+    "qwen3": _LLAMA | {"head_dim": 24},
+    "qwen3_moe": _LLAMA | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "t5": _T5,
+}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def _auto_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
 def make_model(model_type="llama", **overrides):
     """The weights are large enough that attention is sharp, so a wrong page or position moves the logits a lot."""
-    no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **_SIZES[model_type] | no_special_tokens | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    settings = copy.deepcopy(_SIZES.get(model_type, _LLAMA) | no_special_tokens | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = _auto_class(config).from_config(config).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if is_gain else 0.0, 0.15, generator=generator)
+        is_gain = parameter.ndim == 1 and name.endswith("weight") and not model_type.startswith("gemma")
+        spread = 1.0 if "relative_attention_bias" in name else 0.15
+        parameter.data.normal_(1.0 if is_gain else 0.0, spread, generator=generator)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(generator=generator)
     return model
 
 
@@ -72,14 +102,11 @@ def llama2_style_tokenizer():
     return transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
 
 
-def random_ids(count, seed=0):
-    generator = random.Random(f"{count}/{seed}")
-    return [generator.randrange(VOCAB) for _ in range(count)]
-
-
 @functools.lru_cache(maxsize=3)
 def reference_model(name, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    config = transformers.AutoConfig.from_pretrained(name)
+    options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the default does not cap
+    return _auto_class(config).from_pretrained(name, dtype=dtype, **options).eval()
 
 
 @functools.cache
@@ -96,12 +123,27 @@ def reference_tokens(name, prompt, new_tokens, **options):
 def _reference_tokens(name, prompt, new_tokens, options):
     ids = torch.tensor([prompt])
     settings = {"do_sample": False, "max_new_tokens": new_tokens, "eos_token_id": None} | dict(options)
-    output = reference_model(name).generate(ids, attention_mask=torch.ones_like(ids), **settings)
-    return output[0, len(prompt) :].tolist()
+    output = (model := reference_model(name)).generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+def reference_beams(name, prompt, new_tokens, width, **options):
+    """All the beams, best first, and their scores. The checkpoint's own settings are in force."""
+    ids, model = torch.tensor([prompt]), reference_model(str(name))
+    settings = {"num_beams": width, "num_return_sequences": width, "max_new_tokens": new_tokens, "do_sample": False}
+    settings |= {"output_scores": True, "return_dict_in_generate": True, **options}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    beams = output.sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    if width == 1:
+        return beams, None
+    lengths = (output.beam_indices >= 0).sum(dim=1).tolist()
+    return [beam[:length] for beam, length in zip(beams, lengths, strict=True)], output.sequences_scores.tolist()
 
 
 @torch.no_grad()
-def reference_logprobs(model, tokens):
-    """Row i is the distribution of token i + 1."""
+def reference_logprobs(model, tokens, source=None):
+    """Row i is the distribution of token i + 1. With a `source`, the tokens are the decoder's."""
     model = reference_model(model) if isinstance(model, str) else model
-    return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+    ids = torch.tensor([tokens], device=model.device)
+    output = model(ids.new_tensor([source]), decoder_input_ids=ids) if source else model(ids)
+    return output.logits[0].float().log_softmax(-1).cpu()

@@ -1,8 +1,10 @@
 """Checks of an engine against `transformers`."""
 
+import pytest
 import torch
 
-from support.models import random_ids, reference_logprobs, reference_model
+from support.models import reference_beams, reference_logprobs, reference_model
+from support.observing import observe
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -17,22 +19,42 @@ VARIANTS = {
     "gpt2 with scaling by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"}),
     "starcoder": ("gpt_bigcode", {}),
     "starcoder with MHA": ("gpt_bigcode", {"multi_query": False}),
+    "mistral": ("mistral", {"sliding_window": 20, "head_dim": 32}),
+    "phi3": ("phi3", {"sliding_window": 20, "partial_rotary_factor": 0.75}),
+    "gemma2": ("gemma2", {}),
+    "gemma3": ("gemma3_text", {}),
+    "gemma3 with an image encoder": ("gemma3", {}),
+    "starcoder2": ("starcoder2", {"sliding_window": 20}),
+    "neox": ("gpt_neox", {}),
+    "neox in sequence": ("gpt_neox", {"use_parallel_residual": False, "rotary_pct": 0.5, "attention_bias": False}),
+    "mixtral": ("mixtral", {}),
+    "qwen3 moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3 moe with a dense layer": ("qwen3_moe", {"mlp_only_layers": [0], "head_dim": 24}),
+    "t5": ("t5", {"num_layers": 3, "num_decoder_layers": 2}),
+    "t5 v1.1": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "mt5": ("mt5", {}),
+    "bart": ("bart", {}),
+    "bart, scaled and untied": ("bart", {"scale_embedding": True, "tie_word_embeddings": False}),
 }
 
 
-def assert_matches_reference(engine, folder, lengths=(70, 5, 33), new_tokens=6):
+def assert_matches_reference(engine, folder, **sizes):
+    assert_observed_as_in_reference(observe(engine, **sizes), folder)
+
+
+def assert_observed_as_in_reference(observed, folder):
     """The prompt's scores cover prefill at every position, and the top 20 cover each decode step."""
-    prompts = [random_ids(length) for length in lengths]
-    outcomes = [engine.submit(prompt, new_tokens, score_prompt=True, logprobs=20) for prompt in prompts]
-    engine.finish()
-    for prompt, outcome in zip(prompts, outcomes, strict=True):
-        expected = reference_logprobs(str(folder), prompt + outcome.tokens[:-1])
+    encodes = reference_model(str(folder)).config.is_encoder_decoder
+    for seen in observed["greedy"]:
+        source, prompt = (seen["prompt"], [0]) if encodes else (None, seen["prompt"])
+        expected = reference_logprobs(str(folder), prompt + seen["tokens"][:-1], source)
         scores = expected[range(len(prompt) - 1), prompt[1:]]
-        torch.testing.assert_close(torch.tensor(outcome.prompt_scores), scores, atol=5e-4, rtol=0)
+        torch.testing.assert_close(torch.tensor(seen["prompt_scores"]), scores, atol=5e-4, rtol=0)
         best = expected[len(prompt) - 1 :].topk(20)
-        ours = torch.tensor([one.top_logprobs for one in outcome.scores])
-        torch.testing.assert_close(ours, best.values, atol=5e-4, rtol=0)
-        assert outcome.tokens == [one.top_ids[0] for one in outcome.scores] == best.indices[:, 0].tolist()
+        torch.testing.assert_close(torch.tensor(seen["top"]), best.values, atol=5e-4, rtol=0)
+        assert seen["tokens"] == seen["best"] == best.indices[:, 0].tolist()
+    prompt, beams, scores = observed["search"]
+    assert (beams, pytest.approx(scores, abs=5e-4)) == reference_beams(folder, prompt, len(beams[0]), len(beams))
 
 
 def error_ratio(engine, name, dtype, prompts, device="cpu"):

@@ -79,11 +79,11 @@ def test_a_step_that_runs_out_of_memory_is_survived(tiny, monkeypatch):
     engine = Engine.of(tiny)
     run, failures = engine.runner.network.run, []
 
-    def short_of_memory(rows):
+    def short_of_memory(rows, source_rows):
         if len(rows.counts) > 2 and len(failures) < 3:
-            failures.append(run(rows))  # the failure comes after the slots and the cache were written
+            failures.append(run(rows, source_rows))  # the failure comes after the slots and the cache were written
             raise torch.OutOfMemoryError("out of memory")
-        return run(rows)
+        return run(rows, source_rows)
 
     monkeypatch.setattr(engine.runner.network, "run", short_of_memory)
     outcomes = submit_staggered(engine, [(random_ids(20, seed), 12, {}) for seed in range(4)])
@@ -102,7 +102,7 @@ def test_nan_fails_only_its_own_request_and_spoils_no_page(tiny):
     network = engine.runner.network
     for cache in network._caches:
         cache.fill_(torch.nan)
-    network._model.embedding.table[330] = torch.nan
+    network._model.stack.embedding.table[330] = torch.nan
     poisoned, clean = submit_staggered(engine, [([1] * 20 + [330] * 20, 9, {}), ([1] * 20, 9, {})])
     assert "not finite" in poisoned.endings[0].reason
     assert clean.tokens == engine.generate([1] * 20, 9).tokens == reference_tokens(tiny, [1] * 20, 9)

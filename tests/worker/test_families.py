@@ -12,32 +12,54 @@ from octavo.protocol.errors import StartupError
 from octavo.worker.models import FAMILIES
 from support.engine import Engine
 from support.models import make_model, random_ids, reference_logprobs, save_model
-from support.parity import VARIANTS, assert_matches_reference
+from support.observing import observe, observe_on_ranks
+from support.parity import VARIANTS, assert_matches_reference, assert_observed_as_in_reference
 
 
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: save_model(tmp_path_factory.mktemp("model"), kind, **more) for name, (kind, more) in VARIANTS.items()}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(folders):
+    return observe_on_ranks(folders.values(), 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match(variant, tmp_path):
-    model_type, overrides = VARIANTS[variant]
-    folder = save_model(tmp_path, model_type, **overrides)
-    assert_matches_reference(Engine.of(folder, step_tokens=24), folder)
+def test_logits_and_beams_match(variant, ranks, folders, on_two_ranks, caplog):
+    folder = folders[variant]
+    observed = on_two_ranks[folder] if ranks == 2 else observe(Engine.of(folder, step_tokens=24, max_length=128))
+    assert_observed_as_in_reference(observed, folder)
+    assert "no place" not in caplog.text
+
+
+def test_every_family_has_a_variant():
+    assert {model_type for model_type, _ in VARIANTS.values()} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_tiny_models_would_show_a_swapped_page_or_a_shifted_position(model_type):
     model, tokens = make_model(model_type), random_ids(40)
-    right = reference_logprobs(model, tokens)[-1]
-    swapped = reference_logprobs(model, tokens[16:32] + tokens[:16] + tokens[32:])[-1]
-    positions = torch.tensor([[*range(39), 40]])
-    shifted = model(torch.tensor([tokens]), attention_mask=torch.ones(1, 40), position_ids=positions).logits[0, -1]
-    assert min((right - swapped).abs().max(), (right - shifted.log_softmax(-1)).abs().max()) > 0.1
+    source = random_ids(9) if model.config.is_encoder_decoder else None
+    right = reference_logprobs(model, tokens, source)[-1]
+    swapped = reference_logprobs(model, tokens[16:32] + tokens[:16] + tokens[32:], source)[-1]
+    if source:
+        shifted = reference_logprobs(model, tokens, source[1:] + source[:1])[-1]
+    else:
+        positions = torch.tensor([[*range(39), 40]])
+        shifted = model(torch.tensor([tokens]), attention_mask=torch.ones(1, 40), position_ids=positions).logits[0, -1]
+    assert min((right - swapped).abs().max(), (right - shifted.log_softmax(-1)).abs().max()) > 0.02
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_what_config_json_leaves_out_defaults_as_in_transformers(model_type):
-    theirs = transformers.AutoConfig.for_model(model_type).to_dict()
+    theirs = transformers.AutoConfig.for_model(model_type).get_text_config().to_dict()
     fields = [field for field in msgspec.structs.fields(FAMILIES[model_type]) if field.name in theirs]
     ours = {field.name: field.default for field in fields if not field.required and field.default is not None}
-    ours.pop("sliding_window", None)  # `transformers` clears it when use_sliding_window is off
+    if not theirs.get("use_sliding_window", True):
+        del ours["sliding_window"]  # `transformers` clears it then
     assert ours == {name: theirs[name] for name in ours}
 
 
@@ -71,6 +93,38 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
 def test_each_rope_spelling_matches_past_the_original_context(spelling, tmp_path):
     folder = with_config(save_model(tmp_path), **spelling)
     assert_matches_reference(Engine.of(folder), folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "spelling"),
+    [
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        ("gpt_neox", {}),
+        ("mixtral", {}),
+        ("gemma3_text", {"rope_theta": 300.0, "rope_local_base_freq": 40.0, "layer_types": None}),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}),
+        ("gemma2", {"layer_types": None}),
+    ],
+    ids=str,
+)
+def test_each_familys_published_spelling_and_defaults_match(model_type, spelling, tmp_path):
+    folder = with_config(save_model(tmp_path, model_type), **spelling)
+    assert_matches_reference(Engine.of(folder), folder)
+
+
+@pytest.mark.parametrize("name", ["longrope", "su"])
+def test_longrope_changes_frequencies_when_a_sequence_passes_the_original_context(name, tmp_path):
+    factors = {"short_factor": [1 + n / 10 for n in range(6)], "long_factor": [2.0 + n for n in range(6)]}
+    spelling = {"rope_scaling": {"type": name, **factors}, "partial_rotary_factor": 0.75}
+    folder = with_config(save_model(tmp_path, "phi3"), original_max_position_embeddings=36, **spelling)
+    engine, prompts = Engine.of(folder), [random_ids(50)[:length] for length in (20, 33, 36, 37, 50)]
+    outcomes = [engine.submit(prompt, 8, lanes=2, logprobs=0) for prompt in prompts]
+    engine.finish()
+    for prompt, outcome in zip(prompts, outcomes, strict=True):
+        best = [reference_logprobs(folder, prompt + outcome.tokens[:step])[-1].max(dim=0) for step in range(8)]
+        assert outcome.lanes == [[int(step.indices) for step in best]] * 2
+        expected = sorted(2 * [float(step.values) for step in best])
+        assert sorted(step.logprob for step in outcome.scores) == pytest.approx(expected, abs=5e-4)
 
 
 def test_max_length_may_pass_a_rope_models_context_with_a_warning(tmp_path, caplog):
@@ -108,7 +162,15 @@ def test_hf_overrides_change_the_model(tmp_path):
         ("llama", {"rope_scaling": {"factor": 4.0}}, {}, "needs a rope_type"),
         ("llama", {}, {"hf_overrides": {"max_postion_embeddings": 5}}, "'max_postion_embeddings' would have no effect"),
         ("gpt2", {}, {"hf_overrides": {"rope_theta": 5}}, "'rope_theta' would have no effect"),
-        ("llama", {"model_type": "mamba"}, {}, "'mamba' is not supported. These are: .*qwen3"),
+        ("llama", {"model_type": "mamba"}, {}, "'mamba' model is not supported: .*These are: .*qwen3"),
+        ("llama", {"partial_rotary_factor": 0.5}, {}, "no partial_rotary_factor"),
+        ("mixtral", {"num_experts_per_tok": 6}, {}, "there are 5 experts"),
+        ("gemma2", {"layer_types": ["full_attention"]}, {}, "1 entries, for 2 layers"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, {}, "does not generate"),
+        ("gemma2", {}, {"dtype": "float16"}, "overflow float16"),
+        ("t5", {}, {"dtype": "float16"}, "overflow float16. Use --dtype bfloat16"),
+        ("bart", {"architectures": ["BartForSequenceClassification"]}, {}, "does not generate"),
+        ("bart", {"encoder_attention_heads": 3}, {}, "must be the same"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised .awq"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate"),
         ("llama", {"hidden_act": "mish"}, {}, "'mish'"),

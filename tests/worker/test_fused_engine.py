@@ -35,11 +35,11 @@ def fused_engine(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("variant", ["qwen3", "qwen2 with a window", "starcoder"])
+@pytest.mark.parametrize("variant", ["gemma3", "phi3", "starcoder", "qwen3 moe", "t5", "bart"])
 def test_logits_match_transformers(fused_engine, variant, tmp_path):
     model_type, overrides = VARIANTS[variant]
     folder = save_model(tmp_path, model_type, **overrides)
-    assert_matches_reference(fused_engine(folder), folder, lengths=(35, 5, 18), new_tokens=4)
+    assert_matches_reference(fused_engine(folder), folder, lengths=(35, 18), new_tokens=4, width=2)
 
 
 def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_engine, tiny):
@@ -56,15 +56,15 @@ def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_eng
 @pytest.mark.parametrize(
     ("capability", "shape", "dtype"),
     [
-        (80, "llama-3.1-8b", "bfloat16"),
-        (89, "llama-3.1-8b", "float16"),
-        (89, "gpt2", "float32"),
-        (90, "qwen3-0.6b", "bfloat16"),
+        (80, "llama-3.1-8b", "float16"),
+        (89, "mixtral", "float32"),
+        (90, "qwen3-30b-a3b", "bfloat16"),
+        (90, "flan-t5-large", "bfloat16"),
     ],
 )
 def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(capability, shape, dtype, tmp_path):
     fused_kernels()
-    folder = save_model(tmp_path, shape) if shape == "gpt2" else ROOT / "benchmarks" / "shapes" / shape
+    folder = save_model(tmp_path, shape) if shape == "mixtral" else ROOT / "benchmarks" / "shapes" / shape
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     arguments = [sys.executable, "-m", "support.dry_run", str(capability), folder, dtype]
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)

@@ -84,10 +84,17 @@ def test_a_missing_tensor_stops_start_up_by_name(name, tmp_path):
 
 def test_a_tensor_of_the_wrong_shape_is_named_and_a_spare_one_is_reported(tmp_path, caplog):
     folder = save_model(tmp_path)
-    with pytest.raises(StartupError, match=r"gate_proj.weight has shape \[112, 96\]; config.json implies \[100, 96\]"):
+    with pytest.raises(StartupError, match=r"down_proj.weight has shape \[96, 112\]; config.json implies \[96, 100\]"):
         Engine.of(folder, hf_overrides={"intermediate_size": 100})
     Engine.of(rewrite(folder, lambda tensors: tensors.update(spare=torch.zeros(1))))
     assert "['spare']" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "gemma3", "gpt_neox"])
+def test_the_layout_that_transformers_keeps_in_memory_loads_too(model_type, tmp_path, caplog):
+    make_model(model_type).save_pretrained(tmp_path, save_original_format=False)
+    assert_matches_reference(Engine.of(tmp_path, max_length=128), tmp_path)
+    assert "no place" not in caplog.text
 
 
 def test_random_weights_need_only_the_configuration(tmp_path):

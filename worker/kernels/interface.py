@@ -17,7 +17,7 @@ MOST_GATHERED_KEYS = 1 << 17
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm without a bias, LayerNorm with one."""
+    """RMSNorm without a bias, LayerNorm with one. An RMSNorm's weight may be float32 whatever the model's type."""
 
     weight: Tensor
     bias: Tensor | None
@@ -39,6 +39,28 @@ class AttentionRule:
     softcap: float = 0.0
     # [heads, 2 * reach + 1] in float32, added by key position minus query position, clamped to the reach.
     bias: Tensor | None = None
+    # [heads] in float32: the score of one more key, whose value is zero.
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's gated MLPs, with this rank's share of each one's width, and how tokens are routed to them."""
+
+    up: Tensor  # [experts, 2 * inner, width]
+    down: Tensor  # [experts, width, inner]
+    activation: Activation
+    per_token: int
+    # The weights of a token's experts are scaled to sum to 1.
+    renormalize: bool
+
+
+@dataclass(frozen=True)
+class Ancestry:
+    """The page that holds each of a beam's positions. Beams reorder this table, and copy no KV."""
+
+    starts: Tensor  # [slots], the position below which the page table is used instead
+    pages: Tensor  # [slots, max_length]
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,7 @@ class SlotTables:
     prefill_ends: Tensor  # [slots], the length from which a slot's logits are sampled
     pages: Tensor  # [slots, most pages]
     page_tokens: int
+    ancestry: Ancestry
 
 
 @dataclass(frozen=True)
@@ -71,8 +94,7 @@ class Keys:
     lengths: Tensor
     pages: Tensor
     page_tokens: int
-    # [slots, max_length]: the slot whose pages hold each position. Beams reorder this table and copy no KV.
-    ancestry: Tensor | None = None
+    ancestry: Ancestry | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +108,14 @@ class Inputs:
 
 # Columns of SamplingTables.floats and .ints.
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = range(FLOAT_COLUMNS := 6)
-TOP_K, KEY_LOW, KEY_HIGH, PENALISED, BIASES, BANS, BANNED_BELOW = range(INT_COLUMNS := 7)
+TOP_K, KEY_LOW, KEY_HIGH, PENALISED, BIASES, NGRAM = range(6)
+# A slot's first BANS phrases are banned. The others, up to PHRASES, end it.
+BANS, PHRASES = 6, 7
+# The slot's length at its first token, from which it may end, and at the last token that it may have.
+FIRST_AT, MAY_END_AT, LAST_AT = 8, 9, 10
+# The ids forced at FIRST_AT and at LAST_AT, plus one, so that a blank row forces nothing.
+FORCED_FIRST, FORCED_LAST = 11, 12
+INT_COLUMNS = 13
 
 
 @dataclass(frozen=True)
@@ -95,9 +124,18 @@ class SamplingTables:
     ints: Tensor  # [slots, INT_COLUMNS]
     bias_ids: Tensor  # [slots, most biases]
     bias_values: Tensor
-    ban_ids: Tensor  # [slots, most bans]
+    # Token sequences laid end to end, and where each starts.
+    phrase_tokens: Tensor
+    phrase_starts: Tensor
     # [slots, vocab]: twice a token's count in the output, plus one if the prompt has it. Penalised slots only.
     seen: Tensor
+
+
+@dataclass(frozen=True)
+class BeamTables:
+    widths: Tensor  # [slots], 0 for a slot that is not a beam
+    places: Tensor  # [slots], its place in its group
+    logprobs: Tensor  # [slots]
 
 
 # (queries [tokens, heads, dim], one layer's cache [cells, 2, kv_heads, dim], rule) -> [tokens, heads, dim]
@@ -114,4 +152,8 @@ class Kernels:
     activate: Callable[[Tensor, Activation, bool], Tensor]
     rotate_and_store: Callable[[Tensor, AttentionRule, Tensor | None, tuple[Norm, Norm] | None, Tensor, Tensor], Tensor]
     plan_attention: Callable[[Rows, Keys], Attend]
+    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     select: Callable[[Tensor, Tensor, SlotTables, SamplingTables, Tensor], None]
+    prepare_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables], None]
+    pick_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables, Tensor], None]
+    reorder_beams: Callable[[Tensor, SlotTables, BeamTables, Tensor], None]

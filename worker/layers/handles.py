@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.worker.kernels.interface import AttentionRule, Norm
+from octavo.worker.kernels.interface import AttentionRule, Experts, Norm
 from octavo.worker.layers.matrices import Matrix
+from octavo.worker.layers.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Embedding:
     first_id: int
     # Learned position embeddings, whole on every rank.
     positions: Tensor | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attention:
+    # Which of the caches it uses.
     layer: int
     rule: AttentionRule
     qk_norms: tuple[Norm, Norm] | None = None
+    rope: Rope | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    # Whole on every rank.
+    router: Linear
+    experts: Experts

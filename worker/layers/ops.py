@@ -1,15 +1,16 @@
 """The operations that a model may use, bound to one step's batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from octavo.worker.kernels.interface import Activation, Attend, Inputs, Kernels, Norm
-from octavo.worker.layers.handles import Attention, Embedding, Linear
+from octavo.worker.layers.handles import Attention, Embedding, Linear, Mixture
 from octavo.worker.layers.ranks import Ranks
+from octavo.worker.layers.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,13 @@ class Ops:
     ranks: Ranks
     dtype: torch.dtype
     inputs: Inputs
-    # Each token's row of the RoPE table, or None for a model without RoPE.
-    turns: Tensor | None
+    # Each token's row of each RoPE table.
+    turns: Mapping[Rope, Tensor]
     caches: Sequence[Tensor]
     attend: Attend
+    attend_source: Attend | None = None
 
-    def embed(self, embedding: Embedding) -> Tensor:
+    def embed(self, embedding: Embedding, *, norm: Norm | None = None) -> Tensor:
         if self.ranks.alone:
             x = functional.embedding(self.inputs.token_ids, embedding.table).to(self.dtype)
         else:
@@ -31,9 +33,11 @@ class Ops:
             own = ids.clamp(0, len(embedding.table) - 1)
             x = functional.embedding(own, embedding.table).to(self.dtype)
             x = self.ranks.sum(x.masked_fill_((own != ids)[:, None], 0))
+        if embedding.scale != 1:
+            x *= embedding.scale
         if embedding.positions is not None:
             x += functional.embedding(self.inputs.positions, embedding.positions)
-        return x
+        return self.kernels.normalize(x, norm) if norm else x
 
     def linear(
         self,
@@ -43,20 +47,46 @@ class Ops:
         norm: Norm | None = None,
         activation: Activation | None = None,
         gated: bool = False,
+        softcap: float = 0.0,
+        branch_norm: Norm | None = None,
         residual: Tensor | None = None,
+        sum_norm: Norm | None = None,
     ) -> Tensor:
-        """activation(norm(x) @ weight.T + bias), or that product plus `residual`, which it consumes."""
+        """The product of `norm(x)`, and then whatever else is given, in this order. It consumes `residual`."""
         if norm:
             x = self.kernels.normalize(x, norm)
-        if residual is not None and (self.ranks.leads or not linear.partial):
+        if residual is not None and not branch_norm and (self.ranks.leads or not linear.partial):
             x = linear.matrix.accumulate(x, residual)
         else:
             x = linear.matrix.multiply(x)
         if linear.partial:
             x = self.ranks.sum(x)
-        return self.kernels.activate(x, activation, gated) if activation else x
+        if activation:
+            x = self.kernels.activate(x, activation, gated)
+        if softcap:
+            x = x.div_(softcap).tanh_().mul_(softcap)
+        if branch_norm and residual is not None:
+            x = residual.add_(self.kernels.normalize(x, branch_norm))
+        return self.kernels.normalize(x, sum_norm) if sum_norm else x
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
         cache, rule = self.caches[attention.layer], attention.rule
-        queries = self.kernels.rotate_and_store(qkv, rule, self.turns, attention.qk_norms, cache, self.inputs.cells)
+        turns = self.turns[attention.rope] if attention.rope else None
+        queries = self.kernels.rotate_and_store(qkv, rule, turns, attention.qk_norms, cache, self.inputs.cells)
         return self.attend(queries, cache, rule).flatten(1)
+
+    def store_source(self, kv: Tensor, attention: Attention) -> None:
+        """In an encoder's pass: keeps the keys and values that `cross_attention` will read."""
+        no_queries = replace(attention.rule, heads=0)
+        self.kernels.rotate_and_store(kv, no_queries, None, None, self.caches[attention.layer], self.inputs.cells)
+
+    def cross_attention(self, queries: Tensor, attention: Attention) -> Tensor:
+        assert self.attend_source
+        by_head = queries.view(len(queries), attention.rule.heads, -1)
+        return self.attend_source(by_head, self.caches[attention.layer], attention.rule).flatten(1)
+
+    def experts(self, x: Tensor, mixture: Mixture, *, norm: Norm) -> Tensor:
+        """`x`, which it consumes, plus what the experts make of `norm(x)`."""
+        normed = self.kernels.normalize(x, norm)
+        mixed = self.kernels.mix_experts(normed, mixture.router.matrix.multiply(normed), mixture.experts)
+        return x.add_(self.ranks.sum(mixed))

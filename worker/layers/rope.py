@@ -1,7 +1,7 @@
 """Rotary position embeddings: the frequencies of each scaling scheme, and the table that kernels read."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -9,15 +9,20 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError, blame_field
 
+ROPE_TABLES = {"rope_parameters", "rope_scaling"}
+# These may stand in a table, or beside it.
+LOOSE_KEYS = {"rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+ROPE_KEYS = ROPE_TABLES | LOOSE_KEYS
+
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """Field names are those of config.json."""
 
     rope_type: str = "default"
-    rope_theta: float
+    rope_theta: float = 10000.0
     max_position_embeddings: int
     original_max_position_embeddings: int
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: float | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -27,6 +32,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
 
     @property
     def stretch(self) -> float:
@@ -38,14 +45,30 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         stretched = int(self.original_max_position_embeddings * self.stretch) if self.rope_type == "yarn" else 0
         return max(self.max_position_embeddings, stretched)
 
+    @property
+    def rescale_past(self) -> int | None:
+        """LongRoPE gives a sequence that is longer than this other frequencies, at all of its positions."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
     def table(self, head_dim: int, positions: int, device: torch.device) -> Tensor:
-        """[positions, 2, head_dim] in float32: the cosines, then the sines with their first half negated."""
-        plain = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-        frequencies = _SCHEMES[self.rope_type](self, plain).to(device)
-        angles = torch.outer(torch.arange(positions, device=device).float(), frequencies)
+        """[rows, 2, rotated dimensions] in float32: the cosines, then the sines with their first half negated.
+
+        A row is a position. LongRoPE's short frequencies come first, and its long ones start at row `rescale_past`.
+        """
+        rotated = int(head_dim * self.partial_rotary_factor)
+        plain = 1.0 / self.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
+        parts = [(positions, _SCHEMES[self.rope_type](self, plain))]
+        if self.rescale_past:
+            parts.insert(0, (self.rescale_past, _divided(plain, self.short_factor)))
+        angles = torch.cat([torch.arange(rows, device=device)[:, None] * rates.to(device) for rows, rates in parts])
         cos, sin = angles.cos(), angles.sin()
-        turns = torch.stack([cos, cos, -sin, sin], dim=1).view(positions, 2, head_dim)
-        return turns.mul_(self._yarn_gain()) if self.rope_type == "yarn" else turns
+        return torch.stack([cos, cos, -sin, sin], dim=1).view(-1, 2, rotated).mul_(self._gain())
+
+    def _gain(self) -> float:
+        if self.rope_type == "longrope":
+            usual = math.sqrt(1 + math.log(max(self.stretch, 1), self.original_max_position_embeddings))
+            return self.attention_factor or usual
+        return self._yarn_gain() if self.rope_type == "yarn" else 1.0
 
     def _yarn_gain(self) -> float:
         def gain(weight: float) -> float:
@@ -54,6 +77,12 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         if self.attention_factor is not None:
             return self.attention_factor
         return gain(self.mscale) / gain(self.mscale_all_dim) if self.mscale and self.mscale_all_dim else gain(1)
+
+
+def _divided(plain: Tensor, factors: tuple[float, ...]) -> Tensor:
+    if len(factors) != len(plain):
+        raise StartupError(f"config.json: short_factor and long_factor must each have {len(plain)} numbers")
+    return plain / torch.tensor(factors)
 
 
 def _llama3(rope: Rope, plain: Tensor) -> Tensor:
@@ -81,20 +110,21 @@ _SCHEMES = {
     "dynamic": lambda rope, plain: plain,
     "linear": lambda rope, plain: plain / rope.stretch,
     "llama3": _llama3,
+    "longrope": lambda rope, plain: _divided(plain, rope.long_factor),
     "yarn": _yarn,
 }
 
 
-def read_rope(config: dict[str, Any], context: int) -> Rope:
-    """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`."""
+def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any]) -> Rope:
+    """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`. They win over `defaults`."""
     given = [config.get("rope_parameters") or {}, config.get("rope_scaling") or {}]
     if not all(isinstance(part, dict) for part in given):
         raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
-    values = {"rope_theta": 10000.0, "max_position_embeddings": context, "original_max_position_embeddings": context}
+    values = {"max_position_embeddings": context, "original_max_position_embeddings": context} | defaults
     for part in (config, *given):
         if part is not config and "type" in part:
             values["rope_type"] = part["type"]
-        names = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings") if part is config else part
+        names = LOOSE_KEYS if part is config else part
         values.update({name: part[name] for name in names if part.get(name) is not None})
     try:
         rope = msgspec.convert(values, Rope)
@@ -106,6 +136,6 @@ def read_rope(config: dict[str, Any], context: int) -> Rope:
         raise StartupError(f"config.json: RoPE type {rope.rope_type!r} needs a factor")
     if rope.rope_type == "default" and rope.factor not in (None, 1):
         raise StartupError(f"config.json: a RoPE factor needs a rope_type. These are: {', '.join(_SCHEMES)}")
-    if rope.partial_rotary_factor != 1:
-        raise StartupError("config.json: a partial_rotary_factor other than 1 is not supported")
+    if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in defaults:
+        raise StartupError("config.json: this family has no partial_rotary_factor other than 1")
     return rope

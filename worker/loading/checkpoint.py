@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Buffers that old checkpoints saved beside their weights.
-_NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", "coder.version")
 _PROGRESS_EVERY_S = 2.0
 
 
@@ -28,6 +28,12 @@ class Source(Protocol):
 
     def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The whole tensor. Only the parts that the caller copies are ever read from disk."""
+
+    def skip(self, *prefixes: str) -> None:
+        """Marks tensors that are known, and not needed."""
+
+    def everything(self) -> dict[str, Tensor] | None:
+        """All the tensors by their stored names, for a loader other than ours. None for random weights."""
 
     def finish(self) -> None: ...
 
@@ -58,15 +64,21 @@ class Checkpoint:
             log.info("loading weights: %d of %d tensors", len(self._tensors) - len(self._unread), len(self._tensors))
         return tensor
 
+    def skip(self, *prefixes: str) -> None:
+        bare = tuple(map(_bare, prefixes))
+        self._unread = {name for name in self._unread if not _bare(name).startswith(bare)}
+
+    def everything(self) -> dict[str, Tensor]:
+        self._unread.clear()
+        return dict(self._tensors)
+
     def finish(self) -> None:
         if unused := sorted(name for name in self._unread if not name.endswith(_NOT_WEIGHTS)):
             log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
         self._tensors.clear()
 
     def _stored_name(self, name: str) -> str:
-        """A checkpoint saved from the bare model lacks the `model.` or `transformer.` in front."""
-        bare = name.removeprefix("model.").removeprefix("transformer.")
-        return bare if name not in self._tensors and bare in self._tensors else name
+        return _bare(name) if name not in self._tensors and _bare(name) in self._tensors else name
 
 
 class RandomWeights:
@@ -85,8 +97,19 @@ class RandomWeights:
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
         return tensor.normal_(1.0 if is_gain else 0.0, 0.02, generator=self._random)
 
+    def skip(self, *prefixes: str) -> None:
+        pass
+
+    def everything(self) -> None:
+        return None
+
     def finish(self) -> None:
         pass
+
+
+def _bare(name: str) -> str:
+    """A checkpoint saved from the model without its head lacks the first part of each name."""
+    return name.removeprefix("model.").removeprefix("transformer.").removeprefix("gpt_neox.")
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:

@@ -1,14 +1,14 @@
 """What every family provides: its part of config.json, typed, and the way to load a model from it."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
 from octavo.protocol.errors import StartupError, blame_field
 from octavo.worker.kernels.interface import Activation
-from octavo.worker.layers.rope import Rope
+from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.loader import Loader
-from octavo.worker.models.decoder import Decoder
+from octavo.worker.models.stacks import Model
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -35,18 +35,42 @@ class Family(msgspec.Struct, kw_only=True):
     The worker does not import `transformers` to read them, since that would double its start-up time.
     """
 
+    # The ending of the `transformers` class that generates text.
+    generator: ClassVar[str] = "ForCausalLM"
+    overflows_float16: ClassVar[bool] = False
+    # Its steps can be captured in CUDA graphs.
+    capturable: ClassVar[bool] = True
+
     vocab_size: Size
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> Self:
         try:
-            return msgspec.convert(config, cls)
+            family = msgspec.convert(config, cls)
         except msgspec.ValidationError as error:
             raise StartupError(f"config.json: {blame_field(error)}") from None
+        family.check()
+        return family
+
+    def check(self) -> None:
+        """Refuses what the fields' types cannot."""
+
+    def check_ranks(self, ranks: int) -> None:
+        Shard(0, ranks).heads(*self.heads)
 
     @property
-    def context(self) -> int:
+    def keys_read(self) -> set[str]:
+        return set(self.__struct_fields__)
+
+    @property
+    def context(self) -> int | None:
+        """None if positions are relative, so that the model has no limit of its own."""
         raise NotImplementedError
+
+    @property
+    def why_bounded(self) -> str | None:
+        """Why a sequence cannot go past the context, if it cannot."""
+        return "its positions are learned"
 
     @property
     def heads(self) -> tuple[int, int]:
@@ -54,8 +78,9 @@ class Family(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     @property
-    def rope(self) -> Rope | None:
-        return None
+    def encoder_values(self) -> int:
+        """A bound on the numbers that an encoder holds for each token. 0 for a model without one."""
+        return 0
 
-    def load(self, loader: Loader) -> Decoder:
+    def load(self, loader: Loader) -> Model:
         raise NotImplementedError

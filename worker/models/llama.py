@@ -1,14 +1,24 @@
-"""Llama 2 and 3, SmolLM2, Qwen2 and Qwen3."""
+"""Llama 2 and 3, SmolLM2 and Mistral. The other families with RoPE override the parts in which they differ."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
-from octavo.worker.kernels.interface import AttentionRule, Norm
-from octavo.worker.layers.handles import Attention
-from octavo.worker.layers.rope import Rope, read_rope
-from octavo.worker.layers.sharding import scaled
-from octavo.worker.loading.loader import Loader, Stored
-from octavo.worker.models.decoder import Block, Decoder
+from octavo.protocol.errors import StartupError
+from octavo.worker.kernels.interface import Activation, Norm
+from octavo.worker.layers.handles import Attention, Linear
+from octavo.worker.layers.rope import ROPE_KEYS, Rope, read_rope
+from octavo.worker.loading.loader import Loader
+from octavo.worker.models.branches import Branch, Norms, SelfAttention
 from octavo.worker.models.family import Family, Size, activation_named
+from octavo.worker.models.layouts import AttentionLayers, MlpLayers
+from octavo.worker.models.stacks import Decoder, Stack
+
+LayerTypes = list[Literal["full_attention", "sliding_attention"]] | None
+
+
+def check_layer_types(layer_types: LayerTypes, layers: int) -> None:
+    if layer_types and len(layer_types) < layers:
+        raise StartupError(f"config.json: layer_types has {len(layer_types)} entries, for {layers} layers")
 
 
 class Llama(Family, kw_only=True):
@@ -29,9 +39,15 @@ class Llama(Family, kw_only=True):
     @classmethod
     def read(cls, config: dict[str, Any]) -> Self:
         family = super().read(config)
-        family.parsed_rope = read_rope(config, family.max_position_embeddings)
-        activation_named(family.hidden_act)
+        family.parsed_rope = family._read_rope(config)
         return family
+
+    def check(self) -> None:
+        self._activation()
+
+    @property
+    def keys_read(self) -> set[str]:
+        return super().keys_read | ROPE_KEYS
 
     @property
     def rope(self) -> Rope:
@@ -43,70 +59,72 @@ class Llama(Family, kw_only=True):
         return self.rope.context
 
     @property
+    def why_bounded(self) -> str | None:
+        return "dynamic RoPE scaling past it is not supported" if self.rope.rope_type == "dynamic" else None
+
+    @property
     def heads(self) -> tuple[int, int]:
         return self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
 
     def load(self, loader: Loader) -> Decoder:
-        embedding, head = loader.vocabulary(
-            "model.embed_tokens", "lm_head", self.vocab_size, self.hidden_size, tied=self.tie_word_embeddings
-        )
-        blocks = [self._block(loader, layer) for layer in range(self.num_hidden_layers)]
-        final_norm = loader.norm("model.norm", self.hidden_size, self.rms_norm_eps)
-        return Decoder(embedding, blocks, final_norm, head, activation_named(self.hidden_act), gated=True)
+        return self._decoder(loader, "model", "lm_head")
 
-    def _block(self, loader: Loader, layer: int) -> Block:
-        name, width, inner = f"model.layers.{layer}", self.hidden_size, self.intermediate_size
-        (heads, kv_heads), dim = self.heads, self.head_dim or width // self.num_attention_heads
-        own, features = loader.shard.heads(heads, kv_heads), loader.shard.features(inner)
-        qkv_bias, out_bias = self._attention_biases()
-        qkv = [
-            (Stored(f"{name}.self_attn.{part}_proj", width, count * dim, qkv_bias), scaled(span, dim))
-            for part, count, span in (("q", heads, own.queries), ("k", kv_heads, own.kv), ("v", kv_heads, own.kv))
+    def _decoder(self, loader: Loader, body: str, head: str) -> Decoder:
+        shape, tied = (self.vocab_size, self.hidden_size), self.tie_word_embeddings
+        embedding, logits = loader.vocabulary([f"{body}.embed_tokens"], head, *shape, tied=tied)
+        branches = [
+            load(loader, f"{body}.layers.{layer}", layer)
+            for layer in range(self.num_hidden_layers)
+            for load in (self._self_attention, self._feed_forward)
         ]
-        up = [(Stored(f"{name}.mlp.{part}_proj", width, inner, self.mlp_bias), features) for part in ("gate", "up")]
-        out = Stored(f"{name}.self_attn.o_proj", heads * dim, width, out_bias)
-        rule = AttentionRule(len(own.queries), len(own.kv), dim, dim**-0.5, window=self._window(layer))
-        return Block(
-            attention_norm=loader.norm(f"{name}.input_layernorm", width, self.rms_norm_eps),
-            qkv=loader.split_outputs(qkv),
-            attention=Attention(layer, rule, self._qk_norms(loader, f"{name}.self_attn", dim)),
-            out=loader.split_inputs(out, scaled(own.queries, dim)),
-            mlp_norm=loader.norm(f"{name}.post_attention_layernorm", width, self.rms_norm_eps),
-            up=loader.split_outputs(up),
-            down=loader.split_inputs(Stored(f"{name}.mlp.down_proj", inner, width, self.mlp_bias), features),
-        )
+        return Decoder(Stack(embedding, branches), self._norm(loader, f"{body}.norm"), logits)
 
-    def _attention_biases(self) -> tuple[bool, bool]:
-        """Whether the query, key and value layers have biases, and whether the output layer has."""
-        return self.attention_bias, self.attention_bias
+    def _self_attention(self, loader: Loader, name: str, layer: int) -> Branch:
+        layers = self._attention_layers(loader, f"{name}.self_attn")
+        return SelfAttention(self._norms(loader, name, 0), *self._projections(layers), self._attention(layers, layer))
+
+    def _feed_forward(self, loader: Loader, name: str, layer: int) -> Branch:
+        layers = self._mlp_layers(loader, name)
+        return layers.separate(self._norms(loader, name, 1), ["gate_proj", "up_proj"], "down_proj")
+
+    def _attention_layers(self, loader: Loader, name: str) -> AttentionLayers:
+        dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return AttentionLayers(loader, name, self.hidden_size, *self.heads, dim, self.attention_bias)
+
+    def _mlp_layers(self, loader: Loader, name: str) -> MlpLayers:
+        shape = (self.hidden_size, self.intermediate_size)
+        return MlpLayers(loader, f"{name}.mlp", *shape, self._activation(), self.mlp_bias)
+
+    def _projections(self, layers: AttentionLayers) -> tuple[Linear, Linear]:
+        return layers.separate("q_proj", "k_proj", "v_proj"), layers.out("o_proj")
+
+    def _attention(self, layers: AttentionLayers, layer: int) -> Attention:
+        return Attention(layer, replace(layers.rule(), window=self._window(layer)), rope=self.rope)
+
+    def _norms(self, loader: Loader, name: str, branch: int) -> Norms:
+        return Norms(self._norm(loader, f"{name}.{('input', 'post_attention')[branch]}_layernorm"))
+
+    def _norm(self, loader: Loader, name: str, width: int | None = None) -> Norm:
+        return loader.norm(name, width or self.hidden_size, self.rms_norm_eps)
+
+    def _qk_norms(self, layers: AttentionLayers) -> tuple[Norm, Norm]:
+        query, key = (self._norm(layers.loader, f"{layers.prefix}.{part}_norm", layers.head_dim) for part in "qk")
+        return query, key
+
+    def _activation(self) -> Activation:
+        return activation_named(self.hidden_act)
+
+    def _read_rope(self, config: dict[str, Any]) -> Rope:
+        return read_rope(config, self.max_position_embeddings, {})
 
     def _window(self, layer: int) -> int:
         return 0
 
-    def _qk_norms(self, loader: Loader, name: str, dim: int) -> tuple[Norm, Norm] | None:
-        return None
 
-
-class _Qwen(Llama, kw_only=True):
-    max_position_embeddings: Size = 32768
-    use_sliding_window: bool = False
+class Mistral(Llama, kw_only=True):
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
-    max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def _window(self, layer: int) -> int:
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return (self.sliding_window or 0) if self.use_sliding_window and slides else 0
-
-
-class Qwen2(_Qwen, kw_only=True):
-    def _attention_biases(self) -> tuple[bool, bool]:
-        return True, False
-
-
-class Qwen3(_Qwen, kw_only=True):
-    head_dim: Size | None = 128
-
-    def _qk_norms(self, loader: Loader, name: str, dim: int) -> tuple[Norm, Norm]:
-        eps = self.rms_norm_eps
-        return loader.norm(f"{name}.q_norm", dim, eps), loader.norm(f"{name}.k_norm", dim, eps)
+        return self.sliding_window or 0

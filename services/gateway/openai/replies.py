@@ -52,6 +52,10 @@ class Reply:
         }
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if delta.score is not None:
+            choice["score"] = delta.score
+        if self._body.truncate_prompt_tokens:
+            choice["truncated_tokens"] = delta.truncated_tokens
         self._completion_tokens += len(delta.token_ids)
         self._chars_sent[index] += sum(_chars_begun(one.chosen) for one in delta.logprobs)
         return choice

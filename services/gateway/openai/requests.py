@@ -1,11 +1,11 @@
 """The bodies of the two generating routes, and the options that they come to."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
 from octavo.protocol.errors import RequestError, blame_field
-from octavo.protocol.requests import Chat, Options
+from octavo.protocol.requests import Chat, EarlyStopping, Options
 
 _DEFAULT_COMPLETION_TOKENS = 16
 # They identify or route a request at OpenAI, and change no answer.
@@ -22,11 +22,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "num_beams": (1,),
-    "length_penalty": (1,),
-    "early_stopping": (False,),
-    "no_repeat_ngram_size": (0,),
     "include_stop_str_in_output": (False,),
     "add_generation_prompt": (True,),
     "chat_template_kwargs": ({},),
@@ -49,7 +44,7 @@ class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    min_tokens: int = 0
+    min_tokens: int | None = None
     n: int = 1
     temperature: float | None = None
     top_k: int | None = None
@@ -63,6 +58,15 @@ class Body(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     stop: str | list[str] = []
     stop_token_ids: list[int] = []
+    stop_token_sequences: list[list[int]] = []
+    bad_words_ids: list[list[int]] | None = None
+    no_repeat_ngram_size: int | None = None
+    use_beam_search: bool | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: EarlyStopping | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     cache_salt: str | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
@@ -88,12 +92,18 @@ class Body(msgspec.Struct, kw_only=True):
             raise RequestError("is not supported", "stream_options.include_obfuscation")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             raise RequestError("differs from max_completion_tokens; give only one of them", "max_tokens")
+        if body.use_beam_search is False and (body.num_beams or 1) > 1:
+            raise RequestError(f"is false, but num_beams is {body.num_beams}", "use_beam_search")
         return body
 
     def field_names(self) -> dict[str, str]:
         """How this body spells the fields of `Options`, for error messages."""
-        newer = self.max_completion_tokens is not None
-        return self.spelling | ({"max_new_tokens": "max_completion_tokens"} if newer else {})
+        names = dict(self.spelling)
+        if self.max_completion_tokens is not None:
+            names["max_new_tokens"] = "max_completion_tokens"
+        if self.use_beam_search and self.num_beams is None:
+            names["num_beams"] = "n"
+        return names
 
     def options(self) -> Options:
         return Options(
@@ -112,6 +122,14 @@ class Body(msgspec.Struct, kw_only=True):
             ignore_eos=self.ignore_eos,
             stop_strings=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
             stop_token_ids=self.stop_token_ids,
+            stop_token_sequences=self.stop_token_sequences,
+            bad_words_ids=self.bad_words_ids,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
+            num_beams=self.n if self.use_beam_search and self.num_beams is None else self.num_beams,
+            length_penalty=self.length_penalty,
+            early_stopping=self.early_stopping,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
             cache_salt=self.cache_salt,
             skip_special_tokens=self.skip_special_tokens,
         )
@@ -126,9 +144,7 @@ class CompletionBody(Body, kw_only=True):
 
     def options(self) -> Options:
         options = super().options()
-        options.logprobs = self.logprobs
-        if options.max_new_tokens is None:
-            options.max_new_tokens, options.clip_to_context = _DEFAULT_COMPLETION_TOKENS, True
+        options.logprobs, options.usual_new_tokens = self.logprobs, _DEFAULT_COMPLETION_TOKENS
         return options
 
     def prompts(self) -> list[str | list[int] | Chat]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo.worker.kernels import choice, twins
-from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
+from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
 from support.fused import DEVICE, HALF_TYPES, fused_kernels, reference_varlen
 
 PAGE = 16
@@ -22,6 +22,7 @@ RULES = {
     "softcap": AttentionRule(4, 2, 16, 1.0, softcap=2.5),
     "position bias": AttentionRule(4, 2, 16, 1.0, bias=BIAS),
     "encoder": AttentionRule(4, 4, 16, 1.0, causal=False, bias=BIAS),
+    "sinks": AttentionRule(4, 2, 16, 0.25, window=150, sinks=BIAS[:, 0] + 2),
     "cross": AttentionRule(4, 2, 16, 0.25, causal=False),
 }
 # (queries, keys) for each row. The first three decode, one of them several tokens at once.
@@ -35,26 +36,28 @@ def make_case(rule, dtype, shapes=MIXED, decode_rows=3, beams=False):
     width = -(-int(lengths.max()) // PAGE)
     slots = torch.randperm(len(shapes), generator=random)
     pages = torch.randperm(len(shapes) * width, generator=random).view(-1, width)
-    ancestry = torch.arange(len(shapes))[:, None].repeat(1, width * PAGE)
-    if beams:
-        ancestry = torch.randint(len(shapes), ancestry.shape, generator=random)
+    # Past its fork, each of a beam's positions lies in the page of any row.
+    forks = torch.randint(3, (len(shapes),), generator=random) * PAGE if beams else torch.full((len(shapes),), 2**30)
+    owners = torch.randint(len(shapes), (len(shapes), width * PAGE), generator=random)
+    ancestry = pages[owners, torch.arange(width * PAGE) // PAGE]
     cache = torch.full((pages.numel() * PAGE, 2, rule.kv_heads, rule.head_dim), torch.nan)
     cells = []
     for slot, length in zip(slots, lengths, strict=True):
         positions = torch.arange(length)
-        cells.append(pages[ancestry[slot, positions], positions // PAGE] * PAGE + positions % PAGE)
+        own = torch.where(positions < forks[slot], pages[slot, positions // PAGE], ancestry[slot, positions])
+        cells.append(own * PAGE + positions % PAGE)
         cache[cells[-1]] = torch.randn(length, *cache.shape[1:], generator=random)
     slot_lengths = torch.zeros(len(shapes), dtype=torch.int32).index_copy_(0, slots, torch.tensor(lengths))
     starts = torch.tensor([0, *counts.cumsum()])
     # The host's idea of a decoding row's length is only an upper bound.
     bounds = lengths + 2 * (np.arange(len(shapes), dtype=np.int32) < decode_rows)
-    slots, starts, slot_lengths, pages, ancestry = (
-        tensor.to(DEVICE, torch.int32) for tensor in (slots, starts, slot_lengths, pages, ancestry)
+    slots, starts, slot_lengths, pages, forks, ancestry = (
+        tensor.to(DEVICE, torch.int32) for tensor in (slots, starts, slot_lengths, pages, forks, ancestry)
     )
     qkv = torch.randn(int(counts.sum()), rule.heads + 2 * rule.kv_heads, rule.head_dim, generator=random)
     rows, keys = (
         Rows(slots, starts, decode_rows, counts, bounds),
-        Keys(slot_lengths, pages, PAGE, ancestry if beams else None),
+        Keys(slot_lengths, pages, PAGE, Ancestry(forks, ancestry) if beams else None),
     )
     return rows, keys, qkv.to(DEVICE, dtype)[:, : rule.heads], cache.to(DEVICE, dtype), cells
 
@@ -73,7 +76,8 @@ def written_out(rule, queries, cache, cells, counts):
             scores[:, distances > 0] = -torch.inf
         if rule.window:
             scores[:, distances <= -rule.window] = -torch.inf
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        total = scores.exp().sum(-1, keepdim=True) + (0 if rule.sinks is None else rule.sinks.exp()[:, None, None])
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.exp() / total, v))
     return torch.cat(outputs).float()
 
 
@@ -111,6 +115,13 @@ def test_cross_attention_may_have_more_queries_than_keys(plan):
 @pytest.mark.parametrize("short_rows", [0, 17], ids=["alone", "in a full batch"])
 def test_a_long_row_is_split(plan, name, short_rows):
     check(plan, RULES[name], shapes=[(1, 2200)] + [(1, 5)] * short_rows, decode_rows=1 + short_rows)
+
+
+@pytest.mark.parametrize("name", ["encoder", "window", "softcap"])
+def test_the_twin_takes_a_row_with_a_huge_mask_in_pieces(name, monkeypatch):
+    monkeypatch.setattr(twins.attention, "_KEPT_MASK_VALUES", 1000)
+    monkeypatch.setattr(twins.attention, "_PIECE_MASK_VALUES", 1000)
+    check(twins.KERNELS.plan_attention, RULES[name])
 
 
 def test_the_twin_runs_a_few_operators_however_many_rows_there_are(monkeypatch):

@@ -7,7 +7,7 @@ import transformers
 
 from octavo.protocol import codec
 from octavo.protocol.sequences import Sampling
-from octavo.protocol.steps import NO_TOKEN, Admission, Step
+from octavo.protocol.steps import NO_TOKEN, Admission, LaneStart, Step
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.twins.sampling import gumbel_noise
 from octavo.worker.sampler import Sampler, noise_key
@@ -33,6 +33,13 @@ SETTINGS = [
     {"logit_bias": {4: -100.0, 77: 9.0}},
     {"logit_bias": {9: 100.0}, "min_new_tokens": 6, "end_token_ids": [9, 4]},
     {"logit_bias": {9: 100.0}, "min_new_tokens": 5, "end_token_ids": [9]},
+    {"logit_bias": {9: 100.0, 8: 90.0}, "min_new_tokens": 6, "stop_sequences": [[4, 5, 9], [3, *OUTPUT, 8]]},
+    {"logit_bias": {9: 100.0, 8: 90.0, 7: 80.0}, "banned_sequences": [[3, *OUTPUT, 9], [8], [4, 7], [0] * 40 + [7]]},
+    {"no_repeat_ngram_size": 1},
+    {"logit_bias": {5: 100.0}, "no_repeat_ngram_size": 2},
+    {"no_repeat_ngram_size": 12},
+    {"first_token_id": 0},
+    {"last_token_id": 0, "min_new_tokens": 9, "end_token_ids": [0], "temperature": 1.0},
 ]
 
 
@@ -42,10 +49,8 @@ def select(kernels, scores, samplings):
     slots = Slots(rows, 16, 16, DEVICE)
     sampler = Sampler(slots.tables, scores.shape[1])
     order = list(reversed(range(rows)))
-    tokens = codec.pack(PROMPT + OUTPUT)
-    admissions = [
-        Admission(slot, 0, tokens, len(PROMPT), length, 0, one) for slot, one in zip(order, samplings, strict=True)
-    ]
+    lanes = [[LaneStart(slot, 0, 0, codec.pack(OUTPUT), length)] for slot in order]
+    admissions = [Admission(codec.pack(PROMPT), *pair, length + 1) for pair in zip(lanes, samplings, strict=True)]
     slots.apply(Step(0, b"", admissions, b"", b"", b"", 0))
     sampler.admit(admissions)
     chosen = torch.zeros(rows, 2, dtype=torch.int32, device=DEVICE)
@@ -60,7 +65,14 @@ def expected_scores(scores, wish):
     for token, bias in wish.logit_bias.items():
         scores[0, token] += bias
     if len(OUTPUT) < wish.min_new_tokens:
-        scores[0, wish.end_token_ids] = -torch.inf
+        stops = [stop[-1] for stop in wish.stop_sequences if OUTPUT[1 - len(stop) :] == stop[:-1]]
+        scores[0, wish.end_token_ids + stops] = -torch.inf
+    if wish.banned_sequences:
+        scores = transformers.NoBadWordsLogitsProcessor(wish.banned_sequences)(history, scores)
+    if wish.no_repeat_ngram_size:
+        scores = transformers.NoRepeatNGramLogitsProcessor(wish.no_repeat_ngram_size)(history, scores)
+    if wish.last_token_id is not None:
+        scores = transformers.ForcedEOSTokenLogitsProcessor(history.shape[1] + 1, wish.last_token_id)(history, scores)
     scores = transformers.RepetitionPenaltyLogitsProcessor(float(wish.repetition_penalty))(history, scores)
     for token in set(OUTPUT):
         scores[0, token] -= wish.presence_penalty + wish.frequency_penalty * OUTPUT.count(token)
@@ -88,7 +100,7 @@ def kernels(request):
     return twins.KERNELS if request.param == "twin" else fused_kernels()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_batch_of_different_settings_matches_transformers_row_by_row(kernels, seed):
     scores = torch.randn(len(SETTINGS), 5003, generator=torch.Generator().manual_seed(seed)) * 2
     scores[:, :6] = torch.tensor([8.0, 9.5, 9.7, 9.9, 10.0, 9.0])

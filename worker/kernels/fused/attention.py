@@ -29,7 +29,7 @@ def _split_keys(length, splits, least_keys, KEY_BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["first_row", "tiles", "splits", "least_keys"])
 def _attend(
-    queries, cache, out, partials, log_sums, slots, query_starts, lengths, pages, ancestry, bias,
+    queries, cache, out, partials, log_sums, slots, query_starts, lengths, pages, forks, ancestry, bias, sinks,
     first_row, tiles, splits, least_keys, query_stride, pages_stride, ancestry_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr,
@@ -59,18 +59,21 @@ def _attend(
         end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + 1)
     if WINDOW > 0:
         begin = tl.maximum(begin, length - count + first_pair // GROUP - WINDOW + 1)
+    fork = length if forks is None else tl.load(forks + slot)
     # A finite floor, so that a block in which a query sees nothing adds zero and not NaN.
     top = tl.full([PAIR_BLOCK], -1e30, tl.float32)
     total = tl.zeros([PAIR_BLOCK], tl.float32)
+    if sinks is not None:  # it counts once, in the first split
+        top = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, top)
+        total += tl.where(split == 0, 1.0, 0.0)
     mixed = tl.zeros([PAIR_BLOCK, DIM_BLOCK], tl.float32)
     for block in range(begin, end, KEY_BLOCK):
         keys = block + tl.arange(0, KEY_BLOCK)
         present = keys < end
-        if ancestry is not None:
-            owners = tl.load(ancestry + slot * ancestry_stride + keys, present, 0).to(tl.int64)
-        else:
-            owners = slot
-        cells = tl.load(pages + owners * pages_stride + keys // PAGE, present, 0).to(tl.int64) * PAGE + keys % PAGE
+        page = tl.load(pages + slot * pages_stride + keys // PAGE, present & (keys < fork), 0)
+        if ancestry is not None:  # masked off for all but beams, and not dependent on the load above
+            page += tl.load(ancestry + slot * ancestry_stride + keys, present & (keys >= fork), 0)
+        cells = page.to(tl.int64) * PAGE + keys % PAGE
         source = cache + ((cells * 2 * KV_HEADS + kv_head) * DIM)[:, None] + dims
         readable = present[:, None] & (dims < DIM)
         k, v = tl.load(source, readable, 0.0), tl.load(source + KV_HEADS * DIM, readable, 0.0)
@@ -176,7 +179,8 @@ class PlannedAttention:
             return
         wanted = ceil_div(_programs_to_fill(queries.device), rows * rule.kv_heads)
         count = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
-        partials = out.new_empty((self.decode_tokens, rule.heads, count, rule.head_dim), dtype=torch.float32)
+        tokens = min(self.decode_tokens, len(queries))  # in a graph, the rows' counts may be only bounds
+        partials = out.new_empty((tokens, rule.heads, count, rule.head_dim), dtype=torch.float32)
         least_keys = _IDLE_SPLIT_KEYS if wanted > 1 else _BUSY_SPLIT_KEYS
         splits = _Splits(count, least_keys, partials, partials.new_empty(partials.shape[:3]))
         tiling = self._launch(queries, cache, rule, out, splits)
@@ -193,11 +197,12 @@ class PlannedAttention:
         most_queries = self._most_decode_queries if decoding else self._most_prefill_queries
         tiling = _tiling(rule.head_dim, cache.element_size(), decoding)
         tiles = ceil_div(most_queries * (rule.heads // rule.kv_heads), tiling.pairs)
+        forks, ancestry = (keys.ancestry.starts, keys.ancestry.pages) if keys.ancestry else (None, None)
         _attend[((end - first) * tiles * rule.kv_heads, splits.per_row)](
             queries, cache, out, splits.partials, splits.log_sums, rows.slots, rows.query_starts,
-            keys.lengths, keys.pages, keys.ancestry, rule.bias,
+            keys.lengths, keys.pages, forks, ancestry, rule.bias, rule.sinks,
             first, tiles, splits.per_row, splits.least_keys, queries.stride(0), keys.pages.stride(0),
-            0 if keys.ancestry is None else keys.ancestry.stride(0), rule.scale,
+            0 if ancestry is None else ancestry.stride(0), rule.scale,
             HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim, PAGE=keys.page_tokens,
             CAUSAL=rule.causal, WINDOW=rule.window, SOFTCAP=rule.softcap,
             REACH=0 if rule.bias is None else rule.bias.shape[1] // 2,

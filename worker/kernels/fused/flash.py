@@ -37,7 +37,7 @@ def from_torch(
 
 
 def takes(rule: AttentionRule, dtype: torch.dtype) -> bool:
-    plain = rule.causal and not rule.window and not rule.softcap and rule.bias is None
+    plain = rule.causal and not rule.window and not rule.softcap and rule.bias is None and rule.sinks is None
     return plain and dtype != torch.float32 and rule.head_dim % 8 == 0 and rule.head_dim <= 256
 
 

@@ -63,35 +63,40 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 @triton.jit
 def _rotate_and_store(
     qkv, turns, q_gain, k_gain, cache, cells, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One program takes a block of a token's heads, each as its two halves, which RoPE mixes."""
-    HALF: tl.constexpr = DIM // 2
+    """One program takes a block of a token's heads, each as the pairs of dimensions that RoPE mixes."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    dims = tl.arange(0, HALF_BLOCK)[None, :]
-    in_half = dims < HALF
-    live = (heads < HEADS + 2 * KV_HEADS) & in_half
+    pairs = tl.arange(0, HALF_BLOCK)[None, :]
+    in_head, turning = pairs < DIM // 2, pairs < ROTATED // 2
+    if ROTATED == DIM:
+        lows, highs = pairs, pairs + DIM // 2
+    else:  # the dimensions that do not turn are paired off too
+        lows = pairs + tl.where(turning, 0, ROTATED // 2)
+        highs = pairs + tl.where(turning, ROTATED // 2, DIM // 2)
+    live = (heads < HEADS + 2 * KV_HEADS) & in_head
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
-    low, high = tl.load(source, live, 0.0).to(tl.float32), tl.load(source + HALF, live, 0.0).to(tl.float32)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    low, high = tl.load(source + lows, live, 0.0).to(tl.float32), tl.load(source + highs, live, 0.0).to(tl.float32)
     new_low, new_high = low, high
     if q_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low_gain = tl.where(is_query, tl.load(q_gain + dims, in_half), tl.load(k_gain + dims, in_half))
-        high_gain = tl.where(is_query, tl.load(q_gain + HALF + dims, in_half), tl.load(k_gain + HALF + dims, in_half))
+        low_gain = tl.where(is_query, tl.load(q_gain + lows, in_head), tl.load(k_gain + lows, in_head))
+        high_gain = tl.where(is_query, tl.load(q_gain + highs, in_head), tl.load(k_gain + highs, in_head))
         new_low, new_high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
     if turns is not None:
-        cos = tl.load(turns + token * 2 * DIM + dims, in_half)
-        sin = tl.load(turns + token * 2 * DIM + DIM + HALF + dims, in_half)
+        cos = tl.load(turns + token * 2 * ROTATED + pairs, turning, 1.0)
+        sin = tl.load(turns + token * 2 * ROTATED + ROTATED + ROTATED // 2 + pairs, turning, 0.0)
         new_low, new_high = new_low * cos - new_high * sin, new_high * cos + new_low * sin
     low, high = tl.where(is_value, low, new_low), tl.where(is_value, high, new_high)
     tl.debug_barrier()  # the queries are rewritten in place, perhaps by other threads than read them
-    tl.store(source, low, live & is_query)
-    tl.store(source + HALF, high, live & is_query)
-    target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM + dims
-    tl.store(target, low, live & (heads >= HEADS))
-    tl.store(target + HALF, high, live & (heads >= HEADS))
+    tl.store(source + lows, low, live & is_query)
+    tl.store(source + highs, high, live & is_query)
+    target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM
+    tl.store(target + lows, low, live & (heads >= HEADS))
+    tl.store(target + highs, high, live & (heads >= HEADS))
 
 
 def rotate_and_store(
@@ -106,6 +111,7 @@ def rotate_and_store(
     _rotate_and_store[(len(qkv), ceil_div(rule.heads + 2 * rule.kv_heads, 16))](
         qkv, turns, q_gain, k_gain, cache, cells, eps,
         HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim,
+        ROTATED=rule.head_dim if turns is None else turns.shape[2],
         HEAD_BLOCK=16, HALF_BLOCK=power_of_two(rule.head_dim // 2),
     )  # fmt: skip
     return qkv.view(len(qkv), -1, rule.head_dim)[:, : rule.heads]

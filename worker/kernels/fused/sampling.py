@@ -8,6 +8,7 @@ from torch import Tensor
 from octavo.protocol import steps
 from octavo.worker.kernels import interface
 from octavo.worker.kernels.fused.cutoffs import find_cutoffs
+from octavo.worker.kernels.fused.edits import edit
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
 
@@ -15,29 +16,10 @@ _FLOATS, _INTS = tl.constexpr(interface.FLOAT_COLUMNS), tl.constexpr(interface.I
 _TEMPERATURE, _REPETITION = tl.constexpr(interface.TEMPERATURE), tl.constexpr(interface.REPETITION)
 _PRESENCE, _FREQUENCY = tl.constexpr(interface.PRESENCE), tl.constexpr(interface.FREQUENCY)
 _KEY_LOW, _KEY_HIGH = tl.constexpr(interface.KEY_LOW), tl.constexpr(interface.KEY_HIGH)
-_PENALISED, _BIASES = tl.constexpr(interface.PENALISED), tl.constexpr(interface.BIASES)
-_BANS, _BANNED_BELOW = tl.constexpr(interface.BANS), tl.constexpr(interface.BANNED_BELOW)
+_PENALISED = tl.constexpr(interface.PENALISED)
 _NO_TOKEN = tl.constexpr(steps.NO_TOKEN)
 _VOCAB_BLOCK = 2048
 _CUTOFF_BLOCK = 4096
-
-
-@triton.jit
-def _edit(
-    scores, slots, lengths, ints, bias_ids, bias_values, ban_ids,
-    VOCAB: tl.constexpr, MOST_BIASES: tl.constexpr, MOST_BANS: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    biases = tl.arange(0, MOST_BIASES)
-    biased = biases < tl.load(ints + slot * _INTS + _BIASES)
-    targets = scores + row * VOCAB + tl.load(bias_ids + slot * MOST_BIASES + biases, biased, 0)
-    tl.store(targets, tl.load(targets, biased) + tl.load(bias_values + slot * MOST_BIASES + biases, biased), biased)
-    tl.debug_barrier()  # a ban must land after a bias on the same token
-    bans = tl.arange(0, MOST_BANS)
-    early = tl.load(lengths + slot) < tl.load(ints + slot * _INTS + _BANNED_BELOW)
-    banned = bans < tl.load(ints + slot * _INTS + _BANS, early, 0)
-    tl.store(scores + row * VOCAB + tl.load(ban_ids + slot * MOST_BANS + bans, banned, 0), -float("inf"), banned)
 
 
 @triton.jit
@@ -119,10 +101,7 @@ def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: Sampling
     rows, vocab = scores.shape
     blocks = ceil_div(vocab, _VOCAB_BLOCK)
     floats, ints, lengths = sampling.floats, sampling.ints, tables.lengths
-    _edit[(rows,)](
-        scores, slots, lengths, ints, sampling.bias_ids, sampling.bias_values, sampling.ban_ids,
-        VOCAB=vocab, MOST_BIASES=sampling.bias_ids.shape[1], MOST_BANS=sampling.ban_ids.shape[1],
-    )  # fmt: skip
+    edit(scores, slots, tables, sampling)
     _penalise[(rows, blocks)](scores, slots, floats, ints, sampling.seen, VOCAB=vocab, BLOCK=_VOCAB_BLOCK)
     cutoffs, workspace = scores.new_empty(rows, 2), scores.new_empty(rows, vocab + _CUTOFF_BLOCK)
     find_cutoffs[(rows,)](

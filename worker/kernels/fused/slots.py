@@ -10,8 +10,8 @@ from octavo.worker.kernels.interface import Inputs, Rows, SlotTables
 
 @triton.jit
 def _advance(
-    slots, query_starts, lengths, tokens, pages, token_ids, positions, cells, tokens_stride, pages_stride, scratch_slot,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    slots, query_starts, lengths, tokens, pages, ancestry, token_ids, positions, cells,
+    tokens_stride, pages_stride, scratch_slot, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
@@ -24,6 +24,7 @@ def _advance(
         places = length + offsets
         page = tl.load(pages + slot * pages_stride + places // PAGE, live, 0).to(tl.int64)
         tl.store(token_ids + start + offsets, tl.load(tokens + slot * tokens_stride + places, live, 0), live)
+        tl.store(ancestry + slot * tokens_stride + places, page, live)
         tl.store(positions + start + offsets, places, live)
         tl.store(cells + start + offsets, page * PAGE + places % PAGE, live)
     tl.debug_barrier()  # every warp has read the old length
@@ -36,7 +37,7 @@ def advance(tables: SlotTables, rows: Rows) -> Inputs:
         rows.slots.new_empty(tokens), rows.slots.new_empty(tokens), rows.slots.new_empty(tokens, dtype=torch.int64)
     )
     _advance[(len(rows.slots),)](
-        rows.slots, rows.query_starts, tables.lengths, tables.tokens, tables.pages,
+        rows.slots, rows.query_starts, tables.lengths, tables.tokens, tables.pages, tables.ancestry.pages,
         inputs.token_ids, inputs.positions, inputs.cells,
         tables.tokens.stride(0), tables.pages.stride(0), len(tables.lengths) - 1, PAGE=tables.page_tokens, BLOCK=512,
     )  # fmt: skip

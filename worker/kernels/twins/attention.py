@@ -15,13 +15,16 @@ _SHORT_KEYS = 256
 # Bounds on one bucket's gathered keys and its mask. A single row may pass them.
 _BUCKET_KEYS = 1 << 15
 _BUCKET_SCORES = 1 << 22
+# A mask larger than the first is not kept for the next layer. It is built in pieces the size of the second.
+_KEPT_MASK_VALUES, _PIECE_MASK_VALUES = 1 << 26, 1 << 22
 
 
 def key_cells(keys: Keys, slots: Tensor, positions: Tensor) -> Tensor:
     """The cells of the cache that hold these positions of these slots. The two are broadcast together."""
-    owners = slots if keys.ancestry is None else keys.ancestry[slots, positions]
-    pages = keys.pages[owners, positions // keys.page_tokens].long()
-    return pages * keys.page_tokens + positions % keys.page_tokens
+    pages = keys.pages[slots, positions // keys.page_tokens]
+    if ancestry := keys.ancestry:
+        pages = torch.where(positions >= ancestry.starts[slots], ancestry.pages[slots, positions], pages)
+    return pages.long() * keys.page_tokens + positions % keys.page_tokens
 
 
 class _Bucket:
@@ -40,40 +43,54 @@ class _Bucket:
         self.cells = key_cells(keys, slots, self._key_positions.minimum(self._lengths - 1)).flatten()
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
-    def mask(self, rule: AttentionRule, dtype: torch.dtype) -> Tensor:
-        """Additive, [rows, 1 or kv_heads, group * queries, keys]. Layers with the same rule share it."""
-        key = (rule.causal, rule.window, id(rule.bias))
-        if key not in self._masks:
-            distances = self._key_positions - self._query_positions[:, :, None]
-            hidden = (self._key_positions >= self._lengths[:, :, None]).expand_as(distances)
-            if rule.causal:
-                hidden = hidden | (distances > 0)
-            if rule.window:
-                hidden = hidden | (distances <= -rule.window)
-            if rule.bias is None:
-                shape = (self.rows, rule.heads // rule.kv_heads, self.queries, self.keys)
-                added = torch.zeros(shape, dtype=dtype, device=hidden.device)
-            else:
-                reach = rule.bias.shape[1] // 2
-                added = rule.bias[:, distances.clamp(-reach, reach) + reach].transpose(0, 1).to(dtype)
-            self._masks[key] = added.masked_fill_(hidden[:, None], -torch.inf).reshape(
-                self.rows, -1, rule.heads // rule.kv_heads * self.queries, self.keys
-            )
-        return self._masks[key]
-
     def attend(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
-        """Takes and returns [rows * queries, heads, dim]. A KV head's group is folded into its queries."""
+        """Takes and returns [rows * queries, heads, dim]."""
         gathered = cache.index_select(0, self.cells).view(self.rows, self.keys, 2, rule.kv_heads, rule.head_dim)
         k, v = gathered.permute(2, 0, 3, 1, 4)
-        q = queries.view(self.rows, self.queries, rule.heads, rule.head_dim).transpose(1, 2)
-        q = q.reshape(self.rows, rule.kv_heads, -1, rule.head_dim)
-        mask = self.mask(rule, q.dtype)
-        if rule.softcap:
-            scores = torch.tanh(q.float() @ k.float().mT * (rule.scale / rule.softcap)) * rule.softcap
-            mixed: Tensor = (scores + mask).softmax(-1).to(v.dtype) @ v
+        q = queries.view(self.rows, self.queries, rule.heads, rule.head_dim)
+        heads_share_values = rule.bias is None and rule.sinks is None and not rule.softcap
+        values_per_query = self.rows * self.keys * rule.heads // (rule.kv_heads if heads_share_values else 1)
+        if values_per_query * self.queries <= _KEPT_MASK_VALUES:
+            key = (rule.causal, rule.window, rule.heads // rule.kv_heads, id(rule.bias))
+            if key not in self._masks:
+                self._masks[key] = self._mask(rule, q.dtype, self._query_positions)
+            return _attend(q, k, v, self._masks[key], rule).flatten(0, 1)
+        size = max(_PIECE_MASK_VALUES // values_per_query, 16)
+        pieces = zip(q.split(size, dim=1), self._query_positions.split(size, dim=1), strict=True)
+        mixed = [_attend(piece, k, v, self._mask(rule, q.dtype, positions), rule) for piece, positions in pieces]
+        return torch.cat(mixed, dim=1).flatten(0, 1)
+
+    def _mask(self, rule: AttentionRule, dtype: torch.dtype, query_positions: Tensor) -> Tensor:
+        """Additive, [rows, 1 or kv_heads, group * queries, keys]."""
+        group, queries = rule.heads // rule.kv_heads, query_positions.shape[1]
+        distances = self._key_positions - query_positions[:, :, None]
+        hidden = (self._key_positions >= self._lengths[:, :, None]).expand_as(distances)
+        if rule.causal:
+            hidden = hidden | (distances > 0)
+        if rule.window:
+            hidden = hidden | (distances <= -rule.window)
+        if rule.bias is None:
+            added = torch.zeros((self.rows, group, queries, self.keys), dtype=dtype, device=hidden.device)
         else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale)
-        return mixed.reshape(self.rows, rule.heads, self.queries, -1).transpose(1, 2).flatten(0, 1)
+            reach = rule.bias.shape[1] // 2
+            places = distances.clamp_(-reach, reach).add_(reach).view(self.rows, 1, -1).expand(-1, rule.heads, -1)
+            added = rule.bias.to(dtype).expand(self.rows, -1, -1).gather(2, places).unflatten(2, (queries, self.keys))
+        return added.masked_fill_(hidden[:, None], -torch.inf).view(self.rows, -1, group * queries, self.keys)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: AttentionRule) -> Tensor:
+    """Takes and returns [rows, queries, heads, dim]. A KV head's group is folded into its queries."""
+    folded = q.transpose(1, 2).reshape(len(q), rule.kv_heads, -1, rule.head_dim)
+    if rule.softcap or rule.sinks is not None:
+        scores = folded.float() @ k.float().mT * rule.scale
+        scores = (torch.tanh(scores / rule.softcap) * rule.softcap if rule.softcap else scores) + mask
+        if rule.sinks is not None:
+            sinks = rule.sinks.repeat_interleave(q.shape[1]).view(rule.kv_heads, -1, 1)
+            scores = torch.cat([scores, sinks.expand(len(q), -1, -1, -1)], dim=3)
+        mixed: Tensor = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
+    else:
+        mixed = functional.scaled_dot_product_attention(folded, k, v, mask, scale=rule.scale)
+    return mixed.reshape(len(q), rule.heads, q.shape[1], -1).transpose(1, 2)
 
 
 class PlannedAttention:

@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.weight.dtype != x.dtype:
+        return normalize(x.to(norm.weight.dtype), norm).to(x.dtype)
     if norm.bias is None:
         return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
     return torch.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
@@ -41,7 +43,8 @@ def rotate_and_store(
 ) -> Tensor:
     """Norms and rotates the queries and keys, writes keys and values to `cells`, and returns the queries.
 
-    `qkv` is overwritten. `turns` is [tokens, 2, dim]: the cosines, then the sines with their first half negated.
+    `qkv` is overwritten. `turns` is [tokens, 2, rotated]: the cosines, then the sines with their first half negated.
+    Only a head's first `rotated` dimensions turn.
     """
     heads = qkv.view(len(qkv), -1, rule.head_dim)
     qk = heads[:, : rule.heads + rule.kv_heads]
@@ -49,6 +52,7 @@ def rotate_and_store(
         for part, norm in zip(qk.split([rule.heads, rule.kv_heads], dim=1), qk_norms, strict=True):
             part.copy_(normalize(part, norm))
     if turns is not None:
-        qk.copy_((qk * turns[:, :1]).addcmul_(qk.roll(rule.head_dim // 2, dims=2), turns[:, 1:]))
+        part = qk[:, :, : turns.shape[2]]
+        part.copy_((part * turns[:, :1]).addcmul_(part.roll(turns.shape[2] // 2, dims=2), turns[:, 1:]))
     cache.index_copy_(0, cells, heads[:, rule.heads :].unflatten(1, (2, rule.kv_heads)))
     return heads[:, : rule.heads]

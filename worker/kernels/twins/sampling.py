@@ -7,17 +7,18 @@ from torch import Tensor
 from octavo.protocol.steps import NO_TOKEN
 from octavo.worker.kernels import interface as columns
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
+from octavo.worker.kernels.twins.edits import edit
 
 
 def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: SamplingTables, chosen: Tensor) -> None:
     """Writes (token, count) to each row of `chosen`, from float32 `scores`, which it overwrites.
 
     The order is: bias, bans, penalties, temperature, top-k, top-p, min-p, draw. A row in mid-prefill counts 0.
+    A greedy row's scores are left as they stand after the penalties.
     """
     floats, ints, lengths = sampling.floats[slots], sampling.ints[slots], tables.lengths[slots]
     used = ints.any(dim=0).tolist()
-    if used[columns.BIASES] or used[columns.BANS]:
-        _edit(scores, slots, ints, lengths, sampling)
+    edit(scores, slots, tables, sampling, used)
     if used[columns.PENALISED]:
         penalised = ints[:, columns.PENALISED].nonzero().squeeze(1)
         scores[penalised] = _penalise(scores[penalised], sampling.seen[slots[penalised]], floats[penalised])
@@ -28,17 +29,6 @@ def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: Sampling
     chosen[:, 0], chosen[:, 1] = torch.where(best.isfinite(), tokens, NO_TOKEN), counts
     if used[columns.PENALISED]:
         sampling.seen.index_put_((slots.long(), tokens), 2 * counts * ints[:, columns.PENALISED], accumulate=True)
-
-
-def _edit(scores: Tensor, slots: Tensor, ints: Tensor, lengths: Tensor, sampling: SamplingTables) -> None:
-    def listed(ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, places = (torch.arange(ids.shape[1], device=ids.device) < counts[:, None]).nonzero(as_tuple=True)
-        return rows, places, ids[slots[rows], places].long()
-
-    rows, places, tokens = listed(sampling.bias_ids, ints[:, columns.BIASES])
-    scores[rows, tokens] += sampling.bias_values[slots[rows], places]
-    rows, _, tokens = listed(sampling.ban_ids, ints[:, columns.BANS] * (lengths < ints[:, columns.BANNED_BELOW]))
-    scores[rows, tokens] = -torch.inf
 
 
 def _penalise(scores: Tensor, seen: Tensor, floats: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ def advance(tables: SlotTables, rows: Rows) -> Inputs:
     slot_of = rows.slots[row_of]
     offsets = torch.arange(tokens, dtype=torch.int32, device=counts.device) - rows.query_starts[row_of]
     positions = tables.lengths[slot_of] + offsets
-    pages = tables.pages[slot_of, positions // tables.page_tokens].long()
+    pages = tables.pages[slot_of, positions // tables.page_tokens]
+    tables.ancestry.pages[slot_of, positions] = pages
     tables.lengths.index_add_(0, rows.slots, counts * (rows.slots != len(tables.lengths) - 1))
-    return Inputs(
-        tables.tokens[slot_of, positions], positions, pages * tables.page_tokens + positions % tables.page_tokens
-    )
+    cells = pages.long() * tables.page_tokens + positions % tables.page_tokens
+    return Inputs(tables.tokens[slot_of, positions], positions, cells)
 
 
 def record(tables: SlotTables, slots: Tensor, chosen: Tensor) -> None:

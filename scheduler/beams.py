@@ -1,0 +1,95 @@
+"""The scheduler's half of a beam search: the finished hypotheses, when to stop, and which tokens are settled.
+
+The device chooses the survivors, and they never depend on the hypotheses. So it runs on ahead, and steps past the
+end of a search are dropped like those past any other stop. The rules are those of `transformers`.
+"""
+
+import math
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from octavo.protocol.requests import FinishReason
+from octavo.protocol.sequences import BeamRules, Scores, Submit, Tokens
+from octavo.protocol.steps import PICK, StepResult
+from octavo.scheduler.endings import Endings
+
+
+class Beam(NamedTuple):
+    output: "array[int]"
+    scores: tuple[Scores, ...]
+    logprob: float
+
+
+class Hypothesis(NamedTuple):
+    score: float
+    beam: Beam
+    reason: FinishReason
+
+
+class BeamSearch:
+    def __init__(self, request: Submit, rules: BeamRules, endings: Endings) -> None:
+        self._id, self._most_tokens, self._rules, self._endings = request.id, request.max_new_tokens, rules, endings
+        # Best first. All start from the same prompt, so only one of them may count.
+        self.beams = [Beam(array("i"), (), -math.inf if place else 0.0) for place in range(request.lanes)]
+        self._hypotheses: list[Hypothesis] = []
+        self._sent = 0
+
+    @property
+    def broken(self) -> bool:
+        """The logits were not finite, or no token at all was allowed."""
+        best = self.beams[0].logprob
+        return best == math.inf or (best == -math.inf and not self._hypotheses)
+
+    @property
+    def over(self) -> bool:
+        rules, best = self._rules, self.beams[0]
+        if len(best.output) == self._most_tokens or best.logprob == -math.inf:
+            return True
+        if len(self._hypotheses) < len(self.beams):
+            return False
+        hopeful = rules.early_stopping == "never" and rules.length_penalty > 0
+        hope = self._score(best.logprob, self._most_tokens if hopeful else len(best.output))
+        return rules.early_stopping is True or hope <= self._hypotheses[-1].score
+
+    def advance(self, result: StepResult, first_row: int) -> None:
+        rows, survivors = range(first_row, first_row + len(self.beams)), []
+        for row in rows:
+            ranked, survivor = (self._extend(result, first_row, row, which) for which in range(2))
+            survivors.append(survivor)
+            if math.isfinite(ranked.logprob) and (reason := self._endings.reason(ranked.output, len(ranked.output))):
+                self._hypotheses.append(Hypothesis(self._score(ranked.logprob, len(ranked.output)), ranked, reason))
+        self._hypotheses.sort(key=lambda hypothesis: -hypothesis.score)
+        del self._hypotheses[len(rows) :]
+        self.beams = survivors
+
+    def settled(self) -> Iterator[Tokens]:
+        """The tokens on which all live and finished beams have come to agree. Every returned beam has them."""
+        contenders = [beam for beam in self.beams if beam.logprob > -math.inf] + [one.beam for one in self._hypotheses]
+        first, start = contenders[0], self._sent
+        while self._sent < len(first.output):
+            place, token_id = self._sent, first.output[self._sent]
+            if any(beam.output[place] != token_id for beam in contenders):
+                break
+            self._sent += 1
+        if self._sent > start:
+            token_ids, scores = first.output[start : self._sent].tolist(), list(first.scores[start : self._sent])
+            yield from (Tokens(self._id, place, token_ids, scores, None) for place in range(self._rules.returned))
+
+    def results(self) -> Iterator[Tokens]:
+        """The rest of each returned beam. If bans left fewer hypotheses than were asked for, the last is repeated."""
+        for place in range(self._rules.returned):
+            score, beam, reason = self._hypotheses[min(place, len(self._hypotheses) - 1)]
+            token_ids, scores = beam.output[self._sent :].tolist(), list(beam.scores[self._sent :])
+            yield Tokens(self._id, place, token_ids, scores, reason, score)
+
+    def _extend(self, result: StepResult, first_row: int, row: int, which: int) -> Beam:
+        place, token_id, logprob = PICK.unpack_from(result.picks, (2 * row + which) * PICK.size)
+        output, scores, _ = self.beams[place]
+        if row in result.pick_logprobs:
+            [parent] = result.scores[first_row + place]
+            scores += (Scores(result.pick_logprobs[row][which], parent.top_ids, parent.top_logprobs),)
+        return Beam(output + array("i", [token_id]), scores, logprob)
+
+    def _score(self, logprob: float, tokens: int) -> float:
+        return logprob / math.pow(tokens, self._rules.length_penalty)

@@ -1,0 +1,38 @@
+"""An encoder's input, and the pages that hold its cross-attention KV."""
+
+import hashlib
+
+from octavo.protocol import codec
+from octavo.protocol.steps import Source
+from octavo.scheduler.pages import PagePool
+
+
+class SourcePages:
+    """An encoder sees its whole input at once, so pages are found by the whole of it, and never by a prefix."""
+
+    def __init__(self, tokens: bytes, scope_key: bytes) -> None:
+        self._tokens, self.length = tokens, len(tokens) // 4
+        self.key = hashlib.sha256(b"source" + scope_key + tokens).digest()
+        self.pages: list[int] = []
+
+    def find(self, pool: PagePool, count: int) -> list[int]:
+        """All `count` pages, or none."""
+        hits = pool.find(self._keys(count))
+        return hits if len(hits) == count else []
+
+    def place(self, pool: PagePool, count: int, hits: list[int]) -> Source:
+        """Takes `hits`, which the caller holds, or else new pages for the worker to fill."""
+        self.pages = hits or [pool.allocate() for _ in range(count)]
+        if not hits:
+            keys = self._keys(count)
+            pool.unpublish(pool.find(keys))  # what eviction left of an earlier copy
+            for page, key in zip(self.pages, keys, strict=True):
+                pool.publish(page, key)
+        return Source(self.length, codec.pack(self.pages), b"" if hits else self._tokens)
+
+    def release(self, pool: PagePool) -> None:
+        pool.release(self.pages)
+        self.pages = []
+
+    def _keys(self, count: int) -> list[bytes]:
+        return [self.key + index.to_bytes(4, "little") for index in range(count)]

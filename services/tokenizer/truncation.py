@@ -1,0 +1,24 @@
+"""Cuts a prompt, for a request that asks for that."""
+
+from octavo.protocol.errors import RequestError
+from octavo.protocol.requests import Options
+from octavo.protocol.sequences import Capacity
+
+
+def truncate(token_ids: list[int], frame: tuple[int, int], options: Options, capacity: Capacity) -> list[int]:
+    """`frame` counts the special tokens that the tokenizer put before and after the text. They are kept."""
+    most = options.truncate_prompt_tokens
+    if most == -1:
+        most = capacity.max_length - (0 if capacity.has_encoder else options.max_new_tokens or 1)
+        if most < 1:
+            return token_ids  # it is the output that does not fit, and that is what the refusal will name
+    if most is None or len(token_ids) <= most:
+        return token_ids
+    before, after = frame
+    if most <= before + after:
+        reason = f"leaves {most} tokens, and the tokenizer's own special tokens take {before + after}"
+        raise RequestError(reason, "truncate_prompt_tokens")
+    # An encoder's instruction comes first, and a decoder goes on from the end.
+    side = options.truncation_side or ("right" if capacity.has_encoder else "left")
+    head = most - after if side == "right" else before
+    return token_ids[:head] + token_ids[len(token_ids) - (most - head) :]

@@ -1,0 +1,40 @@
+"""Which slots are beams, with their places and scores on the device."""
+
+import numpy as np
+import torch
+
+from octavo.protocol.steps import Admission
+from octavo.worker.device import upload
+from octavo.worker.kernels.interface import BeamTables, Ints, SlotTables
+
+_NOT_A_BEAM = -1
+
+
+class Beams:
+    def __init__(self, slots: SlotTables) -> None:
+        blank = torch.zeros_like(slots.lengths)
+        self.tables = BeamTables(widths=blank, places=blank.clone(), logprobs=blank.float())
+        self._places = np.full(len(blank), _NOT_A_BEAM, np.int32)
+
+    def among(self, slots: Ints) -> bool:
+        return bool(self._places[slots].max() != _NOT_A_BEAM)
+
+    def places(self, slots: Ints) -> Ints:
+        """Each row's place in its group, or 0."""
+        return self._places[slots].clip(min=0)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        changes = [
+            (lane.slot, len(new.lanes) * new.beams, place if new.beams else _NOT_A_BEAM, lane.logprob)
+            for new in admissions
+            for place, lane in enumerate(new.lanes)
+            if new.beams or self._places[lane.slot] != _NOT_A_BEAM
+        ]
+        if not changes:
+            return
+        facts, device = np.array([change[:3] for change in changes], np.int32), self.tables.widths.device
+        self._places[facts[:, 0]] = facts[:, 2]
+        slots, widths, places = upload(facts, device).unbind(1)
+        self.tables.widths.index_put_((slots,), widths)
+        self.tables.places.index_put_((slots,), places)
+        self.tables.logprobs.index_put_((slots,), upload(np.array([one[3] for one in changes], np.float32), device))

@@ -1,0 +1,1 @@
+"""The long tail: decoders that run through their `transformers` class, with our paged attention."""

@@ -1,0 +1,101 @@
+"""The family of every decoder that has no file of its own."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import transformers
+
+from octavo.protocol.errors import StartupError
+from octavo.worker.borrowed.model import BorrowedModel
+from octavo.worker.borrowed.survey import UnfitError, generator_class, survey
+from octavo.worker.borrowed.trial import check_against, reference_logits
+from octavo.worker.kernels.interface import AttentionRule
+from octavo.worker.layers.rope import ROPE_KEYS
+from octavo.worker.loading.loader import Loader
+from octavo.worker.models.family import Family
+
+log = logging.getLogger(__name__)
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class Borrowed(Family, kw_only=True):
+    capturable: ClassVar[bool] = False
+
+    config: Any
+    rules: list[AttentionRule]
+
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> Self:
+        if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise UnfitError("`transformers` does not know it, and a repository's own code is never run")
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode all that it writes
+                Path(folder, "config.json").write_text(json.dumps(config))
+                parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each class checks its fields in its own way
+            raise StartupError(f"config.json: {' '.join(str(error).split())}") from None
+        return cls(config=parsed, rules=survey(parsed), vocab_size=parsed.get_text_config(decoder=True).vocab_size)
+
+    def check_ranks(self, ranks: int) -> None:
+        if ranks > 1:
+            raise StartupError(f"--tensor-parallel is {ranks}, but {self._class_name} can run on one rank only")
+
+    @property
+    def keys_read(self) -> set[str]:
+        known = set(type(self.config)().to_dict())
+        return known | ROPE_KEYS if "rope_parameters" in known else known
+
+    @property
+    def context(self) -> int | None:
+        """LongRoPE classes choose their frequencies by the longest sequence in the batch, so none may be long."""
+        text = self.config.get_text_config(decoder=True)
+        rope = getattr(text, "rope_parameters", None) or {}
+        short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        context: int | None = short or getattr(text, "max_position_embeddings", None)
+        return context
+
+    @property
+    def why_bounded(self) -> str:
+        return f"{self._class_name} is served only within it"
+
+    def load(self, loader: Loader) -> BorrowedModel:
+        log.warning(
+            "%s has no model file in Octavo, so it runs through %s of `transformers`, with paged attention. That is "
+            "slower: it has no CUDA graphs, fused layers or arranged weights. Tensor parallelism is unavailable",
+            *(self.config.model_type, self._class_name),
+        )
+        model = self._instance(loader).to(loader.device).eval()
+        expected = reference_logits(model, self.vocab_size, loader.device)
+        borrowed = BorrowedModel(model, self.rules)
+        check_against(expected, borrowed, self.vocab_size, loader.dtype, self._class_name)
+        return borrowed
+
+    def _instance(self, loader: Loader) -> Any:
+        options = {"dtype": loader.dtype, "attn_implementation": "eager"}
+        if (tensors := loader.source.everything()) is None:
+            torch.manual_seed(0)
+            return transformers.AutoModelForCausalLM.from_config(self.config, **options)
+        config, model_class = self.config, generator_class(self.config)
+        if not isinstance(config, model_class.config_class):  # the class is the text half of a larger model
+            config = config.get_text_config(decoder=True)
+        model, report = model_class.from_pretrained(
+            None, config=config, state_dict=tensors, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise StartupError(f"the checkpoint has no tensor {missing[0]}")
+        for name, stored, implied in sorted(report["mismatched_keys"]):
+            raise StartupError(f"the tensor {name} has shape {list(stored)}; config.json implies {list(implied)}")
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
+        return model
+
+    @property
+    def _class_name(self) -> str:
+        name: str = generator_class(self.config).__name__
+        return name

@@ -1,0 +1,87 @@
+"""Edits to single scores: biases, banned phrases and n-grams, endings that come too early, and forced tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.worker.kernels import interface
+from octavo.worker.kernels.interface import SamplingTables, SlotTables
+
+_INTS = tl.constexpr(interface.INT_COLUMNS)
+_BIASES, _NGRAM = tl.constexpr(interface.BIASES), tl.constexpr(interface.NGRAM)
+_BANS, _PHRASES = tl.constexpr(interface.BANS), tl.constexpr(interface.PHRASES)
+_FIRST_AT, _LAST_AT = tl.constexpr(interface.FIRST_AT), tl.constexpr(interface.LAST_AT)
+_MAY_END_AT = tl.constexpr(interface.MAY_END_AT)
+_FORCED_FIRST, _FORCED_LAST = tl.constexpr(interface.FORCED_FIRST), tl.constexpr(interface.FORCED_LAST)
+_BLOCK = tl.constexpr(1024)
+
+
+@triton.jit
+def _ban_completions(scores, history, length, reach, phrase_tokens, phrase_starts, first, end):
+    for block in range(first, end, _BLOCK):
+        phrases = block + tl.arange(0, _BLOCK)
+        listed = phrases < end
+        lasts = tl.load(phrase_starts + phrases + 1, listed, 1) - 1
+        leads = lasts - tl.load(phrase_starts + phrases, listed, 0)
+        matched = listed & (leads <= reach)
+        for depth in range(1, tl.max(tl.where(matched, leads, 0), 0) + 1):
+            compared = matched & (leads >= depth)
+            wanted = tl.load(phrase_tokens + lasts - depth, compared, 0)
+            matched = matched & ((leads < depth) | (wanted == tl.load(history + length - depth)))
+        tl.store(scores + tl.load(phrase_tokens + lasts, matched, 0), -float("inf"), matched)
+
+
+@triton.jit
+def ban_endings(scores, history, length, ints, phrase_tokens, phrase_starts):
+    """Its pointers are to one row's, or one slot's, part of each table."""
+    generated, first, end = length - tl.load(ints + _FIRST_AT), tl.load(ints + _BANS), tl.load(ints + _PHRASES)
+    _ban_completions(scores, history, length, generated, phrase_tokens, phrase_starts, first, end)
+
+
+@triton.jit
+def _ban_repeats(scores, history, length, size):
+    newest = length - size + 1
+    for block in range(0, newest, _BLOCK):
+        starts = block + tl.arange(0, _BLOCK)
+        matched = starts < newest
+        for depth in range(size - 1):
+            matched = matched & (tl.load(history + starts + depth, matched, 0) == tl.load(history + newest + depth))
+        tl.store(scores + tl.load(history + starts + size - 1, matched, 0), -float("inf"), matched)
+
+
+@triton.jit
+def _edit(
+    scores, slots, lengths, tokens, ints, bias_ids, bias_values, phrase_tokens, phrase_starts,
+    tokens_stride, phrase_tokens_stride, phrase_starts_stride, VOCAB: tl.constexpr, MOST_BIASES: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
+    own, history, wish = scores + row * VOCAB, tokens + slot * tokens_stride, ints + slot * _INTS
+    phrases, starts = phrase_tokens + slot * phrase_tokens_stride, phrase_starts + slot * phrase_starts_stride
+    length, bans, ngram = tl.load(lengths + slot), tl.load(wish + _BANS), tl.load(wish + _NGRAM)
+    biases = tl.arange(0, MOST_BIASES)
+    biased = biases < tl.load(wish + _BIASES)
+    targets = own + tl.load(bias_ids + slot * MOST_BIASES + biases, biased, 0)
+    tl.store(targets, tl.load(targets, biased) + tl.load(bias_values + slot * MOST_BIASES + biases, biased), biased)
+    tl.debug_barrier()  # a ban must land after a bias on the same token
+    _ban_completions(own, history, length, length, phrases, starts, bans * 0, bans)
+    if length < tl.load(wish + _MAY_END_AT):
+        ban_endings(own, history, length, wish, phrases, starts)
+    if ngram > 0:
+        _ban_repeats(own, history, length, ngram)
+    forced = tl.load(wish + _FORCED_LAST, length == tl.load(wish + _LAST_AT), 0)
+    forced = tl.where(forced > 0, forced, tl.load(wish + _FORCED_FIRST, length == tl.load(wish + _FIRST_AT), 0))
+    tl.debug_barrier()  # and a forced token after a ban
+    if forced > 0:
+        for block in range(0, VOCAB, _BLOCK):
+            ids = block + tl.arange(0, _BLOCK)
+            tl.store(own + ids, tl.where(ids == forced - 1, 0.0, -float("inf")), ids < VOCAB)
+
+
+def edit(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: SamplingTables) -> None:
+    phrases, starts = sampling.phrase_tokens, sampling.phrase_starts
+    _edit[(len(scores),)](
+        scores, slots, tables.lengths, tables.tokens, sampling.ints, sampling.bias_ids, sampling.bias_values,
+        phrases, starts, tables.tokens.stride(0), phrases.stride(0), starts.stride(0),
+        VOCAB=scores.shape[1], MOST_BIASES=sampling.bias_ids.shape[1],
+    )  # fmt: skip

@@ -1,0 +1,70 @@
+"""Whole models: a decoder, and a decoder with an encoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from octavo.worker.kernels.interface import Norm
+from octavo.worker.layers.handles import Attention, Embedding, Linear
+from octavo.worker.layers.ops import Ops
+from octavo.worker.models.branches import Branch, CrossAttention, SelfAttention
+
+
+class Model(Protocol):
+    @property
+    def attentions(self) -> list[Attention]:
+        """One for each cache, in order."""
+
+    def hidden_states(self, ops: Ops) -> Tensor: ...
+
+    def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
+        """This rank's share of the vocabulary."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    embedding: Embedding
+    branches: Sequence[Branch]
+    embedding_norm: Norm | None = None
+
+    def __call__(self, ops: Ops) -> Tensor:
+        x = ops.embed(self.embedding, norm=self.embedding_norm)
+        for branch in self.branches:
+            x = branch(ops, x)
+        return x
+
+
+@dataclass(frozen=True)
+class Decoder:
+    stack: Stack
+    final_norm: Norm | None
+    head: Linear
+    softcap: float = 0.0
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [branch.attention for branch in self.stack.branches if isinstance(branch, SelfAttention)]
+
+    def hidden_states(self, ops: Ops) -> Tensor:
+        return self.stack(ops)
+
+    def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
+        return ops.linear(hidden_states, self.head, norm=self.final_norm, softcap=self.softcap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoder(Decoder):
+    """Cross-attention keeps its KV in its layer's cache, in the input's own pages.
+
+    The encoder's KV is needed for one layer only, so all its layers borrow those pages of the first cache.
+    """
+
+    encoder: Stack
+
+    def encode(self, ops: Ops) -> None:
+        encoded = self.encoder(ops)
+        for branch in self.stack.branches:
+            if isinstance(branch, CrossAttention):
+                branch.remember(ops, encoded)
