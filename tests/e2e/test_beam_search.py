@@ -14,7 +14,7 @@ from support.models import BART, FLAN, GPT2, T5, reference_beams, reference_mode
 from support.servers import Server, wait_until
 
 TOWER = "The tower is 324 metres."
-TRANSLATE = "translate English to German: The old house by the river is wonderful, and we like it very much."
+TRANSLATE = "translate English to German: I like the house and the garden, and I want to live there."
 ARTICLE = (
     "The town council voted on Tuesday to rebuild the stone bridge that the spring floods swept away. Work will begin "
     "in June and is expected to take fourteen months, at a cost of 3.2 million pounds. Until then, a ferry will carry "
@@ -97,7 +97,7 @@ def test_the_openai_client_gets_n_beams_with_their_scores(flan):
     assert lone["score"] == pytest.approx(sum(lone["logprobs"]["token_logprobs"]) / len(lone["token_ids"]) ** 2)
 
 
-@pytest.mark.parametrize("stop", [None, "Haus", " und"])
+@pytest.mark.parametrize("stop", [None, "Haus", "es "])
 def test_a_stream_sends_what_the_beams_agree_on_and_stop_strings_trim_each_beam(flan, stop):
     with flan.sdk() as client:
         wish = {"num_beams": 4, "num_return_sequences": 2, "max_new_tokens": 16, "stop_strings": stop}
