@@ -15,10 +15,13 @@ EXTRAS = {
     # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
     "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
     "test": [
+        "compressed-tensors>=0.14",
         "hypothesis>=6.100",
         "openai>=2",
+        "peft>=0.18",
         "pytest>=8",
         "pytest-timeout>=2.3",
+        "pytest-xdist>=3.6",
         "setuptools>=77",
         "triton>=3.6; sys_platform == 'linux'",
     ],
@@ -44,6 +47,7 @@ setup(
         "numpy>=2",
         "psutil>=6",
         "pyzmq>=26",
+        "regex>=2024",
         "rich>=13",
         "safetensors>=0.5",
         "tokenizers>=0.22,<1",

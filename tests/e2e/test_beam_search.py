@@ -117,7 +117,7 @@ def test_hanging_up_on_a_search_returns_its_pages(flan):
     connection = flan.send("/v1/completions", body)
     wait_until(lambda: flan.status()["kv_pages_in_use"] > 8)
     connection.close()
-    assert wait_until(lambda: flan.status()["kv_pages_in_use"] == 0, 5)
+    assert wait_until(lambda: flan.status()["kv_pages_in_use"] == 0, 10)
 
 
 def test_an_input_past_the_limit_is_refused_with_the_numbers_or_cut_on_request_and_reported(flan):

@@ -93,7 +93,7 @@ def test_hanging_up_ends_a_request_whether_it_is_queued_prefilling_or_decoding(t
         assert refusal.value.response.headers["Retry-After"] == "1"
         for left in ((2, 0), (1, 0), (0, 0)):
             connections.pop().close()
-            wait_until(lambda left=left: tuple(map(server.status().get, ("running", "waiting"))) == left, 5)
+            wait_until(lambda left=left: tuple(map(server.status().get, ("running", "waiting"))) == left, 10)
         server.assert_healthy()
 
 

@@ -104,11 +104,17 @@ def test_each_rope_spelling_matches_past_the_original_context(spelling, tmp_path
         ("gemma3_text", {"rope_theta": 300.0, "rope_local_base_freq": 40.0, "layer_types": None}),
         ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}),
         ("gemma2", {"layer_types": None}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 20}),
     ],
     ids=str,
 )
 def test_each_familys_published_spelling_and_defaults_match(model_type, spelling, tmp_path):
     folder = with_config(save_model(tmp_path, model_type), **spelling)
+    assert_matches_reference(Engine.of(folder), folder)
+
+
+def test_t5s_stored_activation_wins_over_what_feed_forward_proj_implies(tmp_path):
+    folder = with_config(save_model(tmp_path, "mt5"), feed_forward_proj="gelu", is_gated_act=True, dense_act_fn="silu")
     assert_matches_reference(Engine.of(folder), folder)
 
 

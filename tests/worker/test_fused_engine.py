@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ def fused_engine(monkeypatch):
             if DEVICE.type == "cpu":
                 patch.setattr(startup, "choose_kernels", checked_fused_kernels)
                 patch.setattr(startup, "cuda_capture", lambda: lambda work: work)
+                patch.setattr(startup, "warmup", mock.Mock())  # it is slow to interpret, and the dry run covers it
             return Engine.of(folder, **small | settings)
 
     return start

@@ -40,7 +40,8 @@ def checked_fused_kernels(device: torch.device, dtype: torch.dtype, rule: Attent
             f"the Triton attention kernel does not work here (Triton needs a C compiler and Python.h): {fault}"
         )
     candidates: dict[str, flash.Varlen] = {}
-    if flash.takes(rule, dtype):
+    rule = dataclasses.replace(rule, window=0)  # other layers may have none, and short prompts fit inside it
+    if flash.takes(rule, dtype, most_keys=0):
         if importlib.util.find_spec("flash_attn"):
             candidates["the flash-attn package"] = flash.from_package
         candidates["torch's FlashAttention"] = flash.from_torch

@@ -125,6 +125,11 @@ class Mistral(Llama, kw_only=True):
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
+    layer_types: LayerTypes = None
+
+    def check(self) -> None:
+        super().check()
+        check_layer_types(self.layer_types, self.num_hidden_layers)
 
     def _window(self, layer: int) -> int:
-        return self.sliding_window or 0
+        return 0 if self.layer_types and self.layer_types[layer] == "full_attention" else self.sliding_window or 0

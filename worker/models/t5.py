@@ -33,6 +33,9 @@ class T5(Family, kw_only=True):
     relative_attention_max_distance: Size = 128
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: str = "relu"
+    # Where they are stored, these two win over what `feed_forward_proj` implies.
+    is_gated_act: bool | None = None
+    dense_act_fn: str | None = None
     tie_word_embeddings: bool = True
     # `transformers` 5 saves every T5 as tied, and records here what the tie used to imply.
     scale_decoder_outputs: bool | None = None
@@ -105,7 +108,8 @@ class T5(Family, kw_only=True):
 
     def _mlp(self, loader: Loader, name: str, sum_norm: Norm | None = None) -> Mlp:
         layers = MlpLayers(loader, f"{name}.DenseReluDense", self.d_model, self.d_ff, self._activation())
-        ups = ["wi_0", "wi_1"] if self.feed_forward_proj.startswith("gated-") else ["wi"]
+        gated = self.feed_forward_proj.startswith("gated-") if self.is_gated_act is None else self.is_gated_act
+        ups = ["wi_0", "wi_1"] if gated else ["wi"]
         return layers.separate(Norms(self._norm(loader, f"{name}.layer_norm"), sum=sum_norm), ups, "wo")
 
     def _layers(self, loader: Loader, name: str) -> AttentionLayers:
@@ -115,7 +119,7 @@ class T5(Family, kw_only=True):
         return loader.norm(name, self.d_model, self.layer_norm_epsilon)
 
     def _activation(self) -> Activation:
-        named = self.feed_forward_proj
+        named = self.dense_act_fn or self.feed_forward_proj
         return activation_named("gelu_new" if named == "gated-gelu" else named.removeprefix("gated-"))
 
 

@@ -145,7 +145,8 @@ def test_flash_attention_gets_the_prefills_and_the_right_keys(shapes, decode_row
 
     check(plan, RULES["gqa"], torch.float16, shapes=shapes, decode_rows=decode_rows)
     check(plan, RULES["window"], torch.float16, shapes=shapes, decode_rows=decode_rows)
-    assert taken == [37 + 18 + 1]
+    check(plan, dataclasses.replace(RULES["window"], window=83), torch.float16, shapes=shapes, decode_rows=decode_rows)
+    assert taken == [37 + 18 + 1] * 2
 
 
 @pytest.mark.parametrize("package_works", [True, False])

@@ -36,8 +36,9 @@ def from_torch(
     return out
 
 
-def takes(rule: AttentionRule, dtype: torch.dtype) -> bool:
-    plain = rule.causal and not rule.window and not rule.softcap and rule.bias is None and rule.sinks is None
+def takes(rule: AttentionRule, dtype: torch.dtype, most_keys: int) -> bool:
+    sees_all = not 0 < rule.window < most_keys
+    plain = rule.causal and sees_all and not rule.softcap and rule.bias is None and rule.sinks is None
     return plain and dtype != torch.float32 and rule.head_dim % 8 == 0 and rule.head_dim <= 256
 
 
@@ -64,7 +65,7 @@ class FlashPrefill:
         return key_cells(self._keys, slots[row_of], positions), query_starts, key_starts
 
     def __call__(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
-        if not (self._suits and takes(rule, cache.dtype)):
+        if not (self._suits and takes(rule, cache.dtype, self._most_keys)):
             return self._paged(queries, cache, rule)
         cells, query_starts, key_starts = self._layout
         first = self._paged.decode_tokens
