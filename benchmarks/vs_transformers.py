@@ -11,6 +11,7 @@ import transformers
 
 import octavo
 from octavo.services.bench.runs import run_benchmark
+from octavo.services.bench.variations import Variation
 from octavo.services.bench.workloads import CPU_WORKLOADS, WORKLOADS, Workload
 from octavo.worker.host import usable_cores
 
@@ -73,7 +74,7 @@ def main() -> None:
     for workload in [WORKLOADS[name] for name in arguments.workload or ()] or CPU_WORKLOADS:
         ours, theirs = [], []
         for seed in range(arguments.repeats):  # in turns, so that a noisy spell falls on both
-            ours += run_benchmark(arguments.model, settings, [workload.name], "http", repeats=2).workloads
+            ours += run_benchmark(arguments.model, settings, [workload.name], "http", 2, Variation()).workloads
             theirs += [peer_tokens_per_s(peer, workload, 2 * seed + run) for run in range(2)]
         best = max(figures.tokens_per_s for figures in ours)
         row = {"workload": workload.name, "octavo": best, "transformers": round(max(theirs), 1)}

@@ -73,8 +73,8 @@ class Actor:
             elif isinstance(message, Roster):
                 self.roster = message.actors
 
-    def report_ready(self, peak_device_bytes: int | None = None) -> None:
-        report = Report("ready", peak_device_bytes)
+    def report_ready(self, peak_device_bytes: int | None = None, weight_bytes: int | None = None) -> None:
+        report = Report("ready", peak_device_bytes, weight_bytes)
         if report == self._report:
             return
         if self._report.state == "starting":

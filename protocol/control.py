@@ -15,6 +15,7 @@ class Report(Message):
 
     state: State
     peak_device_bytes: int | None = None
+    weight_bytes: int | None = None
 
 
 class ActorInfo(msgspec.Struct, omit_defaults=True):
@@ -24,6 +25,7 @@ class ActorInfo(msgspec.Struct, omit_defaults=True):
     replica: int | None = None
     rank: int | None = None
     peak_device_bytes: int | None = None
+    weight_bytes: int | None = None
 
 
 class Roster(Message):

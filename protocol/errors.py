@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-Kind = Literal["invalid", "overloaded", "unavailable", "failed"]
+Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed"]
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -52,7 +52,13 @@ class ServingError(OctavoError):
 class RequestError(ServingError, ValueError):
     """The request is invalid, and would be refused again."""
 
-    kind = "invalid"
+    kind: ClassVar[Kind] = "invalid"
+
+
+class UnknownModelError(RequestError):
+    """No model or adapter has that name."""
+
+    kind = "unknown"
 
 
 class OverloadedError(ServingError):
@@ -73,7 +79,9 @@ class GenerationError(ServingError):
     kind = "failed"
 
 
-_CLASSES = {cls.kind: cls for cls in (RequestError, OverloadedError, UnavailableError, GenerationError)}
+_CLASSES = {
+    cls.kind: cls for cls in (RequestError, UnknownModelError, OverloadedError, UnavailableError, GenerationError)
+}
 
 
 def blame_field(error: msgspec.ValidationError) -> RequestError:

@@ -40,3 +40,10 @@ JSON_VALUES = 250_000
 GREEDY_TEMPERATURE = 1e-5
 # Stands in for the logarithm of zero, which JSON cannot carry.
 LOWEST_LOGPROB = -9999.0
+
+ADAPTER_BYTES = 4 << 30
+ADAPTER_CONFIG_BYTES = 1 << 20
+ADAPTER_RANK = 1024
+# A key of `rank_pattern` or `alpha_pattern`, and the time for matching all of an adapter's.
+ADAPTER_PATTERN_CHARS = 512
+ADAPTER_PATTERNS_S = 10

@@ -1,5 +1,6 @@
 """Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
 
+import contextlib
 import io
 import json
 import logging
@@ -45,11 +46,13 @@ class ModelFiles:
         if self.folder.is_dir():
             if revision:
                 raise StartupError(f"--revision applies to hub models, and {model} is a folder")
+        elif model.lower().endswith(".gguf"):
+            raise self._gguf_refusal()
         elif self.folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"{model} is not a folder. Give the folder that holds {anchor}, or a hub id")
         else:
-            self.folder = self._pin(anchor, revision).parent
             self._hub_has_more = True
+            self.folder = self._pin(anchor, revision).parent
 
     def has(self, name: str) -> bool:
         """Whether the file is here already."""
@@ -64,6 +67,7 @@ class ModelFiles:
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
         if not (path := self.fetch(name)):
             if required:
+                self.refuse_gguf()
                 raise StartupError(f"{self.model} has no {name}")
             return {}
         try:
@@ -72,7 +76,24 @@ class ModelFiles:
             raise StartupError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object")
+        if content.keys() == {"model_type"}:  # as GGUF repositories often have it
+            self.refuse_gguf()
         return content
+
+    def refuse_gguf(self) -> None:
+        """Call it once the model has proved unusable, in case this is the cause."""
+        names = [path.name for path in self.folder.glob("*")]
+        if self._hub_has_more:
+            from huggingface_hub import list_repo_files
+
+            with contextlib.suppress(Exception):  # the listing only improves a message
+                names += list_repo_files(self.model)
+        if any(name.lower().endswith(".gguf") for name in names):
+            raise self._gguf_refusal()
+
+    def _gguf_refusal(self) -> StartupError:
+        advice = "Give the original checkpoint, or one quantised with AWQ, GPTQ, compressed-tensors or fp8"
+        return StartupError(f"{self.model} is in the GGUF format, which is not supported. {advice}")
 
     def _pin(self, anchor: str, revision: str | None) -> Path:
         from huggingface_hub import errors, hf_hub_download
@@ -88,6 +109,7 @@ class ModelFiles:
         except errors.LocalEntryNotFoundError as error:
             cause = f"it is not in the local cache, and the hub did not supply it ({error.__cause__ or 'offline'})"
         except (errors.EntryNotFoundError, OSError) as error:
+            self.refuse_gguf()
             cause = f"the hub did not supply its {anchor}: {error}"
         raise StartupError(f"cannot load {self.model}: {' '.join(cause.split())}")
 

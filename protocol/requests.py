@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from octavo.protocol.adapters import AdapterNames, Upload
 from octavo.protocol.codec import Message
 from octavo.protocol.control import Status
 from octavo.protocol.errors import Problem
@@ -47,6 +48,7 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     prompt_logprobs: bool = False
     cache_salt: str | None = None
     skip_special_tokens: bool = True
+    adapter: str | None = None
 
 
 class Chat(msgspec.Struct):
@@ -60,6 +62,8 @@ class Generate(Message):
     prompt: str | list[int] | Chat
     options: Options
     stream: bool
+    # The weights of `options.adapter`, which later requests may then name alone.
+    upload: Upload | None = None
 
 
 class Abort(Message):
@@ -114,7 +118,7 @@ class Failed(Message):
     problem: Problem
 
 
-Update = Accepted | Delta | Finished | Failed | Status
+Update = Accepted | Delta | Finished | Failed | Status | AdapterNames
 
 
 class Updates(Message):
@@ -131,3 +135,4 @@ class Serving(Message):
     vocab_size: int
     max_waiting: int
     has_chat_template: bool
+    layer_shapes: dict[str, tuple[int, int]] = {}

@@ -61,6 +61,10 @@ class Capacity(Message):
     has_encoder: bool = False
     # A sequence that grows past this length takes other RoPE frequencies, and so needs all its KV anew.
     rescale_past: int | None = None
+    adapter_slots: int = 0
+    adapter_cache_bytes: int = 0
+    # The inputs and outputs of each linear layer that an adapter may change.
+    layer_shapes: dict[str, tuple[int, int]] = {}
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -82,12 +86,14 @@ class Submit(Message):
     lanes: int
     max_new_tokens: int
     sampling: Sampling
-    # A digest of all that shapes this request's KV besides its tokens. Pages are shared only within a scope.
+    # Pages are shared only within a scope, and only among requests with the same source and adapter.
     cache_scope: bytes = b""
     score_prompt: bool = False
     beams: BeamRules | None = None
     # The encoder's input. `prompt` is then what the decoder starts from.
     source: bytes = b""
+    # Its digest.
+    adapter: str | None = None
 
 
 class StopLane(Message):

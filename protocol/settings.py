@@ -13,6 +13,8 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Length = Annotated[int, Meta(ge=2, le=limits.REQUEST_TOKENS)]
 Text = Annotated[str, Meta(min_length=1)]
 
+_USUAL_ADAPTER_SLOTS = 8
+
 
 def _help(text: str) -> Meta:
     return Meta(description=text)
@@ -41,6 +43,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_sequences: Annotated[Count | None, _help("The most sequences running at once (GPU 256, CPU 64).")] = None
     step_tokens: Annotated[Count | None, _help("The most tokens computed in a step (GPU 8192, CPU 512).")] = None
     max_waiting: Annotated[Count, _help("The most requests queued; more are refused.")] = 4096
+    lora: Annotated[dict[Text, Text], _help("An adapter, as NAME=PATH, with a folder or hub id. May be repeated.")] = {}
+    lora_folder: Annotated[Text | None, _help("Lets HTTP clients load adapters from under it, and unload any.")] = None
+    lora_slots: Annotated[Count | None, _help("The most adapters in one step. By default 8, if adapters are on.")] = (
+        None
+    )
+    max_lora_rank: Annotated[int, Meta(ge=1, le=limits.ADAPTER_RANK), _help("The highest rank of an adapter.")] = 64
+    lora_cache_gb: Annotated[float, Meta(gt=0, le=1e6), _help("Host memory for adapters, on each rank.")] = 4.0
+    lora_store_gb: Annotated[float, Meta(gt=0, le=1e6), _help("The most that the adapters' files may total.")] = 64.0
     handshake_timeout_s: Annotated[
         float, Meta(gt=0, le=86_400), _help("How long a new process has to make contact.")
     ] = 120.0
@@ -57,6 +67,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError(f"device: names {len(self.cards)} cards, and tensor_parallel is {self.tensor_parallel}")
         if self.max_sequences and self.step_tokens and self.step_tokens < self.max_sequences:
             raise ValueError("step_tokens: must be at least max_sequences, so that each sequence moves in each step")
+        for name in ("max_lora_rank", "lora_cache_gb", "lora_store_gb"):
+            if not self.adapter_slots and getattr(self, name) != _DEFAULTS[name]:
+                raise ValueError(f"{name}: would have no effect without lora, lora_folder or lora_slots")
+
+    @property
+    def adapter_slots(self) -> int:
+        """0 if adapters are off, so that they cost no memory and no start-up time."""
+        return self.lora_slots or (_USUAL_ADAPTER_SLOTS if self.lora or self.lora_folder else 0)
 
     @property
     def cards(self) -> list[int]:
@@ -69,6 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return self.served_model_name or self.model
 
 
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Settings)}
 DESCRIPTIONS: dict[str, str] = {
     field.name: get_args(field.type)[-1].description for field in msgspec.structs.fields(Settings)
 }

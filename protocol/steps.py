@@ -11,6 +11,7 @@ from octavo.protocol.sequences import Capacity, Sampling, Scores
 SCRATCH_PAGE = 0
 # In place of a token, where a row's logits were not finite.
 NO_TOKEN = -1
+NO_ADAPTER = -1
 # A beam's continuation: the beam's place in its group, a token, and the summed log-probability. That sum is minus
 # infinity where too few continuations were allowed, and infinity where the logits were not finite.
 PICK = struct.Struct("<iif")
@@ -59,6 +60,7 @@ class Admission(msgspec.Struct, array_like=True):
     source: Source | None = None
     # It has passed `Capacity.rescale_past`.
     rescaled: bool = False
+    adapter_slot: int = NO_ADAPTER
 
     @property
     def prompt_tokens(self) -> int:
@@ -84,6 +86,8 @@ class Step(Message):
     slots: bytes
     counts: bytes
     decode_rows: int
+    # By adapter slot, the digest of the adapter to copy there from host memory, before all else.
+    adapter_loads: dict[int, str] = {}
 
 
 class ChunkScores(msgspec.Struct, array_like=True):

@@ -13,6 +13,7 @@ class Draft:
         self.admissions: list[Admission] = []
         self.admitted_tokens = 0
         self.encoded_tokens = 0
+        self.adapter_loads: dict[int, str] = {}
         self.new_pages = array("i")
         self.lanes: list[Lane] = []
         self.counts: list[int] = []
@@ -40,4 +41,5 @@ class Draft:
             slots,
             codec.pack(self.counts),
             self.decode_rows,
+            self.adapter_loads,
         )

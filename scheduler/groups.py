@@ -72,10 +72,10 @@ class Group:
     def __init__(self, owner: Peer, request: Submit, arrival: int, rescale_past: int | None) -> None:
         prompt = codec.unpack(request.prompt)
         self.owner, self.id, self.arrival = owner, request.id, arrival
-        self.sampling = request.sampling
+        self.sampling, self.adapter = request.sampling, request.adapter
         self.endings = Endings(request)
         self.search = BeamSearch(request, request.beams, self.endings) if request.beams else None
-        scope_key = hashlib.sha256(request.cache_scope).digest()
+        scope_key = hashlib.sha256(f"{request.adapter}/".encode() + request.cache_scope).digest()
         self.source = SourcePages(request.source, scope_key) if request.source else None
         self.root_key = self.source.key if self.source else scope_key
         # Its RoPE frequencies, and so its KV, hold up to this length.

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from octavo.protocol import codec
+from octavo.protocol.codec import Message
 from octavo.protocol.errors import Problem
 from octavo.protocol.sequences import PromptScores, Scores, Tokens
 from octavo.protocol.sockets import Peer
@@ -31,6 +32,16 @@ class Pipeline:
         self._in_flight: deque[tuple[int, Draft]] = deque()
 
     def fill(self, step_ids: "itertools.count[int]") -> None:
+        self._plan_steps(step_ids)
+        for message in self.replica.adapters.messages:
+            self._broadcast(message)
+        self.replica.adapters.messages.clear()
+
+    def _broadcast(self, message: Message) -> None:
+        for rank in self.ranks:
+            self._outbox.send(rank, message)
+
+    def _plan_steps(self, step_ids: "itertools.count[int]") -> None:
         while len(self._in_flight) < self.replica.capacity.steps_in_flight:
             preemptions = self.planner.preemptions
             draft = self.planner.plan()
@@ -41,8 +52,7 @@ class Pipeline:
             step = draft.step(next(step_ids), self.replica.releases)
             self.replica.releases = []
             self._in_flight.append((step.id, draft))
-            for rank in self.ranks:
-                self._outbox.send(rank, step)
+            self._broadcast(step)
 
     def apply(self, reply: StepResult | StepFailed) -> None:
         if not self._in_flight or reply.id != self._in_flight[0][0]:
@@ -140,6 +150,7 @@ class Pipeline:
         self._in_flight.clear()  # the steps behind it built on it, so their replies mean nothing
         self.replica.pool.unpublish(range(self.replica.pool.pages + 1))
         self.evacuate()
+        self.replica.adapters.forget_slots()
         for group in live:
             if group.suspect and len(involved) == 1:
                 self._end(group, Problem("failed", f"the engine failed twice on this request: {reason}"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from octavo.protocol.sequences import Capacity
 from octavo.protocol.steps import Admission, LaneStart
+from octavo.scheduler.adapters import Residency
 from octavo.scheduler.draft import Draft
 from octavo.scheduler.groups import NO_EPOCH, Group, Lane
 from octavo.scheduler.pages import PagePool
@@ -23,9 +24,10 @@ class Placement:
 
 
 class Replica:
-    def __init__(self, index: int, capacity: Capacity) -> None:
+    def __init__(self, index: int, capacity: Capacity, ranks: int) -> None:
         self.index, self.capacity = index, capacity
         self.pool = PagePool(capacity.pages)
+        self.adapters = Residency(capacity, ranks)
         self.running: list[Group] = []  # oldest first
         self.releases: list[int] = []
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -55,7 +57,8 @@ class Replica:
             new_pages += capacity.pages_for(placement.encoded_tokens)
         idle_hits = self.pool.count_idle(itertools.chain(*placement.hits, placement.source_hits))
         # A page of room for each running lane, or the newcomer would be preempted a few steps later.
-        return placement if new_pages + idle_hits + self.running_lanes <= self.pool.available else None
+        fits = new_pages + idle_hits + self.running_lanes <= self.pool.available
+        return placement if fits and (group.adapter is None or self.adapters.can_hold(group.adapter)) else None
 
     def place(self, group: Group, placement: Placement, draft: Draft) -> None:
         """Gives every lane a slot and pages for all the tokens that it has."""
@@ -69,6 +72,8 @@ class Replica:
             admission.source = source.place(self.pool, self.capacity.pages_for(source.length), placement.source_hits)
             draft.encoded_tokens += placement.encoded_tokens
             draft.admitted_tokens += source.length
+        if group.adapter:
+            admission.adapter_slot = self.adapters.hold(group.adapter, draft)
         draft.admitted_tokens += sum(map(len, sampling.banned_sequences + sampling.stop_sequences))
         draft.admissions.append(admission)
         group.replica = self.index
@@ -125,5 +130,7 @@ class Replica:
             self.release(lane)
         if group.source:
             group.source.release(self.pool)
+        if group.adapter:
+            self.adapters.release(group.adapter)
         del self.running[bisect.bisect_left(self.running, group)]
         group.replica = None

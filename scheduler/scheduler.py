@@ -3,6 +3,7 @@
 import itertools
 
 from octavo.protocol import limits
+from octavo.protocol.adapters import AdapterFetched, FetchAdapter
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Load, Status
 from octavo.protocol.errors import Problem
@@ -16,7 +17,7 @@ from octavo.scheduler.pipeline import Pipeline
 from octavo.scheduler.replica import Replica
 from octavo.scheduler.waiting import WaitingQueue
 
-Inbound = Submit | Abort | StopLane | AskStatus | Join | StepResult | StepFailed
+Inbound = Submit | Abort | StopLane | AskStatus | Join | StepResult | StepFailed | FetchAdapter | AdapterFetched
 
 
 class Scheduler:
@@ -30,13 +31,15 @@ class Scheduler:
         self._tokenizers: set[Peer] = set()
         self._joined: dict[Peer, Join] = {}
         self._pipelines: dict[int, Pipeline] = {}
+        # By digest, the tokenizers that wait to hear whether an adapter is usable.
+        self._checks: dict[str, set[Peer]] = {}
         self._arrivals = itertools.count()
         self._step_ids = itertools.count()
 
     def handle(self, peer: Peer, message: Message) -> None:
         match message:
             case StepResult() | StepFailed():
-                if (join := self._joined.get(peer)) and (pipeline := self._pipelines.get(join.replica)):
+                if pipeline := self._pipeline_of(peer):
                     pipeline.apply(message)
             case Submit():
                 self._submit(peer, message)
@@ -48,6 +51,12 @@ class Scheduler:
                     self._stop_lane(group, message.lane)
             case AskStatus():
                 self._outbox.tell(peer, Status(message.id, self.load()))
+            case FetchAdapter():
+                self._checks.setdefault(message.digest, set()).add(peer)
+                self._check_adapter(message.digest)
+            case AdapterFetched():
+                if (pipeline := self._pipeline_of(peer)) and (answer := pipeline.replica.adapters.note(message)):
+                    self._settle_adapter(answer)
             case Hello(name="tokenizer"):
                 self._tokenizers.add(peer)
                 if self.capacity:
@@ -73,6 +82,21 @@ class Scheduler:
             dropped_frames=self.dropped_frames,
         )
 
+    def _pipeline_of(self, rank: Peer) -> Pipeline | None:
+        return self._pipelines.get(join.replica) if (join := self._joined.get(rank)) else None
+
+    def _check_adapter(self, digest: str) -> None:
+        """With no replica at hand, it is asked again when one joins."""
+        if (pipeline := next(iter(self._pipelines.values()), None)) and pipeline.replica.adapters.fetch(digest):
+            self._settle_adapter(AdapterFetched(digest, 0))
+
+    def _settle_adapter(self, answer: AdapterFetched) -> None:
+        for tokenizer in self._checks.pop(answer.digest, set()) & self._tokenizers:
+            self._outbox.send(tokenizer, answer)
+        if answer.fault:
+            for group in [one for one in self._groups.values() if one.adapter == answer.digest and one.replica is None]:
+                self._end(group, Problem("failed", f"its adapter could not be loaded: {answer.fault}"))
+
     def _submit(self, peer: Peer, request: Submit) -> None:
         if self.capacity is None:
             self._outbox.tell(peer, Ended(request.id, Problem("unavailable", "the model is still loading")))
@@ -87,6 +111,8 @@ class Scheduler:
     def _refusal(self, request: Submit, capacity: Capacity) -> Problem | None:
         if len(self._queue) >= self._max_waiting:
             return Problem("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
+        if request.adapter and not capacity.adapter_slots:
+            return Problem("invalid", "this deployment has no adapter slots")
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
         prompt_tokens, source_tokens = len(request.prompt) // 4, len(request.source) // 4
         if (
@@ -129,15 +155,19 @@ class Scheduler:
         ranks = [other for other, joined in self._joined.items() if joined.replica == join.replica]
         if len(ranks) < join.ranks:
             return
-        replica = Replica(join.replica, join.capacity)
+        replica = Replica(join.replica, join.capacity, join.ranks)
         self._pipelines[join.replica] = Pipeline(replica, ranks, self._queue, self._outbox, self._end)
         self.capacity = join.capacity
         for tokenizer in self._tokenizers:
             self._outbox.send(tokenizer, join.capacity)
+        for digest in list(self._checks):
+            self._check_adapter(digest)
 
     def _lose(self, peer: Peer) -> None:
         if (join := self._joined.pop(peer, None)) and (pipeline := self._pipelines.pop(join.replica, None)):
             pipeline.evacuate()
+            for digest in list(self._checks):
+                self._check_adapter(digest)
         self._tokenizers.discard(peer)
         for group in [group for group in self._groups.values() if group.owner == peer]:
             self._end(group, None)

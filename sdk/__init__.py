@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from octavo.protocol.errors import RequestError as RequestError
     from octavo.protocol.errors import StartupError as StartupError
     from octavo.protocol.errors import UnavailableError as UnavailableError
+    from octavo.protocol.errors import UnknownModelError as UnknownModelError
     from octavo.results import Logprob as Logprob
     from octavo.results import Piece as Piece
     from octavo.results import Result as Result
@@ -34,6 +35,7 @@ _NAMES = {
         "RequestError",
         "StartupError",
         "UnavailableError",
+        "UnknownModelError",
     ],
     "results": ["Logprob", "Piece", "Result"],
 }

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,10 +12,13 @@ from octavo.connection import Connection, Exchange
 from octavo.keywords import SPELLING, Keywords, Prompt, make_options, make_prompt, make_prompts
 from octavo.protocol import deployments
 from octavo.protocol.actor import RunFolder
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import Upload
 from octavo.protocol.deployments import Deployment
 from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.requests import Delta, Finished
 from octavo.results import Piece, Result, make_piece, make_result
+from octavo.uploads import Weights, stage_weights, staged
 
 # Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
 _MOST_OPEN_PROMPTS = 1024
@@ -34,6 +38,7 @@ class AsyncClient:
         self.name, self.url = deployment.name, deployment.url
         self._deployment, self._stops_on_exit = deployment, stops_on_exit
         self._connection = Connection(RunFolder(Path(deployment.folder)).address("tokenizer"), "sdk")
+        self._store = AdapterStore(Path(deployment.folder))
         self.model = ""
         self.max_length = self.vocab_size = 0
         self.has_chat_template = False
@@ -55,10 +60,10 @@ class AsyncClient:
         window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
         deltas: dict[int, list[Delta]] = {}
         endings: dict[int, Finished] = {}
-        with self._exchange(len(unsent)) as exchange:
+        async with self._exchange(keywords, len(unsent)) as (exchange, upload):
             while unsent or not exchange.over:
                 while unsent and len(exchange.open_ids) < window:
-                    deltas[exchange.submit(unsent.pop(), options, stream=False)] = []
+                    deltas[exchange.submit(unsent.pop(), options, False, upload)] = []
                 for update in await exchange.receive():
                     if isinstance(update, Delta):
                         deltas[update.id].append(update)
@@ -75,12 +80,24 @@ class AsyncClient:
         options = make_options(keywords)
         if options.prompt_logprobs:
             raise RequestError("is available from generate, and not in a stream", "prompt_logprobs")
-        with self._exchange() as exchange:
-            exchange.submit(make_prompt(prompt), options, stream=True)
+        async with self._exchange(keywords) as (exchange, upload):
+            exchange.submit(make_prompt(prompt), options, True, upload)
             while not exchange.over:
                 for update in await exchange.receive():
                     if isinstance(update, Delta):
                         yield make_piece(update)
+
+    async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
+        """Returns once the adapter is checked and ready. Requests that are running keep the weights that they have."""
+        self._connection.require_serving()
+        async with staged(self._store, partial(stage_weights, weights=weights)) as upload:
+            await self._connection.load_adapter(name, upload, replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._connection.unload_adapter(name)
+
+    async def adapters(self) -> list[str]:
+        return await self._connection.adapters()
 
     async def status(self) -> dict[str, Any]:
         """The same as the `/status` route."""
@@ -113,10 +130,17 @@ class AsyncClient:
         self.model, self.max_length = serving.model, serving.max_length
         self.vocab_size, self.has_chat_template = serving.vocab_size, serving.has_chat_template
 
-    @contextlib.contextmanager
-    def _exchange(self, prompts: int = 1) -> Iterator[Exchange]:
+    @contextlib.asynccontextmanager
+    async def _exchange(self, keywords: Keywords, prompts: int = 1) -> AsyncIterator[tuple[Exchange, Upload | None]]:
+        weights = keywords.get("adapter_weights")
+        staging = (
+            contextlib.nullcontext()
+            if weights is None
+            else staged(self._store, partial(stage_weights, weights=weights))
+        )
         try:
-            with Exchange(self._connection, prompts) as exchange:
-                yield exchange
+            async with staging as upload:
+                with Exchange(self._connection, prompts) as exchange:
+                    yield exchange, upload
         except ServingError as error:
             raise error.respelled(SPELLING) from None

@@ -11,6 +11,7 @@ from octavo.async_client import AsyncClient
 from octavo.keywords import Keywords, Prompt
 from octavo.protocol.errors import UnavailableError
 from octavo.results import Piece, Result
+from octavo.uploads import Weights
 
 T = TypeVar("T")
 
@@ -47,6 +48,15 @@ class Client:
         pieces = self._inner.stream(prompt, **keywords)
         while piece := self._call(_next_piece(pieces)):
             yield piece
+
+    def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
+        self._call(self._inner.load_adapter(name, weights, replace=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call(self._inner.unload_adapter(name))
+
+    def adapters(self) -> list[str]:
+        return self._call(self._inner.adapters())
 
     def status(self) -> dict[str, Any]:
         return self._call(self._inner.status())

@@ -8,13 +8,14 @@ from typing import Self
 import zmq
 
 from octavo.protocol import codec
+from octavo.protocol.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Status
 from octavo.protocol.errors import Problem, RequestError, UnavailableError, check_integer
 from octavo.protocol.requests import Abort, Chat, Failed, Finished, Generate, Options, Serving, Update, Updates
 from octavo.protocol.sockets import BEAT_S, Link, Lost
 
-_checker = codec.Decoder(Generate)
+_checker = codec.Decoder(Generate | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
 
 
 class LinkDriver:
@@ -85,11 +86,26 @@ class Connection:
         return self.serving
 
     async def status(self) -> Status:
-        with Exchange(self) as exchange:
-            self.open(exchange, AskStatus)
-            [status] = await exchange.receive()
+        status = await self._ask(AskStatus)
         assert isinstance(status, Status)
         return status
+
+    async def load_adapter(self, name: str, upload: Upload, replace: bool) -> None:
+        await self._ask(lambda request_id: LoadAdapter(request_id, name, upload, replace))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._ask(lambda request_id: UnloadAdapter(request_id, name))
+
+    async def adapters(self) -> list[str]:
+        answer = await self._ask(ListAdapters)
+        assert isinstance(answer, AdapterNames)
+        return answer.names
+
+    async def _ask(self, build: Callable[[int], Message]) -> Update:
+        with Exchange(self) as exchange:
+            self.open(exchange, build)
+            [answer] = await exchange.receive()
+        return answer
 
     def close(self, reason: str = "the client was closed") -> None:
         if not self._closed_because:
@@ -102,8 +118,7 @@ class Connection:
         message = build(request_id := next(self._ids))
         try:
             frame = codec.encode(message)
-            if isinstance(message, Generate):
-                _checker.decode(frame)  # the tokenizer drops what it cannot decode, and could not tell us
+            _checker.decode(frame)  # the tokenizer drops what it cannot decode, and could not tell us
         except codec.FrameError as error:
             raise RequestError(f"the request cannot be sent: {error}") from None
         self._exchanges[request_id] = exchange
@@ -131,7 +146,7 @@ class Connection:
 
     def _route(self, update: Update) -> None:
         if exchange := self._exchanges.get(update.id):
-            if isinstance(update, Finished | Failed | Status):
+            if isinstance(update, Finished | Failed | Status | AdapterNames):
                 del self._exchanges[update.id]
                 exchange.open_ids.remove(update.id)
             exchange.deliver(update)
@@ -170,11 +185,13 @@ class Exchange:
     def over(self) -> bool:
         return not (self.open_ids or self._updates or self._failure)
 
-    def submit(self, prompt: str | list[int] | Chat, options: Options, stream: bool) -> int:
+    def submit(
+        self, prompt: str | list[int] | Chat, options: Options, stream: bool, upload: Upload | None = None
+    ) -> int:
         check_integer(options.seed or 0, "seed")
         for token_id in options.logit_bias:
             check_integer(token_id, "logit_bias")
-        request_id = self._connection.open(self, lambda request_id: Generate(request_id, prompt, options, stream))
+        request_id = self._connection.open(self, lambda own_id: Generate(own_id, prompt, options, stream, upload))
         self.places[request_id] = len(self.places)
         return request_id
 

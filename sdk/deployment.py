@@ -31,11 +31,10 @@ async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **
     """Cancelling it stops the deployment."""
     from octavo.services.supervisor.launch import Launch
 
-    if "host" in settings and settings.get("port") is None:
-        raise StartupError("bad setting: host needs a port, without which there is no HTTP")
-    given = {"model": model, **settings}
-    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    with Launch(parse_settings(plain), detach) as launch:
+    for name in ("host", "lora_folder"):
+        if settings.get(name) is not None and settings.get("port") is None:
+            raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
+    with Launch(parse_settings(_without_paths({"model": model, **settings})), detach) as launch:
         while not (deployment := launch.poll()):
             await asyncio.sleep(_POLL_S)
     return await AsyncClient._open(deployment, stops_on_exit=not detach)
@@ -43,3 +42,9 @@ async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **
 
 async def connect_async(name: str) -> AsyncClient:
     return await AsyncClient._open(find_deployment(name), stops_on_exit=False)
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -8,6 +8,7 @@ import msgspec
 
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.requests import Chat, Options
+from octavo.uploads import Weights
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -41,9 +42,11 @@ class Keywords(TypedDict, total=False):
     prompt_logprobs: bool | None
     cache_salt: str | None
     skip_special_tokens: bool | None
+    adapter: str | None
+    adapter_weights: Weights | None
 
 
-SPELLING = {"choices": "num_return_sequences"}
+SPELLING = {"choices": "num_return_sequences", "weights": "adapter_weights"}
 _SAMPLING_KEYWORDS = ("temperature", "top_k", "top_p", "min_p")
 # Values that are consistent with greedy decoding.
 _NEUTRAL = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (1,), "min_p": (0,)}
@@ -61,7 +64,9 @@ def _plain(value: Any) -> Any:
 def make_options(keywords: Keywords) -> Options:
     if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
         raise RequestError(f"is not supported. These are: {', '.join(Keywords.__annotations__)}", unknown[0])
-    given = {name: _plain(value) for name, value in keywords.items() if value is not None}
+    given = {name: _plain(value) for name, value in keywords.items() if value is not None and name != "adapter_weights"}
+    if keywords.get("adapter_weights") is not None and "adapter" not in given:
+        raise RequestError("needs adapter, the id to keep them under", "adapter_weights")
     do_sample = given.get("do_sample", any(name in given for name in _SAMPLING_KEYWORDS))
     if do_sample not in (True, False):
         raise RequestError("must be True or False", "do_sample")

@@ -4,6 +4,7 @@ import logging
 import time
 
 from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.adapters import DropAdapter, FetchAdapter
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.sockets import Link, Waiter, Welcome
 from octavo.protocol.steps import Join, Step
@@ -20,10 +21,11 @@ def main(actor: Actor) -> None:
     from octavo.worker.startup import start_runner
 
     logging.getLogger("octavo.worker").info("importing torch took %.2f s", time.monotonic() - began_s)
-    runner, capacity = start_runner(settings, actor.rank, actor.folder.path / "ranks")
+    runner, capacity, weight_bytes = start_runner(settings, actor.rank, actor.folder.path)
     loop = StepLoop(runner, alone=settings.tensor_parallel == 1)
-    link = Link(actor.folder.address("scheduler"), actor.name, Step)
-    waiter = Waiter(link, actor.control)
+    link = Link(actor.folder.address("scheduler"), actor.name, Step | FetchAdapter | DropAdapter)
+    adapters = runner.network.adapters.cache
+    waiter = Waiter(link, actor.control, adapters.wake_fd)
 
     def answer(may_wait: bool) -> None:
         for reply in loop.replies(may_wait):
@@ -35,18 +37,24 @@ def main(actor: Actor) -> None:
             if isinstance(message, Step):
                 loop.launch(message)
                 answer(may_wait=False)
+            elif isinstance(message, FetchAdapter):
+                adapters.fetch(message.digest, link.send)
+            elif isinstance(message, DropAdapter):
+                adapters.images.pop(message.digest, None)
             elif isinstance(message, Welcome):
+                adapters.forget()
                 link.send(Join(0, actor.rank, settings.tensor_parallel, capacity))
-                actor.report_ready(peak_device_bytes(runner.device))
+                actor.report_ready(peak_device_bytes(runner.device), weight_bytes)
             elif settings.tensor_parallel > 1:
                 raise OctavoError("it lost the scheduler, so the ranks may no longer agree on the next step")
             else:
                 while loop.busy:  # replies to a lost session must not reach the next one
                     answer(may_wait=True)
         answer(may_wait=True)
+        adapters.collect()
         actor.tend()
         if not loop.busy and not waiter.wait() and link.up:
-            actor.report_ready(peak_device_bytes(runner.device))
+            actor.report_ready(peak_device_bytes(runner.device), weight_bytes)
 
 
 if __name__ == "__main__":

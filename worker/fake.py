@@ -1,7 +1,7 @@
 """A worker without torch, for testing the scheduler.
 
-Its "KV" for a position is a hash of the encoder's input and all the tokens up to it, and it checks every cell that a
-row reaches. So a page that is freed early, shared wrongly or read before it is written raises at once.
+Its "KV" for a position is a hash of the adapter, the encoder's input and all the tokens up to it, and it checks every
+cell that a row reaches. So a page that is freed early, shared wrongly or read before it is written raises at once.
 """
 
 import random
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from octavo.protocol import codec
 from octavo.protocol.sequences import Capacity
-from octavo.protocol.steps import PICK, Admission, ChunkScores, LaneStart, Step, StepResult
+from octavo.protocol.steps import NO_ADAPTER, PICK, Admission, ChunkScores, LaneStart, Step, StepResult
 
 Cell = tuple[int, int]
 
@@ -20,8 +20,8 @@ def extend_state(state: int, token: int) -> int:
     return zlib.crc32(token.to_bytes(4, "little"), state)
 
 
-def state_after(tokens: Sequence[int], source: Sequence[int] = (), rescaled: bool = False) -> int:
-    return zlib.crc32(codec.pack([*source, *tokens]), rescaled)
+def state_after(tokens: Sequence[int], source: Sequence[int] = (), rescaled: bool = False, adapter: str = "") -> int:
+    return zlib.crc32(adapter.encode() + codec.pack([*source, *tokens]), rescaled)
 
 
 def draw_token(state: int, seed: int, choice: int, vocab_size: int) -> int:
@@ -63,12 +63,17 @@ class FakeRunner:
         self._capacity = capacity
         self._slots: dict[int, _Slot] = {}
         self._cells: dict[Cell, object] = {}
+        self.cached_adapters: set[str] = set()
+        self._adapters = {NO_ADAPTER: ""}
         self._random = random.Random(0)
 
     def forget_sequences(self) -> None:
         self._slots.clear()
 
     def launch(self, step: Step) -> Done:
+        assert self.cached_adapters.issuperset(step.adapter_loads.values()), "an adapter is not in host memory"
+        assert all(0 <= slot < self._capacity.adapter_slots for slot in step.adapter_loads)
+        self._adapters |= step.adapter_loads
         for index in codec.unpack(step.releases):
             self._slots.pop(index, None)
         for new in step.admissions:
@@ -109,10 +114,10 @@ class FakeRunner:
 
     def _first_state(self, new: Admission) -> int:
         if new.source is None:
-            return state_after([], [], new.rescaled)
+            return state_after([], [], new.rescaled, self._adapters[new.adapter_slot])
         [tokens] = {self._cells[page, 0] for page in codec.unpack(new.source.pages)}
         assert isinstance(tokens, bytes), "an encoder's page was overwritten"
-        return state_after([], codec.unpack(tokens), new.rescaled)
+        return state_after([], codec.unpack(tokens), new.rescaled, self._adapters[new.adapter_slot])
 
     def _run(self, slot: _Slot, count: int) -> list[int]:
         known, new = len(slot.tokens), slot.admission

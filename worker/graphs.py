@@ -8,6 +8,7 @@ import torch
 
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
+Pass = Callable[[int, bool], None]
 
 
 def padded_sizes(most_rows: int) -> list[int]:
@@ -31,16 +32,15 @@ def cuda_capture() -> Capture:
 
 
 class Graphs:
-    """A step without beams replays a selection graph that has none of their kernels."""
+    """Forward graphs come with and without adapters, and selection with and without beams. So plain steps stay lean."""
 
-    def __init__(
-        self, capture: Capture, most_rows: int, forward: Callable[[int], None], select: Callable[[int, bool], None]
-    ) -> None:
+    def __init__(self, capture: Capture, most_rows: int, forward: Pass, select: Pass, has_adapters: bool) -> None:
         self._sizes = padded_sizes(most_rows)
-        self.forward: dict[int, Replay] = {}
+        self.forward: dict[tuple[int, bool], Replay] = {}
         self.select: dict[tuple[int, bool], Replay] = {}
         for size in reversed(self._sizes):  # the largest first, so that the rest fit in its memory
-            self.forward[size] = capture(partial(forward, size))
+            for with_adapters in {has_adapters, False}:
+                self.forward[size, with_adapters] = capture(partial(forward, size, with_adapters))
             for with_beams in (True, False):
                 self.select[size, with_beams] = capture(partial(select, size, with_beams))
 

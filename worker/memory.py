@@ -28,8 +28,8 @@ class Memory:
         margin_bytes = _GPU_MARGIN_BYTES if self._device.type == "cuda" else _CPU_MARGIN_BYTES
         return (self._free_bytes() - self._untouchable_bytes) // self._sharers - margin_bytes
 
-    def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int, encoder_bytes: int) -> int:
-        """The two sizes are the most KV that attention copies out of the pages, and a bound on an encoder's pass."""
+    def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int, estimated_bytes: int) -> int:
+        """The sizes are the most KV that attention copies out of the pages, and what a CPU will touch only later."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -38,7 +38,7 @@ class Memory:
             step_bytes = torch.cuda.max_memory_allocated() - resting
             torch.cuda.empty_cache()
         else:
-            step_bytes = encoder_bytes
+            step_bytes = estimated_bytes
         return self.spare_bytes() - step_bytes - gathered_bytes
 
     def _free_bytes(self) -> int:

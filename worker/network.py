@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.protocol.steps import Admission
-from octavo.worker.kernels.interface import Attend, Inputs, Kernels, Keys, Rows, SlotTables
+from octavo.worker.adapters.slots import AdapterSlots
+from octavo.worker.kernels.interface import Adapt, Attend, Inputs, Ints, Kernels, Keys, Rows, SlotTables
 from octavo.worker.layers.ops import Ops
 from octavo.worker.layers.ranks import Ranks
 from octavo.worker.models.stacks import EncoderDecoder, Model
@@ -16,9 +18,16 @@ from octavo.worker.turns import Turns
 
 class Network:
     def __init__(
-        self, model: Model, kernels: Kernels, ranks: Ranks, tables: SlotTables, dtype: torch.dtype, vocab_size: int
+        self,
+        model: Model,
+        kernels: Kernels,
+        ranks: Ranks,
+        tables: SlotTables,
+        adapters: AdapterSlots,
+        dtype: torch.dtype,
+        vocab_size: int,
     ) -> None:
-        self.kernels, self.ranks, self.vocab_size = kernels, ranks, vocab_size
+        self.kernels, self.ranks, self.adapters, self.vocab_size = kernels, ranks, adapters, vocab_size
         self.turns = Turns(model.attentions, tables)
         self.sources = Sources(tables) if isinstance(model, EncoderDecoder) else None
         self._model, self._tables, self._dtype = model, tables, dtype
@@ -35,14 +44,17 @@ class Network:
     def admit(self, admissions: list[Admission]) -> None:
         """Runs the encoder, if there is one, on the inputs whose pages are not filled yet."""
         self.turns.admit(admissions)
+        self.adapters.admit(admissions)
         if self.sources and (batch := self.sources.admit(admissions)):
             assert isinstance(self._model, EncoderDecoder)
-            rows, inputs = batch
-            self._model.encode(self._ops(rows, inputs, self.kernels.plan_attention(rows, self.sources.keys)))
+            slots, rows, inputs = batch
+            attend = self.kernels.plan_attention(rows, self.sources.keys)
+            self._model.encode(self._ops(rows, inputs, attend, self.adapters.plan(slots, rows.counts)))
 
-    def run(self, rows: Rows, source_rows: Rows | None) -> tuple[Ops, Tensor]:
+    def run(self, rows: Rows, source_rows: Rows | None, adapt: Adapt | None) -> tuple[Ops, Tensor]:
         """Advances the rows' slots, and returns a hidden state for every token."""
-        ops = self._ops(rows, self.kernels.advance(self._tables, rows), self.kernels.plan_attention(rows, self._keys))
+        inputs = self.kernels.advance(self._tables, rows)
+        ops = self._ops(rows, inputs, self.kernels.plan_attention(rows, self._keys), adapt)
         if self.sources and source_rows:
             ops = replace(ops, attend_source=self.kernels.plan_attention(source_rows, self.sources.keys))
         return ops, self._model.hidden_states(ops)
@@ -50,6 +62,10 @@ class Network:
     def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
         return self.ranks.join_columns(self._model.logits(ops, hidden_states))[:, : self.vocab_size]
 
-    def _ops(self, rows: Rows, inputs: Inputs, attend: Attend) -> Ops:
+    def logits_of(self, ops: Ops, hidden_states: Tensor, slots: Ints) -> Tensor:
+        """For some of the step's tokens, given each one's slot."""
+        return self.logits(replace(ops, adapt=self.adapters.plan(slots, np.ones_like(slots))), hidden_states)
+
+    def _ops(self, rows: Rows, inputs: Inputs, attend: Attend, adapt: Adapt | None) -> Ops:
         turns = self.turns.of(rows, inputs.positions)
-        return Ops(self.kernels, self.ranks, self._dtype, inputs, turns, self._caches, attend)
+        return Ops(self.kernels, self.ranks, self._dtype, inputs, turns, self._caches, attend, adapt=adapt)

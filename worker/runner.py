@@ -68,10 +68,12 @@ class Runner:
     def capture(self, capture: Capture) -> None:
         """Call it after the cache is allocated: graphs hold its address."""
         self._load_singles(np.full(len(self._row_slots), self.slots.scratch, np.int32))
-        self._graphs = Graphs(capture, len(self._row_slots), self._forward_singles, self._select)
+        has_adapters = self.network.adapters.count > 0
+        self._graphs = Graphs(capture, len(self._row_slots), self._forward_singles, self._select, has_adapters)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
+        self.network.adapters.load(step.adapter_loads)
         self.slots.apply(step)
         if step.admissions:
             for part in (self.network, self._scoring, self._beams, self._sampler):
@@ -86,8 +88,7 @@ class Runner:
 
         prompt_scores = None
         if self._graphs and counts.max() == 1 and not self._scoring.prompt_rows(slots, starts):
-            self._load_singles(padded)
-            self._graphs.forward[len(padded)]()
+            self._graphs.forward[len(padded), self._load_singles(padded)]()
         else:
             self._row_slots[: len(padded)] = upload(padded, self.device)
             prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows)
@@ -109,19 +110,23 @@ class Runner:
         self.slots.vacate()
         Fence(self.device).wait()
 
-    def _load_singles(self, slots: Ints) -> None:
-        """Fills the buffers that a forward graph reads."""
+    def _load_singles(self, slots: Ints) -> bool:
+        """Fills the buffers that a forward graph reads, and returns whether it must be one with adapters."""
         self._row_slots[: len(slots)] = upload(slots, self.device)
         if self.network.sources:
             self.network.sources.arrange(slots, np.ones_like(slots), len(slots))
+        if with_adapters := self.network.adapters.among(slots):
+            self.network.adapters.arrange(slots)
+        return with_adapters
 
-    def _forward_singles(self, rows: int) -> None:
+    def _forward_singles(self, rows: int, with_adapters: bool) -> None:
         """One token a row. Nothing in it depends on the host's idea of lengths, so it can be captured."""
         ones, sources = np.ones(rows, np.int32), self.network.sources
         bounds = ones * self.slots.tables.tokens.shape[1]
         ops, hidden_states = self.network.run(
             Rows(self._row_slots[:rows], self._single_starts[: rows + 1], rows, ones, bounds),
             sources.any_arrangement(rows) if sources else None,
+            self.network.adapters.any_arrangement(rows) if with_adapters else None,
         )
         self._scores[:rows] = self.network.logits(ops, hidden_states)
 
@@ -131,9 +136,10 @@ class Runner:
         ops, hidden_states = self.network.run(
             Rows(self._row_slots[:rows], query_starts, decode_rows, counts, starts + counts),
             sources.arrange(slots, counts, decode_rows) if sources else None,
+            self.network.adapters.plan(slots, counts),
         )
-        logits = partial(self.network.logits, ops)
-        self._scores[:rows] = logits(hidden_states.index_select(0, query_starts[1:] - 1))
+        logits = partial(self.network.logits_of, ops)
+        self._scores[:rows] = logits(hidden_states.index_select(0, query_starts[1:] - 1), slots)
         return self._scoring.score_prompts(logits, hidden_states, slots, starts, counts)
 
     def _select(self, rows: int, with_beams: bool) -> None:

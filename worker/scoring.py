@@ -85,7 +85,7 @@ class Scoring:
         return rows
 
     def score_prompts(
-        self, logits: Callable[[Tensor], Tensor], hidden_states: Tensor, slots: Ints, starts: Ints, counts: Ints
+        self, logits: Callable[[Tensor, Ints], Tensor], hidden_states: Tensor, slots: Ints, starts: Ints, counts: Ints
     ) -> PromptScores:
         """In pieces no larger than a batch of sampled rows, so it needs no memory beyond what those do."""
         result, piece = PromptScores(), len(self._tables.lengths) - 1
@@ -94,11 +94,7 @@ class Scoring:
             count = min(int(counts[row]), int(self._scored_below[slot]) - start)
             states = hidden_states[first : first + count].split(piece)
             targets = self._tables.tokens[slot, start + 1 : start + 1 + count, None].long().split(piece)
-            result.pieces[row] = (
-                start + 1,
-                [
-                    _floats(logits(own.clone()).float().log_softmax(dim=1).gather(1, target).squeeze(1))
-                    for own, target in zip(states, targets, strict=True)
-                ],
-            )
+            pieces = (logits(own.clone(), np.full(len(own), slot, np.int32)).float().log_softmax(1) for own in states)
+            scores = [_floats(own.gather(1, target).squeeze(1)) for own, target in zip(pieces, targets, strict=True)]
+            result.pieces[row] = start + 1, scores
         return result

@@ -22,8 +22,8 @@ class Sources:
         # Fixed buffers, which graphs read.
         self._row_slots, self._query_starts = torch.zeros_like(slots.lengths), torch.zeros_like(slots.lengths)
 
-    def admit(self, admissions: list[Admission]) -> tuple[Rows, Inputs] | None:
-        """Returns the batch of the inputs that are not encoded yet, if there are any."""
+    def admit(self, admissions: list[Admission]) -> tuple[Ints, Rows, Inputs] | None:
+        """Returns the slots and the batch of the inputs that are not encoded yet, if there are any."""
         fresh = []
         for new in admissions:
             assert new.source
@@ -56,7 +56,7 @@ class Sources:
     def _rows(self, decode_rows: int, counts: Ints, lengths: Ints) -> Rows:
         return Rows(self._row_slots[: len(counts)], self._query_starts[: len(counts) + 1], decode_rows, counts, lengths)
 
-    def _batch(self, fresh: list[tuple[int, Source]]) -> tuple[Rows, Inputs]:
+    def _batch(self, fresh: list[tuple[int, Source]]) -> tuple[Ints, Rows, Inputs]:
         slots, counts = np.array([(slot, source.length) for slot, source in fresh], np.int32).T
         size, positions, cells = self.keys.page_tokens, [], []
         for _, source in fresh:
@@ -66,4 +66,4 @@ class Sources:
         starts = np.cumsum([0, *counts], dtype=np.int32)
         rows = Rows(upload(slots, self._device), upload(starts, self._device), 0, counts, counts)
         parts = (token_ids, np.concatenate(positions), np.concatenate(cells))
-        return rows, Inputs(*(upload(part, self._device) for part in parts))
+        return slots, rows, Inputs(*(upload(part, self._device) for part in parts))

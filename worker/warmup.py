@@ -29,6 +29,7 @@ def _run(
     sources: Sequence[int] = (),
     score_prompt: bool = False,
     beams: bool = False,
+    adapted: bool = False,
 ) -> None:
     """Each row is (cached tokens, new tokens). No page is assigned, so all of them use the scratch page.
 
@@ -38,6 +39,8 @@ def _run(
     for slot, (cached, count) in enumerate(rows):
         lanes, wish = [LaneStart(slot, 0, 0, b"", cached)], _SEARCH if beams else _EVERY_STAGE
         admissions.append(new := Admission(bytes(4 * (cached + count)), lanes, wish, 0, score_prompt, beams))
+        if adapted and runner.network.adapters.count:
+            new.adapter_slot = 0  # it is blank
         if runner.network.sources:
             length = sources[slot] if slot < len(sources) else 1
             new.source = Source(length, bytes(4 * -(-length // runner.slots.tables.page_tokens)), bytes(4 * length))
@@ -57,12 +60,14 @@ def run_largest_step(runner: Runner, step_tokens: int, max_length: int, long_con
         counts.append(1 + min(spare, longest - 1))
         spare -= counts[-1] - 1
     rows = [(longest - counts[0] if long_context else 0, counts[0]), *((0, count) for count in counts[1:])]
-    _run(runner, rows, sources=[max_length, *counts[1:]])
+    _run(runner, rows, sources=[max_length, *counts[1:]], adapted=True)
 
 
 def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool) -> None:
     short = min(8, step_tokens, max_length - 1)
     _run(runner, [(0, short)], sources=[short], score_prompt=True)
+    if runner.network.adapters.count:
+        _run(runner, [(0, short)], adapted=True)
     _run(runner, [(short - 1, 1)], decode_rows=1)
     _run(runner, [(short - 1, 1)], decode_rows=1, beams=True)
     if not fused:

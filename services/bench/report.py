@@ -35,6 +35,8 @@ class Benchmark(msgspec.Struct):
     model: str
     via: str
     startup_s: float
+    # Over all ranks.
+    weight_bytes: int
     workloads: list[Figures]
 
 

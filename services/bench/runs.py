@@ -17,6 +17,7 @@ from octavo.protocol.errors import OctavoError
 from octavo.protocol.sockets import BEAT_S
 from octavo.services.bench import senders
 from octavo.services.bench.report import Benchmark, Figures, percentiles_ms
+from octavo.services.bench.variations import Variation, with_adapters
 from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS, Request, Workload
 
 Send = Callable[[Request], AsyncIterator[int]]
@@ -26,30 +27,39 @@ _MEMORY_SAMPLE_S = 0.05
 _PEAK_REPORT_S = BEAT_S
 
 
-def run_benchmark(model: str, settings: dict[str, Any], names: list[str], via: str, repeats: int) -> Benchmark:
+def run_benchmark(
+    model: str, settings: dict[str, Any], names: list[str], via: str, repeats: int, variation: Variation
+) -> Benchmark:
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise OctavoError(f"there is no workload {unknown[0]!r}. These are: {', '.join(WORKLOADS)}")
     if via not in ("sdk", "http"):
         raise OctavoError(f"--via must be sdk or http, not {via!r}")
-    return uvloop.run(_run(model, settings, [WORKLOADS[name] for name in names], via, repeats))
+    return uvloop.run(
+        _run(model, variation.settings(settings), [WORKLOADS[name] for name in names], via, repeats, variation)
+    )
 
 
-async def _run(model: str, settings: dict[str, Any], workloads: list[Workload], via: str, repeats: int) -> Benchmark:
+async def _run(
+    model: str, settings: dict[str, Any], workloads: list[Workload], via: str, repeats: int, variation: Variation
+) -> Benchmark:
     async with contextlib.AsyncExitStack() as stack:
         began_s = time.monotonic()
         client = await stack.enter_async_context(
             await serve_async(model, port=0 if via == "http" else None, **settings)
         )
-        benchmark = Benchmark(model, via, round(time.monotonic() - began_s, 2), [])
+        startup_s, actors = round(time.monotonic() - began_s, 2), (await client.status())["actors"]
+        benchmark = Benchmark(model, via, startup_s, sum(actor.get("weight_bytes", 0) for actor in actors), [])
+        adapters = await variation.load_adapters(client)
         send: Send = partial(senders.through_sdk, client)
         if via == "http":
             connector, patient = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
             session = aiohttp.ClientSession(client.url, connector=connector, timeout=patient)
             send = partial(senders.through_http, await stack.enter_async_context(session))
-        processes = [psutil.Process(actor["pid"]) for actor in (await client.status())["actors"]]
+        processes = [psutil.Process(actor["pid"]) for actor in actors]
         on_gpu = await _peak_device_bytes(client) is not None
         for place, workload in enumerate(workloads or (GPU_WORKLOADS if on_gpu else CPU_WORKLOADS)):
-            batches = (workload.requests(1 + place * repeats + run, client.vocab_size) for run in range(repeats))
+            seeds = range(1 + place * repeats, 1 + (place + 1) * repeats)
+            batches = (with_adapters(workload.requests(seed, client.vocab_size), adapters, seed) for seed in seeds)
             runs = [await _time(workload, requests, send, processes) for requests in batches]
             best = min(runs, key=lambda figures: figures.wall_s)
             best.peak_resident_bytes = max(figures.peak_resident_bytes for figures in runs)

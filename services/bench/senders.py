@@ -18,13 +18,14 @@ def _options(request: Request) -> dict[str, Any]:
 
 
 async def through_sdk(client: AsyncClient, request: Request) -> AsyncIterator[int]:
-    async for piece in client.stream(request.prompt, max_new_tokens=request.new_tokens, **_options(request)):
+    options = {"max_new_tokens": request.new_tokens, "adapter": request.adapter, **_options(request)}
+    async for piece in client.stream(request.prompt, **options):
         yield len(piece.token_ids)
 
 
 async def through_http(session: aiohttp.ClientSession, request: Request) -> AsyncIterator[int]:
     body = {"prompt": request.prompt, "max_tokens": request.new_tokens, "stream": True, "return_token_ids": True}
-    body |= _options(request)
+    body |= {"model": request.adapter, **_options(request)}
     async with session.post("/v1/completions", json=body) as response:
         if response.status != 200:
             raise OctavoError((await response.json())["error"]["message"])

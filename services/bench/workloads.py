@@ -10,6 +10,7 @@ class Request:
     new_tokens: int
     temperature: float
     beams: int
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)

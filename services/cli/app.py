@@ -17,7 +17,7 @@ from octavo.services.cli.flags import with_settings
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.", envvar="OCTAVO_MODEL")]
-_HTTP_SETTINGS = ("host", "port", "served_model_name")
+_HTTP_SETTINGS = ("host", "port", "served_model_name", "lora_folder")
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,6 +48,8 @@ def generate(
 ) -> None:
     """Stream one answer, from a cluster that is started and stopped for it."""
     text = sys.stdin.read() if prompt == "-" else prompt
+    if len(adapters := settings.get("lora", {})) > 1:
+        raise OctavoError("generate answers with one adapter, so give --lora once")
     with octavo.serve(model, **settings) as client:
         pieces = client.stream(
             [{"role": "user", "content": text}] if client.has_chat_template and not raw else text,
@@ -56,6 +58,7 @@ def generate(
             top_k=top_k,
             top_p=top_p,
             seed=seed,
+            adapter=next(iter(adapters), None),
             num_beams=num_beams,
             stop_strings=stop,
         )
@@ -106,20 +109,25 @@ def stop(name: Annotated[str, Argument(help="As `octavo ps` lists it.")]) -> Non
 
 
 @app.command()
-@with_settings(without=_HTTP_SETTINGS, log_level="warning", model_defaults=False)
+@with_settings(without=_HTTP_SETTINGS, log_level="warning", model_defaults=False, max_lora_rank=None)
 def bench(
     model: Model,
     workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,
     via: Annotated[str, Option(help="sdk or http.")] = "sdk",
     repeats: Annotated[int, Option(min=1, help="The fastest run of each workload is reported.")] = 2,
+    adapters: Annotated[int, Option(min=0, help="Make this many random adapters, and give each request one.")] = 0,
+    adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
+    adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
+    random_layout: Annotated[str | None, Option(help="Quantise the random weights: awq, gptq8 or fp8.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     output: Annotated[Path | None, Option(help="Also write the JSON to this file.", dir_okay=False)] = None,
     **settings: Any,
 ) -> None:
     """Measure throughput, latency and memory through the real actors."""
-    from octavo.services.bench import report, runs
+    from octavo.services.bench import report, runs, variations
 
-    measured = runs.run_benchmark(model, settings, workload or [], via, repeats)
+    variation = variations.Variation(adapters, adapter_rank, adapter_layers, random_layout)
+    measured = runs.run_benchmark(model, settings, workload or [], via, repeats, variation)
     if as_json:
         print(report.as_json(measured))
     else:

@@ -31,7 +31,8 @@ def _plain_type(annotation: Any) -> type:
 
 def _parameter(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
     option = typer.Option(help=DESCRIPTIONS[field.name], envvar=_variable(field.name), rich_help_panel=_PANEL)
-    annotation: Any = Annotated[_plain_type(field.type) | None, option]
+    parsed_as: Any = list[str] if field.name == "lora" else _plain_type(field.type)
+    annotation: Any = Annotated[parsed_as | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
@@ -49,6 +50,7 @@ def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Calla
                     values["hf_overrides"] = json.loads(values["hf_overrides"])
                 except ValueError as error:
                     raise StartupError(f"--hf-overrides is not valid JSON: {error}") from None
+            values["lora"] = _named_paths(values["lora"]) if values["lora"] else None
             command(**{name: value for name, value in values.items() if value is not None or name not in own_defaults})
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
@@ -58,6 +60,16 @@ def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Calla
         return wrapper
 
     return decorate
+
+
+def _named_paths(pairs: list[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path) or name in paths:
+            raise StartupError(f"--lora takes NAME=PATH, with a new name each time, and not {pair!r}")
+        paths[name] = path
+    return paths
 
 
 def _warn_of_unknown_variables() -> None:

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+from pathlib import Path
 
 import uvloop
 from aiohttp import web
@@ -14,7 +15,10 @@ from aiohttp.http import HttpProcessingError
 from octavo.connection import Connection, LinkDriver
 from octavo.protocol import limits
 from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.errors import StartupError
 from octavo.services.gateway import probes
+from octavo.services.gateway.openai import adapters as adapter_routes
 from octavo.services.gateway.openai import errors as openai_errors
 from octavo.services.gateway.openai import routes as openai_routes
 from octavo.services.gateway.state import CLUSTER, Cluster
@@ -47,8 +51,8 @@ async def serve(actor: Actor) -> None:
     control = LinkDriver(actor.control, tend)
     connection = Connection(actor.folder.address("tokenizer"), actor.name, on_change=control.poke)
     app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[openai_errors.middleware])
-    app[CLUSTER] = Cluster(actor, connection)
-    app.add_routes([*probes.routes, *openai_routes.routes])
+    app[CLUSTER] = Cluster(actor, connection, AdapterStore(actor.folder.path))
+    app.add_routes([*probes.routes, *openai_routes.routes, *adapter_routes.routes])
     # Cancelling a handler when its client hangs up is what aborts a request, streamed or not.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_S)
     await runner.setup()
@@ -62,6 +66,8 @@ async def serve(actor: Actor) -> None:
 
 
 def main(actor: Actor) -> None:
+    if (folder := actor.settings.lora_folder) and not Path(folder).expanduser().is_dir():
+        raise StartupError(f"--lora-folder: {folder} is not a folder")
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     uvloop.run(serve(actor))

@@ -106,6 +106,7 @@ class Supervisor:
         elif isinstance(message, Report) and peer in self._by_peer:
             info = self._by_peer[peer].info
             info.state, info.peak_device_bytes = message.state, message.peak_device_bytes
+            info.weight_bytes = message.weight_bytes
 
     def _check_children(self) -> None:
         error_class = OctavoError if self._info.state == "ready" else StartupError

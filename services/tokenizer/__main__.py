@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.errors import RequestError
 from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.sockets import Hub, Link, Waiter
@@ -36,7 +37,7 @@ def main(actor: Actor) -> None:
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     encoders = Encoders()
-    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders.start)
+    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders.encode, AdapterStore(actor.folder.path))
     hub = Hub(actor.folder.address("tokenizer"), FromClient)
     link = Link(actor.folder.address("scheduler"), actor.name, FromScheduler)
     waiter = Waiter(hub, link, actor.control, encoders.wake_fd)
@@ -54,7 +55,7 @@ def main(actor: Actor) -> None:
             link.send(message)
         for client, message in to_clients:
             deliver(partial(hub.send, client), message)
-        if tokenizer.capacity:
+        if tokenizer.ready:
             actor.report_ready()
         waiter.wait()
 

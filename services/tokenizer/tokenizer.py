@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import AdapterFetched, ListAdapters, LoadAdapter, UnloadAdapter
 from octavo.protocol.codec import Message
 from octavo.protocol.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.errors import (
@@ -21,6 +23,8 @@ from octavo.protocol.requests import Abort, Accepted, Chat, Failed, Finished, Ge
 from octavo.protocol.sequences import Capacity, Ended, Event, Events, PromptScores, Started, StopLane, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Hello, Lost, Peer
+from octavo.services.tokenizer.adapter_commands import Command, Preload, run_command
+from octavo.services.tokenizer.adapters import Adapters
 from octavo.services.tokenizer.choices import Choice, make_choice
 from octavo.services.tokenizer.defaults import ModelDefaults
 from octavo.services.tokenizer.detokenizer import Detokenizer
@@ -33,8 +37,8 @@ from octavo.services.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-FromClient = Generate | Abort | AskStatus
-FromScheduler = Capacity | Events
+FromClient = Generate | Abort | AskStatus | Command
+FromScheduler = Capacity | Events | AdapterFetched
 
 
 @dataclass
@@ -47,6 +51,7 @@ class _Open:
     finished: Finished | None = None  # filled in as the facts arrive; None while the prompt is being encoded
     choices: list[Choice] = field(default_factory=list)
     truncated_tokens: int = 0
+    adapter_digest: str | None = None
 
 
 class Tokenizer:
@@ -56,6 +61,7 @@ class Tokenizer:
         vocabulary: Vocabulary | None,
         defaults: ModelDefaults,
         encode_later: Callable[[Work, int, Then], None],
+        store: AdapterStore,
     ) -> None:
         self.capacity: Capacity | None = None
         self.roster: list[ActorInfo] = []
@@ -65,18 +71,24 @@ class Tokenizer:
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._clients: dict[Peer, dict[int, _Open]] = {}
-        self._encoding = 0
+        self._preparing = 0
         self._status_askers: dict[int, tuple[Peer, int]] = {}
         self._to_scheduler: list[Message] = []
         self._uninformed: set[Peer] = set()
         self._updates: defaultdict[Peer, list[Update]] = defaultdict(list)
+        self._adapters = Adapters(settings, store, lambda message: self._to_scheduler.append(message))
+        self._preload = Preload(settings.lora, store)
+
+    @property
+    def ready(self) -> bool:
+        return self.capacity is not None and not self._preload.unfinished
 
     def handle_client(self, client: Peer, message: Message) -> None:
         match message:
             case Generate() if message.id not in self._clients[client]:
                 entry = _Open(next(self._ids), client, message)
                 self._open[entry.id] = self._clients[client][message.id] = entry
-                self._guarded(entry, partial(self._encode, entry))
+                self._guarded(entry, partial(self._accept, entry))
             case Abort() if message.id in self._clients[client]:
                 self._abort(self._clients[client][message.id])
             case AskStatus() if self.capacity is None:
@@ -84,6 +96,10 @@ class Tokenizer:
             case AskStatus():
                 self._status_askers[own_id := next(self._ids)] = client, message.id
                 self._to_scheduler.append(AskStatus(own_id))
+            case LoadAdapter() | UnloadAdapter() | ListAdapters() if not self.ready:
+                self._updates[client].append(Failed(message.id, Problem("unavailable", "the model is not ready")))
+            case LoadAdapter() | UnloadAdapter() | ListAdapters():
+                run_command(self._adapters, message, partial(self._tell, client, self._clients[client]))
             case Hello():
                 self._clients[client] = {}
                 self._uninformed.add(client)
@@ -102,21 +118,26 @@ class Tokenizer:
             case Capacity():
                 self.capacity = message
                 self._uninformed = set(self._clients)
+                self._preload.start(self._adapters)
+            case AdapterFetched():
+                self._adapters.settle(message)
             case Lost():
                 self.capacity = None
                 self._to_scheduler.clear()
+                problem = Problem("unavailable", f"the scheduler is gone: {message.reason}")
                 for entry in list(self._open.values()):
-                    self._fail(entry, Problem("unavailable", f"the scheduler is gone: {message.reason}"))
+                    self._fail(entry, problem)
+                self._adapters.fail_waiting(problem)
                 for own_id in list(self._status_askers):
                     self._answer_status(Status(own_id, Load()))
 
     def flush(self) -> tuple[list[Message], list[tuple[Peer, Message]]]:
         """What to send to the scheduler, and what to send to clients."""
         to_clients: list[tuple[Peer, Message]] = []
-        if self.capacity and self._uninformed:
+        if self.capacity and self.ready and self._uninformed:
             settings, has_template = self._settings, bool(self._vocabulary and self._vocabulary.chat_template)
             limits = (self.capacity.max_length, self.capacity.vocab_size, settings.max_waiting)
-            serving = Serving(settings.public_model_name, *limits, has_template)
+            serving = Serving(settings.public_model_name, *limits, has_template, self.capacity.layer_shapes)
             to_clients += [(client, serving) for client in self._uninformed]
             self._uninformed.clear()
         to_clients += [(client, Updates(updates)) for client, updates in self._updates.items()]
@@ -134,27 +155,37 @@ class Tokenizer:
             log.exception("a request could not be prepared")
             self._fail(entry, GenerationError(f"{type(error).__name__}: {error}").problem())
 
-    def _encode(self, entry: _Open) -> None:
-        options, prompt = entry.request.options, entry.request.prompt
-        if self.capacity is None:
+    def _accept(self, entry: _Open) -> None:
+        options, capacity = entry.request.options, self.capacity
+        if capacity is None:
             raise UnavailableError("the model is not ready")
-        if self._encoding >= self._settings.max_waiting:
-            raise OverloadedError(f"{self._encoding} prompts are waiting to be encoded")
+        if self._preparing >= self._settings.max_waiting:
+            raise OverloadedError(f"{self._preparing} prompts are waiting to be encoded")
         check_ranges(options)
         if options.stop_strings and self._vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
-        capacity = self.capacity
+        if options.adapter is not None:
+            entry.adapter_digest = self._adapters.take(options.adapter, entry.request.upload)
+        self._preparing += 1
+        if entry.adapter_digest:
+            self._adapters.when_ready(entry.adapter_digest, partial(self._encode, entry, capacity))
+        else:
+            self._encode(entry, capacity, None)
+
+    def _encode(self, entry: _Open, capacity: Capacity, adapter_problem: Problem | None) -> None:
+        options, prompt = entry.request.options, entry.request.prompt
 
         def work() -> Encoded:
+            if adapter_problem:
+                raise adapter_problem.exception()
             wanted = entry.id in self._open
             return encode_prompt(prompt, options, self._vocabulary, capacity) if wanted else Encoded([], 0)
 
         def then(result: Work) -> None:
-            self._encoding -= 1
+            self._preparing -= 1
             if entry.id in self._open:
                 self._guarded(entry, lambda: self._submit(entry, result(), capacity))
 
-        self._encoding += 1
         self._encode_later(work, rough_size(prompt), then)
 
     def _submit(self, entry: _Open, encoded: Encoded, capacity: Capacity) -> None:
@@ -165,6 +196,7 @@ class Tokenizer:
             model = replace(model, eos_token_ids=[*model.eos_token_ids, vocabulary.eos_token_id])
         search = plan_search(options, model.options, capacity.slots)
         submit = build_submit(entry.id, prompt, options, search, model, capacity)
+        submit.adapter = entry.adapter_digest
         opens = is_chat or capacity.has_encoder or vocabulary is None or vocabulary.special_ids.issuperset(prompt)
         for _ in range(options.choices):
             detokenizer = Detokenizer(vocabulary, not opens, options.skip_special_tokens) if vocabulary else None
@@ -220,3 +252,10 @@ class Tokenizer:
 
     def _forget(self, entry: _Open) -> None:
         del self._open[entry.id], self._clients[entry.client][entry.request.id]
+        if entry.adapter_digest:
+            self._adapters.release(entry.adapter_digest)
+
+    def _tell(self, client: Peer, session: dict[int, _Open], update: Update) -> None:
+        """For an answer that may come after its client has gone."""
+        if self._clients.get(client) is session:
+            self._updates[client].append(update)

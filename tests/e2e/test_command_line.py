@@ -41,7 +41,8 @@ def test_settings_come_from_the_environment_and_faults_are_one_line(tiny):
 @pytest.mark.parametrize("via", ["sdk", "http"])
 def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
     make_model(max_position_embeddings=4096).config.save_pretrained(tmp_path)
-    run = command("bench", tmp_path, "--random-weights", "--via", via, "--output", tmp_path / "out.json", env=CPU)
+    more = ("--adapters", 3, "--adapter-layers", "q_proj,v_proj", "--random-layout", "awq", "--via", via)
+    run = command("bench", tmp_path, "--random-weights", *more, "--output", tmp_path / "out.json", env=CPU)
     assert [line.split()[0] for line in run.stdout.splitlines()] == ["workload", "cpu-single", "cpu-batch"], run.stderr
     single, batch = json.loads((tmp_path / "out.json").read_text())["workloads"]
     assert (single["tokens"], batch["tokens"], batch["requests"]) == (128, 1024, 16)

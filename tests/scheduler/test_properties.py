@@ -6,14 +6,16 @@ from collections import deque
 import pytest
 
 from octavo.protocol import codec
+from octavo.protocol.adapters import AdapterFetched, DropAdapter, FetchAdapter
 from octavo.protocol.requests import Abort
 from octavo.protocol.sequences import Capacity, StopLane
 from octavo.protocol.sockets import Lost
-from octavo.protocol.steps import Join, StepFailed
+from octavo.protocol.steps import Join, Step, StepFailed
 from octavo.worker.fake import FakeRunner, draw_token, state_after, token_logprob
 from support.engine import CLIENT, Requests
 
 VOCAB = 4
+CORRUPT = "an adapter that no worker can read"
 
 
 def undisturbed(state_of, new_tokens, seed, choice, end_token_ids):
@@ -49,9 +51,10 @@ class World(Requests):
             VOCAB, 40, "", pick.randint(6, 30), pick.randint(1, 4), slots, pick.randint(slots, 24),
             steps_in_flight=pick.randint(1, 4), decode_tokens=pick.choice([1, 1, 3]),
             has_encoder=pick.random() < 0.3, rescale_past=pick.choice([None, None, None, 12]),
+            adapter_slots=pick.randint(0, 2), adapter_cache_bytes=pick.randint(1, 6),
         )  # fmt: skip
         self.workers, self.expected, self.cut_short, self.prompts = {}, {}, set(), []
-        self.resumed_searches = 0
+        self.resumed_searches, self.doomed, self.void_steps = 0, set(), set()
         self.failure_rate = pick.choice([0, 0, 0.03])
         for replica in range(pick.randint(1, 2)):
             self.restart(replica)
@@ -72,8 +75,12 @@ class World(Requests):
         new_tokens, lanes, seed = pick.randint(1, 14), pick.choice([1, 1, 2, 3]), pick.randrange(3)
         ends, scored, beams = pick.choice([[], [], [0]]), pick.random() < 0.2, None
 
+        adapter = pick.choice([None, None, "a", "b", "c", "d", CORRUPT]) if capacity.adapter_slots else None
+
         def state_of(output):
-            return state_after(prompt + output, source, len(prompt + output) > (capacity.rescale_past or 99))
+            return state_after(
+                prompt + output, source, len(prompt + output) > (capacity.rescale_past or 99), adapter or ""
+            )
 
         if pick.random() < 0.4:
             beams = {"returned": pick.randint(1, lanes), "length_penalty": pick.choice([0, 1, 2])}
@@ -81,9 +88,13 @@ class World(Requests):
             tokens = searched(state_of, new_tokens, lanes, ends, **beams)
         else:
             tokens = [undisturbed(state_of, new_tokens, seed, choice, ends) for choice in range(lanes)]
-        outcome = self.submit(given, new_tokens, lanes, score_prompt=scored, beams=beams, seed=seed, end_token_ids=ends)
+        outcome = self.submit(
+            given, new_tokens, lanes, score_prompt=scored, beams=beams, adapter=adapter, seed=seed, end_token_ids=ends
+        )
         fits = lanes <= capacity.slots and len(prompt) + new_tokens <= capacity.longest(len(prompt), lanes, len(source))
         self.expected[outcome.id] = fits, tokens, [-float(place) for place in range(1, len(prompt))] * scored
+        if adapter == CORRUPT:
+            self.doomed.add(outcome.id)
 
     def interrupt(self):
         if self.outcomes:
@@ -95,30 +106,41 @@ class World(Requests):
 
     def schedule(self):
         for peer, step in self.flush():
+            self.workers[peer][1].append(step)
+            if not isinstance(step, Step):
+                continue
             counts = codec.unpack(step.counts)
             assert 0 < sum(counts) <= self.capacity.step_tokens
             assert len(set(codec.unpack(step.slots))) == len(counts)
             encoded = [len(new.source.tokens) // 4 for new in step.admissions if new.source and new.source.tokens]
             assert len(encoded) == 1 or sum(encoded) <= self.capacity.step_tokens
             self.resumed_searches += sum(new.beams and bool(new.lanes[0].output) for new in step.admissions)
-            self.workers[peer][1].append(step)
 
     def work(self):
         runner, steps, replies = self.random.choice(list(self.workers.values()))
-        if steps:
-            step = steps.popleft()
+        step = steps.popleft() if steps else None
+        if isinstance(step, FetchAdapter):
+            runner.cached_adapters.add(step.digest)
+            replies.append(AdapterFetched(step.digest, 2, "corrupt" if step.digest == CORRUPT else None))
+        elif isinstance(step, DropAdapter):
+            runner.cached_adapters.remove(step.digest)
+        elif step:
             try:
                 if self.random.random() < self.failure_rate:
                     raise MemoryError
                 replies.append(runner.launch(step).reply())
-            except (MemoryError, KeyError):  # a KeyError is a step that was sent before the failure was known
-                assert self.failure_rate
+            except (MemoryError, KeyError, AssertionError) as error:
+                # A step sent before a failure was known may find anything missing. Its reply is dropped.
+                void = step.id in self.void_steps or any(isinstance(reply, StepFailed) for reply in replies)
+                assert void or isinstance(error, MemoryError), error
                 runner.forget_sequences()
                 replies.append(StepFailed(step.id, "injected"))
 
     def reply(self):
-        peer, (_, _, replies) = self.random.choice(list(self.workers.items()))
+        peer, (_, steps, replies) = self.random.choice(list(self.workers.items()))
         if replies:
+            if isinstance(replies[0], StepFailed):
+                self.void_steps |= {step.id for step in steps if isinstance(step, Step)}
             self.scheduler.handle(peer, replies.popleft())
 
     def kill(self):
@@ -148,7 +170,8 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
             fits, expected, scores = world.expected[outcome.id]
             [problem] = outcome.endings
             kind = problem and problem.kind
-            assert kind == (None if fits else "invalid") or (kind == "failed" and world.failure_rate), seed
+            may_fail = world.failure_rate or outcome.id in world.doomed
+            assert kind == (None if fits else "invalid") or (kind == "failed" and may_fail), seed
             for lane, tokens in enumerate(outcome.lanes):
                 whole = not problem and (outcome.id, lane) not in world.cut_short
                 assert tokens == expected[lane][: None if whole else len(tokens)], seed

@@ -16,11 +16,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from octavo.protocol.adapters import AdapterFetched
 from octavo.protocol.settings import Settings
+from octavo.services.bench.variations import Variation
 from octavo.worker import beams, runner, sampler, scoring, slots, sources, startup, turns
+from octavo.worker.adapters import slots as adapter_slots
 from octavo.worker.kernels import choice, fused
 from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
-from support.engine import Engine
+from octavo.worker.loading.checkpoint import RandomWeights
+from support.engine import WORKER, Engine
 
 META = torch.device("meta")
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -41,22 +45,29 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def start_on_meta(folder, dtype):
+def fetch_blank_adapter(engine, message):
+    adapters = engine.runner.network.adapters
+    adapters.cache.images[message.digest] = torch.empty(64, device=META), adapters._tables.places[0]
+    engine.scheduler.handle(WORKER, AdapterFetched(message.digest, 1))
+
+
+def start_on_meta(folder, dtype, layout):
     """Every token that comes back is 1, and every beam's pick is 0."""
-    for module in (beams, runner, sampler, scoring, slots, sources, turns):
+    for module in (beams, runner, sampler, scoring, slots, sources, turns, adapter_slots):
         module.upload = lambda values, device: torch.tensor(values).to(device)
         module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
     startup.choose_device = lambda *_: META
     startup.choose_kernels = choice.checked_fused_kernels
     startup.cuda_capture = lambda: lambda work: work() or work
     startup.Memory = lambda *_: mock.Mock(room_bytes=lambda step, **_: step() or 50 << 30, spare_bytes=lambda: 50 << 30)
-    startup.RandomWeights = lambda *_: mock.Mock(
-        has=lambda _: False, view=lambda _, shape: torch.empty(shape, device=META)
-    )
+    RandomWeights.__init__ = lambda *_: None
+    RandomWeights.view = lambda _, name, shape: torch.empty(shape, device=META)
+    Engine._move_adapter = fetch_blank_adapter
     choice._fault = lambda *_: None
     stored = json.loads(Path(folder, "config.json").read_text())
     layers = {key: 2 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
-    settings = Settings(model=folder, dtype=dtype, random_weights=True, hf_overrides=layers)
+    given = {"model": folder, "dtype": dtype, "random_weights": True, "hf_overrides": layers}
+    settings = Settings(**Variation(adapters=2, random_layout=layout or None).settings(given))
     with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
         return Engine(*startup.start_runner(settings, 0, Path("unused")))
 
@@ -67,7 +78,14 @@ def serve_varied_requests(engine):
         prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
         wish = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
         search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
-        engine.submit(prompt, pick.randint(1, 30), lanes=pick.choice([1, 2, 19]), **wish, **search)
+        engine.submit(
+            prompt,
+            pick.randint(1, 30),
+            lanes=pick.choice([1, 2, 19]),
+            adapter=pick.choice([None, None, "a", "b", "c"]),
+            **wish,
+            **search,
+        )
         for _ in range(pick.randint(0, 2)):
             engine.turn()
     engine.finish()
@@ -90,9 +108,9 @@ def attend_with_every_option(dtype, head_dim):
     attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, False, 9, 30.0, bias, bias.new_empty(4)))
 
 
-def main(capability, folder, dtype):
+def main(capability, folder, dtype, layout):
     compiled = compile_instead_of_launching(capability)
-    engine = start_on_meta(folder, dtype)
+    engine = start_on_meta(folder, dtype, layout)
     warm = set(compiled)
     serve_varied_requests(engine)
     assert not (late := [compiled[key].name for key in compiled.keys() - warm]), f"compiled while serving: {late}"
@@ -101,7 +119,7 @@ def main(capability, folder, dtype):
         print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
-    assert len({kernel.name for kernel in compiled.values()}) >= 17
+    assert len({kernel.name for kernel in compiled.values()}) >= 19
     return compiled
 
 

@@ -1,11 +1,15 @@
 """The real scheduler and a real runner in this process, joined without sockets."""
 
 import itertools
+import select
+import tempfile
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from octavo.protocol import codec
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import DropAdapter
 from octavo.protocol.sequences import BeamRules, Ended, PromptScores, Sampling, Started, Submit, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.steps import Join, Step
@@ -40,7 +44,18 @@ class Requests:
         self.outcomes = {}
         self._ids = itertools.count()
 
-    def submit(self, prompt, new_tokens, lanes=1, scope=b"", score_prompt=False, beams=None, start=(0,), **sampling):
+    def submit(
+        self,
+        prompt,
+        new_tokens,
+        lanes=1,
+        scope=b"",
+        score_prompt=False,
+        beams=None,
+        start=(0,),
+        adapter=None,
+        **sampling,
+    ):
         """`beams` holds the fields of `BeamRules`. An encoder takes the prompt, and its decoder takes `start`."""
         rules = None if beams is None else BeamRules(**{"returned": lanes} | beams)
         outcome = Outcome(next(self._ids), [[] for _ in range(rules.returned if rules else lanes)])
@@ -50,11 +65,12 @@ class Requests:
         request = Submit(
             outcome.id, prompt, lanes, new_tokens, Sampling(**sampling), scope, score_prompt, rules, source
         )
+        request.adapter = adapter
         self.scheduler.handle(CLIENT, request)
         return outcome
 
     def flush(self):
-        """Returns (peer, step) for each step sent."""
+        """Returns (peer, message) for all that was sent to workers."""
         messages = self.scheduler.flush()
         for event in (event for peer, message in messages if peer == CLIENT for event in message.events):
             outcome = self.outcomes[event.id]
@@ -70,31 +86,58 @@ class Requests:
                 outcome.cached_tokens = event.cached_tokens
             elif isinstance(event, Ended):
                 outcome.endings.append(event.problem)
-        return [(peer, message) for peer, message in messages if isinstance(message, Step)]
+        return [(peer, message) for peer, message in messages if peer != CLIENT]
 
 
 class Engine(Requests):
-    def __init__(self, runner, capacity, **options):
+    def __init__(self, runner, capacity, weight_bytes=0, **options):
         super().__init__(**options)
+        self.weight_bytes, self.fetches = weight_bytes, 0
         self.runner, self.capacity, self.steps = runner, capacity, []
         self._loop, self._unsent = StepLoop(runner, alone=True), deque()
         self.scheduler.handle(WORKER, Join(0, 0, 1, capacity))
 
     @classmethod
     def of(cls, model, **settings):
-        return cls(*start_runner(Settings(model=str(model), **{"device": "cpu"} | settings), 0, Path("unused")))
+        run_folder = tempfile.TemporaryDirectory()
+        engine = cls(
+            *start_runner(Settings(model=str(model), **{"device": "cpu"} | settings), 0, Path(run_folder.name))
+        )
+        engine.run_folder = run_folder
+        return engine
+
+    def store(self, adapter_folder):
+        """Returns its digest."""
+        store = AdapterStore(Path(self.run_folder.name))
+        store.keep(upload := store.stage_model(str(adapter_folder)))
+        return upload.digest
 
     def turn(self):
         """Runs one step, with the scheduler as far ahead as it may be. Returns whether there was one."""
         self._unsent += [step for _, step in self.flush()]
         if not self._unsent:
             return False
-        self.steps.append(step := self._unsent.popleft())
+        if not isinstance(step := self._unsent.popleft(), Step):
+            self._move_adapter(step)
+            return True
+        self.steps.append(step)
         self._loop.launch(step)
         while self._loop.busy:
             for reply in self._loop.replies(may_wait=True):
                 self.scheduler.handle(WORKER, reply)
         return True
+
+    def _move_adapter(self, message):
+        cache, answers = self.runner.network.adapters.cache, []
+        if isinstance(message, DropAdapter):
+            cache.images.pop(message.digest, None)
+            return
+        self.fetches += 1
+        cache.fetch(message.digest, answers.append)
+        while not answers:
+            select.select([cache.wake_fd], [], [])
+            cache.collect()
+        self.scheduler.handle(WORKER, answers[0])
 
     def finish(self):
         while self.turn():

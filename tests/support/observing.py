@@ -57,7 +57,7 @@ def _run_rank(rank, ranks, *folders):
     observed = {}
     for folder in folders:
         settings = Settings(model=folder, device="cpu", tensor_parallel=int(ranks), step_tokens=24, max_length=128)
-        observed[folder] = observe(Engine(*start_runner(settings, int(rank), Path(folder, f"store-{ranks}"))))
+        observed[folder] = observe(Engine(*start_runner(settings, int(rank), Path(folder))))
         distributed.destroy_process_group()
     print(json.dumps(observed))
 

@@ -79,11 +79,11 @@ def test_a_step_that_runs_out_of_memory_is_survived(tiny, monkeypatch):
     engine = Engine.of(tiny)
     run, failures = engine.runner.network.run, []
 
-    def short_of_memory(rows, source_rows):
+    def short_of_memory(rows, *rest):
         if len(rows.counts) > 2 and len(failures) < 3:
-            failures.append(run(rows, source_rows))  # the failure comes after the slots and the cache were written
+            failures.append(run(rows, *rest))  # the failure comes after the slots and the cache were written
             raise torch.OutOfMemoryError("out of memory")
-        return run(rows, source_rows)
+        return run(rows, *rest)
 
     monkeypatch.setattr(engine.runner.network, "run", short_of_memory)
     outcomes = submit_staggered(engine, [(random_ids(20, seed), 12, {}) for seed in range(4)])

@@ -177,7 +177,7 @@ def test_hf_overrides_change_the_model(tmp_path):
         ("t5", {}, {"dtype": "float16"}, "overflow float16. Use --dtype bfloat16"),
         ("bart", {"architectures": ["BartForSequenceClassification"]}, {}, "does not generate"),
         ("bart", {"encoder_attention_heads": 3}, {}, "must be the same"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised .awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, {}, "quantised with hqq"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate"),
         ("llama", {"hidden_act": "mish"}, {}, "'mish'"),
         ("llama", {"hidden_size": "96"}, {}, "hidden_size"),

@@ -11,10 +11,12 @@ import torch
 
 from octavo.worker import startup
 from octavo.worker.kernels.choice import checked_fused_kernels
+from support.adapters import KINDS, peft_tokens, save_adapter
 from support.engine import Engine
 from support.fused import DEVICE, fused_kernels
 from support.models import GPT2, SMOL, random_ids, reference_tokenizer, reference_tokens, save_model
 from support.parity import VARIANTS, assert_matches_reference, error_ratio
+from support.quantised import save_packed
 from support.servers import Server
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +46,15 @@ def test_logits_match_transformers(fused_engine, variant, tmp_path):
     assert_matches_reference(fused_engine(folder), folder, lengths=(35, 18), new_tokens=4, width=2)
 
 
+def test_adapters_over_a_quantised_base_through_padded_graphs(fused_engine, tmp_path):
+    quantised, floats = save_packed(tmp_path, "awq")
+    folders = [save_adapter(floats, tmp_path / kind, **KINDS[kind]) for kind in ("dora", "query and value")]
+    engine = fused_engine(quantised, lora_slots=2, max_lora_rank=8)
+    outcomes = [engine.submit(random_ids(5), 3, adapter=one) for one in (*map(engine.store, folders), None)]
+    engine.finish()
+    assert [one.tokens for one in outcomes] == [peft_tokens(floats, one, random_ids(5), 3) for one in (*folders, None)]
+
+
 def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_engine, tiny):
     wish = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.3}
     engine, twin = fused_engine(tiny, kv_cache_tokens=80), Engine.of(tiny)
@@ -56,19 +67,26 @@ def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_eng
 
 
 @pytest.mark.parametrize(
-    ("capability", "shape", "dtype"),
+    ("capability", "shape", "dtype", "layout"),
     [
-        (80, "llama-3.1-8b", "float16"),
-        (89, "mixtral", "float32"),
-        (90, "qwen3-30b-a3b", "bfloat16"),
-        (90, "flan-t5-large", "bfloat16"),
+        (80, "llama-3.1-8b", "float16", "awq"),
+        (89, "mixtral", "float32", "gptq8"),
+        (90, "qwen3-30b-a3b", "bfloat16", "fp8"),
+        (90, "mixtral", "bfloat16", ""),
+        (90, "flan-t5-large", "bfloat16", ""),
     ],
 )
-def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(capability, shape, dtype, tmp_path):
+def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(
+    capability, shape, dtype, layout, tmp_path
+):
     fused_kernels()
-    folder = save_model(tmp_path, shape) if shape == "mixtral" else ROOT / "benchmarks" / "shapes" / shape
+    folder = (
+        save_model(tmp_path, shape, hidden_size=384, intermediate_size=256)
+        if shape == "mixtral"
+        else ROOT / "benchmarks" / "shapes" / shape
+    )
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    arguments = [sys.executable, "-m", "support.dry_run", str(capability), folder, dtype]
+    arguments = [sys.executable, "-m", "support.dry_run", str(capability), folder, dtype, layout]
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
 from octavo.worker.borrowed.model import BorrowedModel
 from octavo.worker.borrowed.survey import UnfitError, generator_class, survey
 from octavo.worker.borrowed.trial import check_against, reference_logits
@@ -34,6 +35,8 @@ class Borrowed(Family, kw_only=True):
     def read(cls, config: dict[str, Any]) -> Self:
         if str(config.get("model_type")) not in transformers.CONFIG_MAPPING:
             raise UnfitError("`transformers` does not know it, and a repository's own code is never run")
+        if config.get("quantization_config"):
+            raise UnfitError("it is quantised, which needs a model file")
         try:
             with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode all that it writes
                 Path(folder, "config.json").write_text(json.dumps(config))
@@ -42,9 +45,11 @@ class Borrowed(Family, kw_only=True):
             raise StartupError(f"config.json: {' '.join(str(error).split())}") from None
         return cls(config=parsed, rules=survey(parsed), vocab_size=parsed.get_text_config(decoder=True).vocab_size)
 
-    def check_ranks(self, ranks: int) -> None:
-        if ranks > 1:
+    def check_settings(self, settings: Settings) -> None:
+        if (ranks := settings.tensor_parallel) > 1:
             raise StartupError(f"--tensor-parallel is {ranks}, but {self._class_name} can run on one rank only")
+        if settings.adapter_slots:
+            raise StartupError(f"adapters need a model file in Octavo, and {self._class_name} has none")
 
     @property
     def keys_read(self) -> set[str]:
@@ -67,7 +72,8 @@ class Borrowed(Family, kw_only=True):
     def load(self, loader: Loader) -> BorrowedModel:
         log.warning(
             "%s has no model file in Octavo, so it runs through %s of `transformers`, with paged attention. That is "
-            "slower: it has no CUDA graphs, fused layers or arranged weights. Tensor parallelism is unavailable",
+            "slower: it has no CUDA graphs, fused layers or arranged weights. Tensor parallelism and adapters are "
+            "unavailable",
             *(self.config.model_type, self._class_name),
         )
         model = self._instance(loader).to(loader.device).eval()

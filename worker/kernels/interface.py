@@ -44,11 +44,22 @@ class AttentionRule:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """A quantised matrix. A weight is (code - zero) * scale, where each `group` of a row's inputs has one of each."""
+
+    codes: Tensor  # [outputs, inputs * bits / 32] in int32, the first input in the lowest bits
+    scales: Tensor  # [groups, outputs]
+    zeros: Tensor | None  # [groups, outputs] in uint8. None where the codes are 8-bit floats (e4m3)
+    bits: int
+    group: int
+
+
+@dataclass(frozen=True)
 class Experts:
     """One layer's gated MLPs, with this rank's share of each one's width, and how tokens are routed to them."""
 
-    up: Tensor  # [experts, 2 * inner, width]
-    down: Tensor  # [experts, width, inner]
+    up: Tensor | Packed  # [experts * 2 * inner, width]
+    down: Tensor | Packed  # [experts * width, inner]
     activation: Activation
     per_token: int
     # The weights of a token's experts are scaled to sum to 1.
@@ -138,6 +149,42 @@ class BeamTables:
     logprobs: Tensor  # [slots]
 
 
+# Columns of AdapterTables.places. The vectors are the layer's change of gain, and then its shift.
+RANK, A_AT, B_AT, VECTORS_AT = range(PLACE_COLUMNS := 4)
+NO_VECTORS = -1
+TILE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class AdapterTables:
+    """A slot holds one adapter's tensors end to end. A is [rank, inputs], and B is [rank, outputs] with the scaling."""
+
+    weights: Tensor  # [slots, most values]
+    places: Tensor  # [slots, sites, PLACE_COLUMNS], with a rank of 0 where the adapter leaves the site alone
+    most_rank: int
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The checkpoint's layers that one matrix joins. They are numbered from `first`, and `bounds` cuts its outputs."""
+
+    first: int
+    bounds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Which adapter's slot each token uses."""
+
+    # On the host, with -1 for none. A graph's kernels do not read it.
+    slots: Ints
+    # The tokens that have an adapter, sorted by it, and [tiles, 3]: slot, first place in that order, and count.
+    order: Tensor
+    tiles: Tensor
+
+
+# (a layer's inputs, its outputs, its sites) adapts the outputs in place. An embedding's inputs are token ids.
+Adapt = Callable[[Tensor, Tensor, Sites], None]
 # (queries [tokens, heads, dim], one layer's cache [cells, 2, kv_heads, dim], rule) -> [tokens, heads, dim]
 Attend = Callable[[Tensor, Tensor, AttentionRule], Tensor]
 
@@ -152,6 +199,8 @@ class Kernels:
     activate: Callable[[Tensor, Activation, bool], Tensor]
     rotate_and_store: Callable[[Tensor, AttentionRule, Tensor | None, tuple[Norm, Norm] | None, Tensor, Tensor], Tensor]
     plan_attention: Callable[[Rows, Keys], Attend]
+    multiply_packed: Callable[[Tensor, Packed, Tensor | None], Tensor]
+    plan_adapters: Callable[[AdapterTables, Assignment], Adapt]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     select: Callable[[Tensor, Tensor, SlotTables, SamplingTables, Tensor], None]
     prepare_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables], None]

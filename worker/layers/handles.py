@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from octavo.worker.kernels.interface import AttentionRule, Experts, Norm
+from octavo.worker.kernels.interface import AttentionRule, Experts, Norm, Sites
 from octavo.worker.layers.matrices import Matrix
 from octavo.worker.layers.rope import Rope
 
@@ -14,6 +14,7 @@ class Embedding:
     table: Tensor
     # The id of the table's first row on this rank.
     first_id: int
+    sites: Sites
     # Learned position embeddings, whole on every rank.
     positions: Tensor | None = None
     scale: float = 1.0
@@ -22,6 +23,7 @@ class Embedding:
 @dataclass(frozen=True)
 class Linear:
     matrix: Matrix
+    sites: Sites
     # Its inputs are split across ranks, so each rank's product is one term of a sum.
     partial: bool = False
 

@@ -2,49 +2,71 @@
 
 import functools
 import logging
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.interface import Kernels, Packed
+
 log = logging.getLogger(__name__)
 
 
-class Matrix(Protocol):
-    def multiply(self, x: Tensor) -> Tensor:
+class Matrix:
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
         """x @ weight.T + bias."""
+        raise NotImplementedError
 
-    def accumulate(self, x: Tensor, into: Tensor) -> Tensor:
-        """Adds `multiply(x)` to `into`, in place."""
+    def accumulate(self, kernels: Kernels, x: Tensor, into: Tensor) -> Tensor:
+        """Adds the product to `into`, in place."""
+        return into.add_(self.multiply(kernels, x))
 
 
-class Dense:
+class Dense(Matrix):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._transposed, self._bias = weight, weight.t(), bias
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
         return functional.linear(x, self._weight, self._bias)
 
-    def accumulate(self, x: Tensor, into: Tensor) -> Tensor:
+    def accumulate(self, kernels: Kernels, x: Tensor, into: Tensor) -> Tensor:
         if self._bias is not None:
-            return into.add_(self.multiply(x))
+            return super().accumulate(kernels, x, into)
         return into.addmm_(x, self._transposed)  # the residual rides in the matmul's epilogue
 
 
-class Blocked:
+class Blocked(Matrix):
     """oneDNN's blocked layout. Arranging it once, and not in every call, is most of a small batch's time."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias
         self._linear = torch.ops.mkldnn._linear_pointwise.default
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
         product: Tensor = self._linear(x, self._weight, self._bias, "none", [], "")
         return product
 
-    def accumulate(self, x: Tensor, into: Tensor) -> Tensor:
-        return into.add_(self.multiply(x))
+
+class Quantised(Matrix):
+    """`order` lists the inputs as the packed rows take them, where that is not as they come."""
+
+    def __init__(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> None:
+        self._packed, self._order, self._bias = packed, order, bias
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        inputs = x if self._order is None else x.index_select(1, self._order)
+        return kernels.multiply_packed(inputs, self._packed, self._bias)
+
+
+class Joined(Matrix):
+    """Layers that would be one matrix, had they been quantised alike."""
+
+    def __init__(self, parts: list[Matrix]) -> None:
+        self._parts = parts
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return torch.cat([part.multiply(kernels, x) for part in self._parts], dim=1)
 
 
 @functools.cache
@@ -55,7 +77,7 @@ def matrix_class(device: torch.device, dtype: torch.dtype) -> type[Dense] | type
     x, weight = torch.randn(2, 24, 40, generator=random).to(dtype)
     try:
         fault = None
-        if not torch.allclose(Blocked(weight, None).multiply(x), Dense(weight, None).multiply(x), 0.02, 0.02):
+        if not torch.allclose(Blocked(weight, None).multiply(twins.KERNELS, x), x @ weight.T, 0.02, 0.02):
             fault = "its result differs from torch's"
     except (AttributeError, RuntimeError) as error:
         fault = str(error).partition("\n")[0]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Activation, Attend, Inputs, Kernels, Norm
+from octavo.worker.kernels.interface import Activation, Adapt, Attend, Inputs, Kernels, Norm
 from octavo.worker.layers.handles import Attention, Embedding, Linear, Mixture
 from octavo.worker.layers.ranks import Ranks
 from octavo.worker.layers.rope import Rope
@@ -24,6 +24,8 @@ class Ops:
     caches: Sequence[Tensor]
     attend: Attend
     attend_source: Attend | None = None
+    # None in a step that uses no adapter.
+    adapt: Adapt | None = None
 
     def embed(self, embedding: Embedding, *, norm: Norm | None = None) -> Tensor:
         if self.ranks.alone:
@@ -33,6 +35,8 @@ class Ops:
             own = ids.clamp(0, len(embedding.table) - 1)
             x = functional.embedding(own, embedding.table).to(self.dtype)
             x = self.ranks.sum(x.masked_fill_((own != ids)[:, None], 0))
+        if self.adapt:
+            self.adapt(self.inputs.token_ids, x, embedding.sites)
         if embedding.scale != 1:
             x *= embedding.scale
         if embedding.positions is not None:
@@ -55,10 +59,7 @@ class Ops:
         """The product of `norm(x)`, and then whatever else is given, in this order. It consumes `residual`."""
         if norm:
             x = self.kernels.normalize(x, norm)
-        if residual is not None and not branch_norm and (self.ranks.leads or not linear.partial):
-            x = linear.matrix.accumulate(x, residual)
-        else:
-            x = linear.matrix.multiply(x)
+        x = self._multiply(x, linear, None if branch_norm or (linear.partial and not self.ranks.leads) else residual)
         if linear.partial:
             x = self.ranks.sum(x)
         if activation:
@@ -88,5 +89,13 @@ class Ops:
     def experts(self, x: Tensor, mixture: Mixture, *, norm: Norm) -> Tensor:
         """`x`, which it consumes, plus what the experts make of `norm(x)`."""
         normed = self.kernels.normalize(x, norm)
-        mixed = self.kernels.mix_experts(normed, mixture.router.matrix.multiply(normed), mixture.experts)
+        mixed = self.kernels.mix_experts(normed, self._multiply(normed, mixture.router, None), mixture.experts)
         return x.add_(self.ranks.sum(mixed))
+
+    def _multiply(self, x: Tensor, linear: Linear, into: Tensor | None) -> Tensor:
+        if into is not None and not self.adapt:
+            return linear.matrix.accumulate(self.kernels, x, into)
+        product = linear.matrix.multiply(self.kernels, x)
+        if self.adapt:
+            self.adapt(x, product, linear.sites)
+        return product if into is None else into.add_(product)

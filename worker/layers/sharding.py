@@ -26,6 +26,8 @@ class Heads:
 class Shard:
     rank: int = 0
     ranks: int = 1
+    # Aligned cuts of an MLP's width keep matmuls on their fast paths, and quantised groups whole.
+    alignment: int = 16
 
     def heads(self, heads: int, kv_heads: int) -> Heads:
         """Whole KV groups while there are enough. Past that, ranks share a KV head and divide its queries."""
@@ -42,9 +44,10 @@ class Shard:
         queries = split(group, len(sharers[head]), sharers[head].index(self.rank))
         return Heads(scaled(queries, 1, head * group), range(head, head + 1))
 
-    def features(self, size: int, alignment: int = 16) -> range:
-        """A share of an MLP's width. Aligned cuts keep matmuls on their fast paths."""
-        return split(size, self.ranks, self.rank, alignment if size >= alignment * self.ranks else 1)
+    def features(self, size: int) -> range:
+        """A share of an MLP's width."""
+        alignment = next((one for one in (self.alignment, 16) if size >= one * self.ranks), 1)
+        return split(size, self.ranks, self.rank, alignment)
 
     def vocabulary(self, size: int) -> range:
         """Equal shares, so that gathering them needs no shuffle. The last ones run past `size`, into padding."""

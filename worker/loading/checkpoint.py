@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Buffers that old checkpoints saved beside their weights.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", "coder.version")
+# Only weights stay quantised.
+_ACTIVATION_SCALES = ("input_scale", "input_zero_point", "output_scale", ".k_scale", ".v_scale", ".kv_scale")
 _PROGRESS_EVERY_S = 2.0
 
 
@@ -28,6 +30,9 @@ class Source(Protocol):
 
     def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The whole tensor. Only the parts that the caller copies are ever read from disk."""
+
+    def stored(self, name: str) -> Tensor:
+        """The same, whatever its shape and type."""
 
     def skip(self, *prefixes: str) -> None:
         """Marks tensors that are known, and not needed."""
@@ -43,21 +48,25 @@ class Checkpoint:
         self._model = files.model
         self._tensors: dict[str, Tensor] = {}
         for path in _weight_files(files):
-            self._tensors.update(_map_file(path))
-        self._unread = set(self._tensors)
+            self._tensors.update(map_file(path))
+        self._unread, self._skipped = set(self._tensors), list[str]()
         self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._tensors
 
     def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        stored = self._stored_name(name)
-        if (tensor := self._tensors.get(stored)) is None:
-            raise StartupError(f"the checkpoint of {self._model} has no tensor {name}")
+        tensor, stored = self.stored(name), self._stored_name(name)
         if tensor.shape != shape:
             raise StartupError(f"the tensor {stored} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
         if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise StartupError(f"the tensor {stored} is {tensor.dtype}, and quantised checkpoints are not supported")
+            raise StartupError(f"the tensor {stored} is {tensor.dtype}, which no quantization_config accounts for")
+        return tensor
+
+    def stored(self, name: str) -> Tensor:
+        stored = self._stored_name(name)
+        if (tensor := self._tensors.get(stored)) is None:
+            raise StartupError(f"the checkpoint of {self._model} has no tensor {name}")
         self._unread.discard(stored)
         if time.monotonic() > self._next_progress_s:
             self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
@@ -65,15 +74,16 @@ class Checkpoint:
         return tensor
 
     def skip(self, *prefixes: str) -> None:
-        bare = tuple(map(_bare, prefixes))
-        self._unread = {name for name in self._unread if not _bare(name).startswith(bare)}
+        self._skipped += map(_bare, prefixes)
 
     def everything(self) -> dict[str, Tensor]:
         self._unread.clear()
         return dict(self._tensors)
 
     def finish(self) -> None:
-        if unused := sorted(name for name in self._unread if not name.endswith(_NOT_WEIGHTS)):
+        unknown = (name for name in self._unread if not name.endswith(_NOT_WEIGHTS + _ACTIVATION_SCALES))
+        skipped = tuple(self._skipped)
+        if unused := sorted(name for name in unknown if not _bare(name).startswith(skipped)):
             log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
         self._tensors.clear()
 
@@ -97,6 +107,9 @@ class RandomWeights:
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
         return tensor.normal_(1.0 if is_gain else 0.0, 0.02, generator=self._random)
 
+    def stored(self, name: str) -> Tensor:
+        raise KeyError(name)
+
     def skip(self, *prefixes: str) -> None:
         pass
 
@@ -118,6 +131,7 @@ def _weight_files(files: ModelFiles) -> list[Path]:
         log.info("looking for the weights of %s, to download them", files.model)
     layout = next((name for name in present or _LAYOUTS if files.fetch(name)), None)
     if layout is None:
+        files.refuse_gguf()
         raise StartupError(f"{files.model} has no weights to hand: looked for {', '.join(_LAYOUTS)}")
     names = [layout]
     if layout.endswith(".json"):
@@ -132,7 +146,7 @@ def _weight_files(files: ModelFiles) -> list[Path]:
     return paths
 
 
-def _map_file(path: Path) -> dict[str, Tensor]:
+def map_file(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -142,4 +156,8 @@ def _map_file(path: Path) -> dict[str, Tensor]:
         raise StartupError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from None
     except (SafetensorError, RuntimeError, EOFError, OSError) as error:
         raise StartupError(f"cannot read {path}, which may be truncated or damaged: {error}") from None
+    if not (
+        isinstance(tensors, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items())
+    ):
+        raise StartupError(f"{path} does not hold tensors by name")
     return tensors

@@ -1,39 +1,37 @@
 """Turns tensor names into one rank's handles. Sharding, merging, casting and layout all happen here."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels.interface import Norm
+from octavo.protocol.errors import StartupError
+from octavo.worker.kernels.interface import Norm, Packed, Sites
 from octavo.worker.layers.handles import Embedding, Linear
-from octavo.worker.layers.matrices import matrix_class
+from octavo.worker.layers.matrices import Joined, Matrix, Quantised, matrix_class
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import Source
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A linear layer of the checkpoint."""
-
-    name: str
-    inputs: int
-    outputs: int
-    has_bias: bool = False
-    # Stored as [inputs, outputs], as GPT-2's layers are.
-    transposed: bool = False
-    # Its index in a tensor that holds every expert's layer, and the number of those. `name` is then that tensor's.
-    stacked: tuple[int, int] | None = None
-
+from octavo.worker.loading.stored import Site, Stored
+from octavo.worker.quantization.codes import Codes, pack
+from octavo.worker.quantization.formats import Format
 
 Parts = Sequence[tuple[Stored, range]]
 
+_QUANTISED_ALIGNMENT = 128
+
 
 class Loader:
-    def __init__(self, source: Source, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
-        self.source, self.shard, self.device, self.dtype = source, shard, device, dtype
-        self._matrix = matrix_class(device, dtype)
+    def __init__(
+        self, source: Source, shard: Shard, device: torch.device, dtype: torch.dtype, form: Format | None
+    ) -> None:
+        self.source, self.device, self.dtype, self.format = source, device, dtype, form
+        self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if form else shard
+        # By the name of the layer's module.
+        self.sites: dict[str, Site] = {}
+        self.placed_bytes = 0
+        self._dense = matrix_class(device, dtype)
 
     def norm(self, name: str, width: int, eps: float, *, has_bias: bool = False) -> Norm:
         bias = self._whole(f"{name}.bias", width) if has_bias else None
@@ -54,67 +52,95 @@ class Loader:
 
     def split_outputs(self, parts: Parts) -> Linear:
         """One layer that computes this rank's range of each part's outputs, side by side."""
-        weight = self._place([self._weight(stored)[span.start : span.stop] for stored, span in parts])
-        bias = None
-        if parts[0][0].has_bias:
-            bias = self._place([self._bias(stored)[span.start : span.stop] for stored, span in parts])
-        return Linear(self._matrix(weight, bias))
+        columns = range(parts[0][0].inputs)
+        weights = [self._read(stored, rows, columns) for stored, rows in parts]
+        biases = [bias[rows.start : rows.stop] for one, rows in parts if (bias := one.bias(self.source)) is not None]
+        layers = [(one, [rows for _, rows in own]) for one, own in itertools.groupby(parts, key=lambda part: part[0])]
+        sites = self._add_sites({one.name: Site(0, one, rows, columns) for one, rows in layers})
+        return Linear(self._matrix(weights, self._place(biases) if biases else None), sites)
 
-    def split_inputs(self, stored: Stored, span: range) -> Linear:
+    def split_inputs(self, stored: Stored, columns: range) -> Linear:
         """A layer that takes this rank's range of the inputs. Only the first rank adds the bias."""
-        bias = self._bias(stored) if stored.has_bias else None
-        own_bias = self._place([bias]) if bias is not None and self.shard.rank == 0 else None
-        weight = self._place([self._weight(stored)[:, span.start : span.stop]])
-        return Linear(self._matrix(weight, own_bias), partial=True)
+        bias, rows, leads = stored.bias(self.source), range(stored.outputs), self.shard.rank == 0
+        own_bias = self._place([bias]) if bias is not None and leads else None
+        sites = self._add_sites({stored.name: Site(0, stored, [rows], columns, adds_bias=leads)})
+        return Linear(self._matrix([self._read(stored, rows, columns)], own_bias), sites, partial=True)
 
     def experts(
         self, router: Stored, ups: Sequence[Parts], downs: Sequence[Stored], span: range
-    ) -> tuple[Linear, Tensor, Tensor]:
+    ) -> tuple[Linear, Tensor | Packed, Tensor | Packed]:
         """The whole router, and each expert's layers with this rank's `span` of its width, stacked."""
-        up = self._place([self._weight(stored)[rows.start : rows.stop] for parts in ups for stored, rows in parts])
-        down = self._place([self._weight(stored)[:, span.start : span.stop] for stored in downs])
-        stacks = (matrix.unflatten(0, (router.outputs, -1)) for matrix in (up, down))
-        return self.split_outputs([(router, range(router.outputs))]), next(stacks), next(stacks)
+        up = [self._read(stored, rows, range(stored.inputs)) for parts in ups for stored, rows in parts]
+        down = [self._read(stored, range(stored.outputs), span) for stored in downs]
+        whole = self.split_outputs([(replace(router, sensitive=True), range(router.outputs))])
+        return whole, self._stack(up, ups[0][0][0].name), self._stack(down, downs[0].name)
 
-    def embedding(self, name: str, size: int, width: int) -> Embedding:
+    def embedding(self, name: str, size: int, width: int, module: str) -> Embedding:
         span = self.shard.vocabulary(size)
         rows = self.source.view(f"{name}.weight", (size, width))[span.start : span.stop]
         # A CPU's head is rearranged, so the table is always a second copy. It is kept as narrow as it was stored.
         narrower = min(rows.dtype, self.dtype, key=lambda dtype: dtype.itemsize)
-        return Embedding(self._place([rows], len(span), narrower if self.device.type == "cpu" else None), span.start)
+        table = self._place([rows], len(span), narrower if self.device.type == "cpu" else None)
+        site = Site(0, Stored(name, size, width, transposed=True), [range(width)], range(size), is_embedding=True)
+        return Embedding(table, span.start, self._add_sites({module: site}))
+
+    def second_use(self, embedding: Embedding, module: str) -> Embedding:
+        """The same table under another module's name, so that an adapter can change each use on its own."""
+        [site] = (site for site in self.sites.values() if site.number == embedding.sites.first)
+        return replace(embedding, sites=self._add_sites({module: site}))
 
     def vocabulary(
         self, names: Sequence[str], head: str, size: int, width: int, *, tied: bool, head_bias: str | None = None
     ) -> tuple[Embedding, Linear]:
         """The token embedding and the output head, each split by token id.
 
-        `names` are those of the one embedding. Of several names for a tensor, a checkpoint may keep any.
+        `names` are the embedding's module, then others that a checkpoint may keep its tensor under, the usual first.
         """
-        span, candidates = self.shard.vocabulary(size), [*names, head] if tied else names
-        name = next((one for one in candidates if self.source.has(f"{one}.weight")), names[0])
+        span, has, candidates = self.shard.vocabulary(size), self.source.has, [*names, head] if tied else names
+        name = next((one for one in candidates if has(f"{one}.weight")), names[:2][-1])
         self.source.skip(*(f"{one}.weight" for one in names))
-        if tied and not self.source.has(f"{head}.weight"):
-            head = name
-        embedding = self.embedding(name, size, width)
-        weight, bias = embedding.table, None
-        if head != name or weight.dtype != self.dtype:
-            weight = self._place([self.source.view(f"{head}.weight", (size, width))[span.start : span.stop]], len(span))
-            if tied and self.device.type == "cuda" and torch.equal(weight, embedding.table):
-                weight = embedding.table
-        if head_bias and self.source.has(head_bias):
+        embedding = self.embedding(name, size, width, module=names[0])
+        has_own = not tied or any(has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
+        stored, bias = Stored(head if has_own else name, width, size, sensitive=True), None
+        weight = self._read(stored, range(min(span.start, size), min(span.stop, size)), range(width))
+        if head_bias and has(head_bias):
             bias = self._place([self.source.view(head_bias, (1, size))[0, span.start : span.stop]], len(span))
-        return embedding, Linear(self._matrix(weight, bias))
+        sites = self._add_sites({head: Site(0, stored, [span], range(width))})
+        if self.device.type != "cpu" and tied and isinstance(weight, Tensor):
+            table = self.source.view(f"{name}.weight", (size, width))[span.start : span.stop]
+            if stored.name == name or torch.equal(weight, table):
+                return embedding, Linear(self._dense(embedding.table, bias), sites)
+        return embedding, Linear(self._matrix([weight], bias, len(span)), sites)
 
-    def _weight(self, stored: Stored) -> Tensor:
-        if stored.stacked:
-            index, count = stored.stacked
-            return self.source.view(stored.name, (count, stored.outputs, stored.inputs))[index]
-        if stored.transposed:
-            return self.source.view(f"{stored.name}.weight", (stored.inputs, stored.outputs)).t()
-        return self.source.view(f"{stored.name}.weight", (stored.outputs, stored.inputs))
+    def _read(self, stored: Stored, rows: range, columns: range) -> Tensor | Codes:
+        return stored.read(self.source, self.format, self.device, rows, columns)
 
-    def _bias(self, stored: Stored) -> Tensor:
-        return self.source.view(f"{stored.name}.bias", (stored.outputs,))
+    def _add_sites(self, sites: dict[str, Site]) -> Sites:
+        first = len(self.sites)
+        self.sites |= {name: replace(site, number=number) for number, (name, site) in enumerate(sites.items(), first)}
+        return Sites(first, (0, *itertools.accumulate(sum(map(len, site.rows)) for site in sites.values())))
+
+    def _matrix(self, weights: list[Tensor | Codes], bias: Tensor | None, padded_rows: int = 0) -> Matrix:
+        if floats := _all_floats(weights):
+            return self._dense(self._place(floats, padded_rows), bias)
+        if codes := _all_alike(weights):
+            return Quantised(*self._pack(codes, padded_rows), bias)
+        sizes = [len(one if isinstance(one, Tensor) else one.values) for one in weights]
+        biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
+        return Joined([self._matrix([weight], own) for weight, own in zip(weights, biases, strict=True)])
+
+    def _stack(self, weights: list[Tensor | Codes], name: str) -> Tensor | Packed:
+        if floats := _all_floats(weights):
+            return self._place(floats)
+        packed, order = self._pack(codes) if (codes := _all_alike(weights)) else (None, None)
+        if packed is None or order is not None:
+            raise StartupError(f"{name}: experts must be quantised alike, without act-order, in groups of 16 or more")
+        return packed
+
+    def _pack(self, codes: list[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor | None]:
+        packed, order = pack(codes, padded_rows)
+        self.placed_bytes += sum(one.nbytes for one in (packed.codes, packed.scales, packed.zeros) if one is not None)
+        return packed, order
 
     def _whole(self, name: str, *shape: int) -> Tensor:
         return self._place([self.source.view(name, shape)])
@@ -127,4 +153,15 @@ class Loader:
         for target, part in zip(placed[:rows].split([len(part) for part in parts]), parts, strict=True):
             target.copy_(part)
         placed[rows:].zero_()
+        self.placed_bytes += placed.nbytes
         return placed
+
+
+def _all_floats(weights: list[Tensor | Codes]) -> list[Tensor] | None:
+    floats = [one for one in weights if isinstance(one, Tensor)]
+    return floats if len(floats) == len(weights) else None
+
+
+def _all_alike(weights: list[Tensor | Codes]) -> list[Codes] | None:
+    codes = [one for one in weights if isinstance(one, Codes)]
+    return codes if len(codes) == len(weights) and all(codes[0].joins(one) for one in codes) else None

@@ -29,9 +29,6 @@ FAMILIES: dict[str, type[Family]] = {
 
 def read_family(config: dict[str, Any]) -> Family:
     """Refuses what cannot run, before any weights are fetched."""
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise StartupError(f"the checkpoint is quantised ({method}), which is not supported")
     model_type = config.get("model_type")
     family = FAMILIES.get(str(model_type))
     generators = (family.generator,) if family else ("ForCausalLM", "ForConditionalGeneration")

@@ -53,8 +53,10 @@ class Bart(Family, kw_only=True):
     def load(self, loader: Loader) -> EncoderDecoder:
         shape, tied = (self.vocab_size, self.d_model), self.tie_word_embeddings
         tokens, head = loader.vocabulary(_EMBEDDING_NAMES, "lm_head", *shape, tied=tied, head_bias="final_logits_bias")
-        apart = not tied and loader.source.has(f"{_ENCODER_TOKENS}.weight")
-        encoder = self._stack(loader, "encoder", loader.embedding(_ENCODER_TOKENS, *shape) if apart else tokens)
+        if not tied and loader.source.has(f"{_ENCODER_TOKENS}.weight"):
+            encoder = self._stack(loader, "encoder", loader.embedding(_ENCODER_TOKENS, *shape, _ENCODER_TOKENS))
+        else:
+            encoder = self._stack(loader, "encoder", loader.second_use(tokens, _ENCODER_TOKENS))
         return EncoderDecoder(self._stack(loader, "decoder", tokens), None, head, encoder=encoder)
 
     def _stack(self, loader: Loader, side: str, tokens: Embedding) -> Stack:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 import msgspec
 
 from octavo.protocol.errors import StartupError, blame_field
+from octavo.protocol.settings import Settings
 from octavo.worker.kernels.interface import Activation
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.loader import Loader
@@ -55,8 +56,8 @@ class Family(msgspec.Struct, kw_only=True):
     def check(self) -> None:
         """Refuses what the fields' types cannot."""
 
-    def check_ranks(self, ranks: int) -> None:
-        Shard(0, ranks).heads(*self.heads)
+    def check_settings(self, settings: Settings) -> None:
+        Shard(0, settings.tensor_parallel).heads(*self.heads)
 
     @property
     def keys_read(self) -> set[str]:

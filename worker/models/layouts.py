@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from octavo.worker.kernels.interface import Activation, AttentionRule
 from octavo.worker.layers.handles import Linear
 from octavo.worker.layers.sharding import Heads, scaled
-from octavo.worker.loading.loader import Loader, Stored
+from octavo.worker.loading.loader import Loader
+from octavo.worker.loading.stored import Stored
 from octavo.worker.models.branches import Mlp, Norms
 
 

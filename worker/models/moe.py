@@ -7,7 +7,8 @@ from octavo.worker.kernels.interface import Experts
 from octavo.worker.layers.handles import Mixture
 from octavo.worker.layers.rope import Rope, read_rope
 from octavo.worker.layers.sharding import scaled
-from octavo.worker.loading.loader import Loader, Stored
+from octavo.worker.loading.loader import Loader
+from octavo.worker.loading.stored import Stored
 from octavo.worker.models.branches import Branch, Sparse
 from octavo.worker.models.family import Size
 from octavo.worker.models.layouts import MlpLayers

@@ -15,7 +15,7 @@ from octavo.worker.models.family import Family, Size, activation_named
 from octavo.worker.models.layouts import AttentionLayers, MlpLayers
 from octavo.worker.models.stacks import EncoderDecoder, Stack
 
-_EMBEDDING_NAMES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
+_EMBEDDING_NAMES = ("decoder.embed_tokens", "shared", "encoder.embed_tokens")
 
 
 class T5(Family, kw_only=True):
@@ -65,7 +65,7 @@ class T5(Family, kw_only=True):
         final_norm = loader.adjusted_norm(
             "decoder.final_layer_norm", self.d_model, self.layer_norm_epsilon, scale=scale
         )
-        encoder = Stack(embedding, self._encoder(loader))
+        encoder = Stack(loader.second_use(embedding, "encoder.embed_tokens"), self._encoder(loader))
         return EncoderDecoder(Stack(embedding, self._decoder(loader)), final_norm, head, encoder=encoder)
 
     def _scales_outputs(self) -> bool:

@@ -11,16 +11,16 @@ from octavo.services.gateway.bodies import json_reply
 
 log = logging.getLogger(__name__)
 
-_STATUS = {"invalid": 400, "overloaded": 429, "unavailable": 503, "failed": 500}
-_TYPES = {"invalid": "invalid_request_error", "overloaded": "rate_limit_error"}
+_STATUS = {"invalid": 400, "unknown": 404, "overloaded": 429, "unavailable": 503, "failed": 500}
+_TYPES = {"invalid": "invalid_request_error", "unknown": "invalid_request_error", "overloaded": "rate_limit_error"}
 
 
-class UnknownModelError(RequestError):
+class ForbiddenError(RequestError):
     pass
 
 
 def error_body(error: ServingError) -> dict[str, object]:
-    code = "model_not_found" if isinstance(error, UnknownModelError) else error.kind
+    code = "model_not_found" if error.kind == "unknown" else error.kind
     kind = _TYPES.get(error.kind, "server_error")
     return {"error": {"message": str(error), "type": kind, "param": error.field or None, "code": code}}
 
@@ -32,7 +32,7 @@ async def middleware(
     try:
         return await handler(request)
     except ServingError as error:
-        status = 404 if isinstance(error, UnknownModelError) else _STATUS[error.kind]
+        status = 403 if isinstance(error, ForbiddenError) else _STATUS[error.kind]
         return json_reply(error_body(error), status, {"Retry-After": "1"} if status in (429, 503) else None)
     except web.HTTPException as error:
         too_large = f"the body is larger than the limit of {limits.BODY_BYTES} bytes"

@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import Upload
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.requests import Chat, EarlyStopping, Options
 
@@ -33,8 +35,19 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_obfuscation: bool | None = None
 
 
+class SentAdapter(msgspec.Struct, forbid_unknown_fields=True):
+    config: dict[str, Any]
+    # A safetensors file, in base64.
+    weights: bytes
+
+    def stage(self, store: AdapterStore) -> Upload:
+        return store.stage_bytes(msgspec.json.encode(self.config), self.weights)
+
+
 class Body(msgspec.Struct, kw_only=True):
     spelling: ClassVar[dict[str, str]] = {
+        "adapter": "model",
+        "weights": "lora",
         "choices": "n",
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
@@ -42,6 +55,7 @@ class Body(msgspec.Struct, kw_only=True):
     }
 
     model: str | None = None
+    lora: SentAdapter | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None

@@ -1,5 +1,6 @@
 """`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -7,39 +8,39 @@ from aiohttp import web
 
 from octavo.connection import Exchange
 from octavo.protocol import limits
-from octavo.protocol.errors import RequestError, ServingError
-from octavo.protocol.requests import Accepted, Delta, Finished, Serving, Update
+from octavo.protocol.errors import RequestError, ServingError, UnknownModelError
+from octavo.protocol.requests import Accepted, Delta, Finished, Update
 from octavo.services.gateway.bodies import event, json_reply, read_object, start_events
-from octavo.services.gateway.openai.errors import UnknownModelError, error_body
+from octavo.services.gateway.openai.errors import error_body
 from octavo.services.gateway.openai.replies import ChatReply, CompletionReply, Json, Reply
 from octavo.services.gateway.openai.requests import Body, ChatBody, CompletionBody
 from octavo.services.gateway.state import CLUSTER
+from octavo.uploads import staged
 
 routes = web.RouteTableDef()
 
 _STARTED_AT_S = int(time.time())
 
 
-def _serving(request: web.Request, model: str | None) -> Serving:
-    serving = request.app[CLUSTER].connection.require_serving()
-    if model is not None and model != serving.model:
-        raise UnknownModelError(f"{model[:200]!r} is not served here; {serving.model!r} is", "model")
-    return serving
-
-
-def _model_card(serving: Serving) -> Json:
-    card = {"id": serving.model, "object": "model", "created": _STARTED_AT_S, "owned_by": "octavo"}
-    return card | {"max_model_len": serving.max_length}
+async def _model_cards(request: web.Request) -> list[Json]:
+    connection = request.app[CLUSTER].connection
+    serving = connection.require_serving()
+    card = {"object": "model", "created": _STARTED_AT_S, "owned_by": "octavo", "max_model_len": serving.max_length}
+    adapters = [{"id": name, **card, "parent": serving.model} for name in await connection.adapters()]
+    return [{"id": serving.model, **card}, *adapters]
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return json_reply({"object": "list", "data": [_model_card(_serving(request, None))]})
+    return json_reply({"object": "list", "data": await _model_cards(request)})
 
 
 @routes.get("/v1/models/{model:.+}")
 async def get_model(request: web.Request) -> web.Response:
-    return json_reply(_model_card(_serving(request, request.match_info["model"])))
+    name, cards = request.match_info["model"], await _model_cards(request)
+    if card := next((card for card in cards if card["id"] == name), None):
+        return json_reply(card)
+    raise UnknownModelError(f"{name[:200]!r} is not served here: the model is {cards[0]['id']!r}", "model")
 
 
 @routes.post("/v1/completions")
@@ -93,15 +94,20 @@ class _Answer:
 
 
 async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) -> web.StreamResponse:
-    serving = _serving(request, body.model)
+    cluster = request.app[CLUSTER]
+    serving = cluster.connection.require_serving()
     try:
         options, prompts = body.options(), body.prompts()
+        options.adapter = None if body.model == serving.model else body.model
         if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, serving.max_waiting)):
             raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
-        with Exchange(request.app[CLUSTER].connection, len(prompts)) as exchange:
-            for prompt in prompts:
-                exchange.submit(prompt, options, body.stream)
-            answer = _Answer(exchange, reply_class(body, serving.model), body.n)
-            return await (answer.stream(request) if body.stream else answer.whole())
+        if body.lora and options.adapter is None:
+            raise RequestError("needs model to be the id to keep it under", "lora")
+        async with staged(cluster.store, body.lora.stage) if body.lora else contextlib.nullcontext() as upload:
+            with Exchange(cluster.connection, len(prompts)) as exchange:
+                for prompt in prompts:
+                    exchange.submit(prompt, options, body.stream, upload)
+                answer = _Answer(exchange, reply_class(body, options.adapter or serving.model), body.n)
+                return await (answer.stream(request) if body.stream else answer.whole())
     except ServingError as error:
         raise error.respelled(body.field_names()) from None

@@ -62,7 +62,7 @@ def test_a_float32_gain_serves_any_type(randn):
     ("tokens", "count", "per_token", "renormalize"), [(1, 8, 2, True), (9, 5, 3, False), (90, 3, 2, True)]
 )
 def test_mix_experts(randn, tokens, count, per_token, renormalize):
-    experts = Experts(randn(count, 2 * 40, 72) / 8, randn(count, 72, 40) / 8, "silu", per_token, renormalize)
+    experts = Experts(randn(count * 2 * 40, 72) / 8, randn(count * 72, 40) / 8, "silu", per_token, renormalize)
     # Distinct whole numbers, since either of two experts that tie would be right.
     x, logits = randn(tokens, 72), torch.rand(tokens, count, device=DEVICE).argsort().to(experts.up.dtype)
     expected = twins.KERNELS.mix_experts(x, logits, experts)

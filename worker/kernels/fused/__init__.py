@@ -5,7 +5,7 @@ from step to step is marked `do_not_specialize`, and no pointer is a slice that 
 warm-up compiles every variant there will ever be.
 """
 
-from octavo.worker.kernels.fused import attention, beams, experts, pointwise, sampling, slots
+from octavo.worker.kernels.fused import adapters, attention, beams, experts, packed, pointwise, sampling, slots
 from octavo.worker.kernels.interface import Kernels
 
 KERNELS = Kernels(
@@ -15,6 +15,8 @@ KERNELS = Kernels(
     activate=pointwise.activate,
     rotate_and_store=pointwise.rotate_and_store,
     plan_attention=attention.PlannedAttention,
+    multiply_packed=packed.multiply,
+    plan_adapters=adapters.PlannedAdapters,
     mix_experts=experts.mix,
     select=sampling.select,
     prepare_beams=beams.prepare,

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
+from octavo.worker.kernels.fused.packed import load_group
 from octavo.worker.kernels.fused.pointwise import activate
-from octavo.worker.kernels.interface import Experts
+from octavo.worker.kernels.interface import Experts, Packed
 
 _FEW_PAIRS, _MANY_PAIRS = 16, 64
 
@@ -47,8 +48,9 @@ def _list_pairs(chosen, lists, counts, pairs, tokens, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, matrices, out, lists, counts, weights, tokens,
+    x, matrices, scales, zeros, out, lists, counts, weights, tokens,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
+    BITS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     tile, ids = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
@@ -62,16 +64,24 @@ def _multiply(
     pairs = tl.load(lists + expert * tokens + places, live, 0).to(tl.int64)
     outputs, inputs = tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK), tl.arange(0, INPUT_BLOCK)
     rows = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + inputs[None, :]
-    columns = matrices + ((expert.to(tl.int64) * OUTPUTS + outputs) * INPUTS)[None, :] + inputs[:, None]
+    own, wanted = expert.to(tl.int64) * OUTPUTS + outputs, outputs < OUTPUTS
     product = tl.zeros([PAIR_BLOCK, OUTPUT_BLOCK], tl.float32)
     for block in range(0, INPUTS, INPUT_BLOCK):
         inside = block + inputs < INPUTS
         left = tl.load(rows + block, live[:, None] & inside[None, :], 0.0)
-        right = tl.load(columns + block, inside[:, None] & (outputs < OUTPUTS)[None, :], 0.0)
-        product = tl.dot(left, right, product, input_precision="ieee")
+        if scales is None:
+            columns = matrices + (own * INPUTS + block)[None, :] + inputs[:, None]
+            right = tl.load(columns, inside[:, None] & wanted[None, :], 0.0)
+            product = tl.dot(left, right, product, input_precision="ieee")
+        else:  # a block of inputs is one group
+            ROWS: tl.constexpr = EXPERTS * OUTPUTS
+            group = block // INPUT_BLOCK
+            codes = load_group(matrices, zeros, own, wanted, group, ROWS, INPUTS // INPUT_BLOCK, BITS, INPUT_BLOCK)
+            scale = tl.load(scales + group * ROWS + own, wanted, 0.0).to(tl.float32)
+            product += tl.dot(left, tl.trans(codes.to(left.dtype)), input_precision="ieee") * scale[None, :]
     if weights is not None:
         product *= tl.load(weights + pairs, live, 0.0)[:, None]
-    tl.store(out + pairs[:, None] * OUTPUTS + outputs[None, :], product, live[:, None] & (outputs < OUTPUTS)[None, :])
+    tl.store(out + pairs[:, None] * OUTPUTS + outputs[None, :], product, live[:, None] & wanted[None, :])
 
 
 def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
@@ -86,14 +96,17 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     _list_pairs[(count,)](chosen, lists, counts, pairs, tokens, BLOCK=1024)
     pair_block = _FEW_PAIRS if pairs <= _FEW_PAIRS * count else _MANY_PAIRS
 
-    def through(rows: Tensor, matrices: Tensor, scales: Tensor | None, pairs_per_input: int) -> Tensor:
-        _, outputs, inputs = matrices.shape
-        out = x.new_empty(pairs, outputs)
+    def through(rows: Tensor, matrices: Tensor | Packed, gains: Tensor | None, pairs_per_input: int) -> Tensor:
+        if isinstance(matrices, Packed):
+            tables, bits, block = (matrices.codes, matrices.scales, matrices.zeros), matrices.bits, matrices.group
+        else:
+            tables, bits, block = (matrices, None, None), 0, 128 // x.element_size()  # type: ignore[assignment]
+        out = x.new_empty(pairs, outputs := len(tables[0]) // count)
         _multiply[(min(pairs, pairs // pair_block + count), ceil_div(outputs, 64))](
-            rows, matrices, out, lists, counts, scales, tokens,
-            EXPERTS=count, INPUTS=inputs, OUTPUTS=outputs, PAIRS_PER_INPUT=pairs_per_input,
-            EXPERT_BLOCK=power_of_two(count), PAIR_BLOCK=pair_block, OUTPUT_BLOCK=64,
-            INPUT_BLOCK=128 // x.element_size(), num_stages=4,
+            rows, *tables, out, lists, counts, gains, tokens,
+            EXPERTS=count, INPUTS=rows.shape[1], OUTPUTS=outputs, PAIRS_PER_INPUT=pairs_per_input, BITS=bits,
+            EXPERT_BLOCK=power_of_two(count), PAIR_BLOCK=pair_block, OUTPUT_BLOCK=64, INPUT_BLOCK=block,
+            num_stages=8 // x.element_size(),
         )  # fmt: skip
         return out
 

@@ -1,7 +1,7 @@
 """Plain torch kernels: the CPU's path, the path of cards older than Ampere, and the reference for the rest."""
 
 from octavo.worker.kernels.interface import Kernels
-from octavo.worker.kernels.twins import attention, beams, experts, pointwise, sampling, slots
+from octavo.worker.kernels.twins import adapters, attention, beams, experts, packed, pointwise, sampling, slots
 
 KERNELS = Kernels(
     advance=slots.advance,
@@ -10,6 +10,8 @@ KERNELS = Kernels(
     activate=pointwise.activate,
     rotate_and_store=pointwise.rotate_and_store,
     plan_attention=attention.PlannedAttention,
+    multiply_packed=packed.multiply,
+    plan_adapters=adapters.PlannedAdapters,
     mix_experts=experts.mix,
     select=sampling.select,
     prepare_beams=beams.prepare,

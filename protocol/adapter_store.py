@@ -1,0 +1,88 @@
+"""Adapters on disk, each in a folder named for its content.
+
+A client stages an adapter's files under a name of its own. Only the tokenizer moves them into place or removes them,
+so no client can lose files to another's unload.
+"""
+
+import contextlib
+import hashlib
+import io
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from octavo.protocol import limits
+from octavo.protocol.adapters import Upload
+from octavo.protocol.errors import RequestError, StartupError, UnavailableError
+from octavo.protocol.model_files import ModelFiles
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class AdapterStore:
+    def __init__(self, run_folder: Path) -> None:
+        self._root = run_folder / "adapters"
+
+    def folder(self, digest: str) -> Path:
+        return self._root / digest
+
+    def stage_model(self, path: str) -> Upload:
+        """`path` is a folder or a hub id."""
+        try:
+            files = ModelFiles(path, anchor=CONFIG_FILE)
+            config = files.fetch(CONFIG_FILE)
+            weights = next(filter(None, map(files.fetch, WEIGHT_FILES)), None)
+            if not (config and weights):
+                raise RequestError(f"it needs {CONFIG_FILE}, and {' or '.join(WEIGHT_FILES)}")
+            with config.open("rb") as config_file, weights.open("rb") as weights_file:
+                return self._stage(config_file, weights_file, weights.name)
+        except (StartupError, OSError) as error:
+            raise RequestError(str(error)) from None
+
+    def stage_bytes(self, config: bytes, safetensors: bytes) -> Upload:
+        return self._stage(io.BytesIO(config), io.BytesIO(safetensors), WEIGHT_FILES[0])
+
+    def staged_bytes(self, upload: Upload) -> int | None:
+        try:
+            return sum(path.stat().st_size for path in self._staging(upload.staging).iterdir())
+        except OSError:
+            return None
+
+    def keep(self, upload: Upload) -> None:
+        self.remove(upload.digest)  # what a rank was still writing when the last copy went
+        self._staging(upload.staging).rename(self.folder(upload.digest))
+
+    def discard(self, upload: Upload) -> None:
+        """Does nothing if the files were kept."""
+        shutil.rmtree(self._staging(upload.staging), ignore_errors=True)
+
+    def remove(self, digest: str) -> None:
+        shutil.rmtree(self.folder(digest), ignore_errors=True)
+
+    def _staging(self, name: str) -> Path:
+        return self._root / f"staged-{name}"
+
+    def _stage(self, config: BinaryIO, weights: BinaryIO, weights_name: str) -> Upload:
+        name, digest = secrets.token_hex(16), hashlib.sha256()
+        parts = ((CONFIG_FILE, config, limits.ADAPTER_CONFIG_BYTES), (weights_name, weights, limits.ADAPTER_BYTES))
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self._staging(name), ignore_errors=True)
+            try:
+                self._root.mkdir(exist_ok=True)
+                self._staging(name).mkdir()
+                for file, source, most_bytes in parts:
+                    if (size := source.seek(0, os.SEEK_END)) > most_bytes:
+                        raise RequestError(f"{file} has {size} bytes, and the limit is {most_bytes}")
+                    source.seek(0)
+                    # The copy is what is hashed, since the original may be changing.
+                    with (self._staging(name) / file).open("w+b") as copy:
+                        shutil.copyfileobj(source, copy)
+                        copy.seek(0)
+                        digest.update(file.encode() + hashlib.file_digest(copy, "sha256").digest())
+            except OSError as error:
+                raise UnavailableError(f"cannot store the adapter: {error.strerror}") from None
+            undo.pop_all()
+        return Upload(name, digest.hexdigest())

@@ -1,0 +1,59 @@
+"""Messages about adapters. Weights never travel in them: they lie in the store, under their digest."""
+
+from typing import Annotated
+
+import msgspec
+
+from octavo.protocol.codec import Message
+
+Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32,64}\Z")]
+
+
+class Upload(msgspec.Struct, array_like=True, frozen=True):
+    """Files that a client has staged in the store."""
+
+    staging: Hex
+    digest: Hex
+
+
+class LoadAdapter(Message):
+    """From a client. Like the next two, it gets `AdapterNames` or `Failed`."""
+
+    id: int
+    name: str
+    upload: Upload
+    replace: bool
+
+
+class UnloadAdapter(Message):
+    id: int
+    name: str
+
+
+class ListAdapters(Message):
+    id: int
+
+
+class AdapterNames(Message):
+    id: int
+    # Only for `ListAdapters`.
+    names: list[str] = []
+
+
+class FetchAdapter(Message):
+    """Brings an adapter into host memory. The tokenizer asks the scheduler, to have it checked, and that asks ranks."""
+
+    digest: Hex
+
+
+class AdapterFetched(Message):
+    digest: Hex
+    size_bytes: int
+    # Why it cannot be used.
+    fault: str | None = None
+
+
+class DropAdapter(Message):
+    """Takes it out of a rank's host memory."""
+
+    digest: Hex

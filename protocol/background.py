@@ -1,0 +1,34 @@
+"""Runs slow work on threads, and hands each result back to an actor's loop."""
+
+import os
+import queue
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Background:
+    def __init__(self) -> None:
+        self._finished: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.wake_fd, self._wake_writer = os.pipe()
+        os.set_blocking(self.wake_fd, False)
+
+    def start(self, threads: Executor, work: Callable[[], T], then: Callable[[Callable[[], T]], None]) -> None:
+        """`then` is called from `collect`, with a function that returns the result or raises."""
+
+        def hand_back(future: Future[T]) -> None:
+            self._finished.put(partial(then, future.result))
+            os.write(self._wake_writer, b".")
+
+        threads.submit(work).add_done_callback(hand_back)
+
+    def collect(self) -> None:
+        while not self._finished.empty():
+            try:
+                os.read(self.wake_fd, 1)
+            except BlockingIOError:
+                return  # its byte is about to be written, and will wake the loop again
+            self._finished.get()()

@@ -1,0 +1,58 @@
+"""Puts an adapter into a deployment's store, where the server finds it. The client reads the path; no server does."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+from safetensors import SafetensorError
+
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import Upload
+from octavo.protocol.errors import RequestError
+
+# A folder or a hub id; or the content of adapter_config.json, with tensors by name or a safetensors file's bytes.
+Weights = str | os.PathLike[str] | tuple[Mapping[str, Any], Mapping[str, Any] | bytes]
+
+
+def stage_weights(store: AdapterStore, weights: Weights) -> Upload:
+    if isinstance(weights, str | os.PathLike):
+        return store.stage_model(os.fspath(weights))
+    try:
+        config, tensors = weights
+        parts = json.dumps(dict(config), default=sorted).encode(), _serialise(tensors)  # PEFT keeps some lists as sets
+    except (TypeError, ValueError, AttributeError, SafetensorError) as error:
+        raise RequestError(f"must be a folder, a hub id, or a pair of configuration and tensors ({error})") from None
+    return store.stage_bytes(*parts)
+
+
+def _serialise(tensors: Mapping[str, Any] | bytes) -> bytes:
+    if isinstance(tensors, bytes):
+        return tensors
+    import numpy as np
+    from safetensors.numpy import save
+
+    arrays = {name: one.detach().cpu().float() if hasattr(one, "detach") else one for name, one in tensors.items()}
+    content: bytes = save({name: np.ascontiguousarray(one) for name, one in arrays.items()})
+    return content
+
+
+@contextlib.asynccontextmanager
+async def staged(store: AdapterStore, stage: Callable[[AdapterStore], Upload]) -> AsyncIterator[Upload]:
+    """Copies off the loop. Whatever the server has not taken by the end of the block is removed."""
+
+    def discard(done: asyncio.Future[Upload]) -> None:
+        if not done.cancelled() and not done.exception():
+            store.discard(done.result())
+
+    copying = asyncio.get_running_loop().run_in_executor(None, stage, store)
+    try:
+        try:
+            upload = await asyncio.shield(copying)
+        except RequestError as error:
+            raise error.respelled({"": "weights"}) from None
+        yield upload
+    finally:
+        copying.add_done_callback(discard)

@@ -1,0 +1,69 @@
+"""What a benchmark can add to a model: random adapters, and a quantised layout for random weights."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from octavo.async_client import AsyncClient
+from octavo.protocol.errors import OctavoError
+from octavo.services.bench.workloads import Request
+
+_LAYOUTS = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "gptq8": {"quant_method": "gptq", "bits": 8, "group_size": 128},
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+_MOST_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class Variation:
+    adapters: int = 0
+    adapter_rank: int | None = None
+    # The last parts of the names of the layers to adapt, with commas between. By default, every linear layer.
+    adapter_layers: str | None = None
+    random_layout: str | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.adapter_rank or 16
+
+    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        if not self.adapters and (self.adapter_rank or self.adapter_layers):
+            raise OctavoError("--adapter-rank and --adapter-layers need --adapters")
+        if self.adapters:
+            given = {"lora_slots": min(self.adapters, _MOST_SLOTS), "max_lora_rank": self.rank} | given
+        if self.random_layout is None:
+            return given
+        if self.random_layout not in _LAYOUTS or not given.get("random_weights"):
+            raise OctavoError(f"--random-layout is one of {', '.join(_LAYOUTS)}, and needs --random-weights")
+        return given | {
+            "hf_overrides": given.get("hf_overrides", {}) | {"quantization_config": _LAYOUTS[self.random_layout]}
+        }
+
+    async def load_adapters(self, client: AsyncClient) -> list[str]:
+        """Returns the names of all the adapters, those of --lora included."""
+        shapes = client._connection.require_serving().layer_shapes
+        kinds = {name.rpartition(".")[2] for name in shapes}
+        wanted = set(self.adapter_layers.split(",")) if self.adapter_layers else kinds
+        if unknown := sorted(wanted - kinds):
+            raise OctavoError(f"--adapter-layers: the model has no {unknown[0]!r}. It has: {', '.join(sorted(kinds))}")
+        noise, tensors = np.random.default_rng(0), {}
+        for name, (inputs, outputs) in shapes.items() if self.adapters else ():
+            if name.rpartition(".")[2] in wanted:
+                for part, shape in (("A", (self.rank, inputs)), ("B", (outputs, self.rank))):
+                    tensors[f"{name}.lora_{part}.weight"] = (noise.standard_normal(shape) / 100).astype(np.float16)
+        for number in range(self.adapters):  # each has its own scaling, and so its own weights on the device
+            config = {"r": self.rank, "lora_alpha": self.rank * (1 + number / self.adapters)}
+            await client.load_adapter(f"random-{number}", (config, tensors))
+        return await client.adapters()
+
+
+def with_adapters(requests: list[Request], names: list[str], seed: int) -> list[Request]:
+    """Draws them at random, and as many different ones as there can be."""
+    drawn = random.Random(seed).sample(names, min(len(names), len(requests)))
+    return (
+        [replace(one, adapter=drawn[place % len(drawn)]) for place, one in enumerate(requests)] if drawn else requests
+    )

@@ -1,0 +1,75 @@
+"""vLLM's routes for loading and unloading adapters. They work only where the operator has named a folder."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import Upload
+from octavo.protocol.errors import RequestError, ServingError, blame_field
+from octavo.services.gateway.bodies import json_reply, read_object
+from octavo.services.gateway.openai.errors import ForbiddenError
+from octavo.services.gateway.state import CLUSTER
+from octavo.uploads import staged
+
+routes = web.RouteTableDef()
+
+T = TypeVar("T")
+
+_SPELLING = {"name": "lora_name", "weights": "lora_path"}
+
+
+class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+    lora_name: str
+
+
+class _Load(_Unload, forbid_unknown_fields=True):
+    lora_path: str
+    load_inplace: bool = False
+
+
+async def _read(request: web.Request, body_class: type[T]) -> tuple[T, Path]:
+    if (folder := request.app[CLUSTER].actor.settings.lora_folder) is None:
+        raise ForbiddenError("loading and unloading adapters over HTTP is off. Start the deployment with --lora-folder")
+    given = {field: value for field, value in (await read_object(request)).items() if value is not None}
+    try:
+        return msgspec.convert(given, body_class), Path(folder).expanduser().resolve()
+    except msgspec.ValidationError as error:
+        raise blame_field(error) from None
+
+
+def _inside(root: Path, given: str) -> Path:
+    """One answer for a path that is outside and one that is missing, so that a client learns nothing of the host."""
+    try:
+        if (path := (root / given).resolve()).is_relative_to(root) and path.is_dir():
+            return path
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise RequestError("is not a folder under --lora-folder", "lora_path")
+
+
+@routes.post("/v1/load_lora_adapter")
+async def load(request: web.Request) -> web.Response:
+    cluster, (body, root) = request.app[CLUSTER], await _read(request, _Load)
+
+    def stage(store: AdapterStore) -> Upload:
+        return store.stage_model(str(_inside(root, body.lora_path)))
+
+    try:
+        async with staged(cluster.store, stage) as upload:
+            await cluster.connection.load_adapter(body.lora_name, upload, body.load_inplace)
+    except ServingError as error:
+        raise error.respelled(_SPELLING) from None
+    return json_reply({"id": body.lora_name, "object": "model", "loaded": True})
+
+
+@routes.post("/v1/unload_lora_adapter")
+async def unload(request: web.Request) -> web.Response:
+    body, _ = await _read(request, _Unload)
+    try:
+        await request.app[CLUSTER].connection.unload_adapter(body.lora_name)
+    except ServingError as error:
+        raise error.respelled(_SPELLING) from None
+    return json_reply({"id": body.lora_name, "object": "model", "loaded": False})

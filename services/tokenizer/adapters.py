@@ -1,0 +1,172 @@
+"""Adapters by name. An adapter's files stay in the store for as long as a name or a request needs them."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from octavo.protocol import limits
+from octavo.protocol.adapter_store import AdapterStore
+from octavo.protocol.adapters import AdapterFetched, FetchAdapter, Upload
+from octavo.protocol.codec import Message
+from octavo.protocol.errors import Problem, RequestError, UnknownModelError
+from octavo.protocol.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Then = Callable[[Problem | None], None]
+
+_OFF = "adapters are off. Start the deployment with --lora, --lora-folder or --lora-slots"
+
+
+@dataclass
+class _Stored:
+    size_bytes: int
+    holds: int = 0
+    # None once the workers have passed it.
+    waiting: list[Then] | None = field(default_factory=list)
+
+
+class Adapters:
+    def __init__(self, settings: Settings, store: AdapterStore, to_scheduler: Callable[[Message], None]) -> None:
+        self.store = store
+        self._settings, self._to_scheduler = settings, to_scheduler
+        self._stored: dict[str, _Stored] = {}
+        self._stored_bytes = 0
+        # By name, a digest. Those that came with requests give way when the store is full, least recently used first.
+        self._loaded: dict[str, str] = {}
+        self._sent: OrderedDict[str, str] = OrderedDict()
+        # Sent, and not yet passed. A request may name one at once.
+        self._arriving: dict[str, str] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._loaded, *self._sent]
+
+    def load(self, name: str, upload: Upload, replace: bool, then: Then) -> None:
+        """Any adapter of that name keeps serving until this one has passed, and for good if it does not."""
+
+        def taken() -> RequestError | None:
+            clash = not replace and self._loaded.get(name, digest) != digest
+            return (
+                RequestError(f"{name!r} is another adapter's. Unload that, or ask to replace it", "name")
+                if clash
+                else None
+            )
+
+        def bind(problem: Problem | None) -> None:
+            if not problem and (clash := taken()):
+                problem = clash.problem()
+            if not problem:
+                self._unbind(name)
+                self._loaded[name] = self._hold(digest)
+                log.info("loaded the adapter %r", name)
+            self.release(digest)
+            then(problem)
+
+        digest = upload.digest
+        self._accept(name, upload, "name", taken())
+        self.when_ready(digest, bind)
+
+    def unload(self, name: str) -> None:
+        """Requests that have it keep it."""
+        if name not in self._loaded and name not in self._sent:
+            raise UnknownModelError(f"no adapter is called {name[:200]!r}", "name")
+        self._unbind(name)
+
+    def take(self, name: str, upload: Upload | None) -> str:
+        """Returns the digest of a request's adapter, which the request must `release`."""
+        if upload:
+            return self._receive(name, upload)
+        if name in self._sent:
+            self._sent.move_to_end(name)
+        if digest := self._loaded.get(name) or self._arriving.get(name) or self._sent.get(name):
+            return self._hold(digest)
+        advice = "no adapter has that name. Load it, or send its weights" if self._settings.adapter_slots else _OFF
+        served = self._settings.public_model_name
+        raise UnknownModelError(f"{name[:200]!r} is not served here: the model is {served!r}, and {advice}", "adapter")
+
+    def when_ready(self, digest: str, then: Then) -> None:
+        if (waiting := self._stored[digest].waiting) is None:
+            then(None)
+            return
+        if not waiting:
+            self._to_scheduler(FetchAdapter(digest))
+        waiting.append(then)
+
+    def release(self, digest: str) -> None:
+        stored = self._stored[digest]
+        stored.holds -= 1
+        if not stored.holds:
+            self._stored_bytes -= self._stored.pop(digest).size_bytes
+            self.store.remove(digest)
+
+    def settle(self, answer: AdapterFetched) -> None:
+        self._settle(answer.digest, Problem("invalid", answer.fault, "weights") if answer.fault else None)
+
+    def fail_waiting(self, problem: Problem) -> None:
+        for digest in list(self._stored):
+            self._settle(digest, problem)
+
+    def _settle(self, digest: str, problem: Problem | None) -> None:
+        if (stored := self._stored.get(digest)) and (waiting := stored.waiting):
+            stored.waiting = [] if problem else None
+            for then in waiting:
+                then(problem)
+
+    def _receive(self, name: str, upload: Upload) -> str:
+        def bind(problem: Problem | None) -> None:
+            if self._arriving.get(name) == digest:
+                del self._arriving[name]
+                if not problem and name not in self._loaded:
+                    self._unbind(name)
+                    self._sent[name] = self._hold(digest)
+            self.release(digest)
+
+        digest, clash = upload.digest, None
+        if self._loaded.get(name, digest) != digest:
+            clash = RequestError(f"{name!r} is a loaded adapter's name, which a request cannot take", "adapter")
+        self._accept(name, upload, "adapter", clash)
+        self._arriving[name] = self._hold(digest)
+        self.when_ready(digest, bind)
+        return digest
+
+    def _accept(self, name: str, upload: Upload, name_field: str, clash: RequestError | None) -> None:
+        """Moves the files into the store, and takes one hold on them."""
+        try:
+            if not self._settings.adapter_slots:
+                raise RequestError(_OFF)
+            if not 0 < len(name) <= limits.NAME_CHARS or not name.isprintable():
+                raise RequestError(f"must be 1 to {limits.NAME_CHARS} printable characters", name_field)
+            if name == self._settings.public_model_name:
+                raise RequestError("is the base model's name", name_field)
+            if clash:
+                raise clash
+            if upload.digest not in self._stored:
+                self._keep(upload)
+            self._hold(upload.digest)
+        finally:
+            self.store.discard(upload)
+
+    def _keep(self, upload: Upload) -> None:
+        if (size_bytes := self.store.staged_bytes(upload)) is None:
+            raise RequestError("are no longer in the store. Send them again", "weights")
+        most_bytes = self._settings.lora_store_gb * 1e9
+        if self._stored_bytes + size_bytes > most_bytes:
+            kept_bytes = sum(self._stored[digest].size_bytes for digest in set(self._loaded.values()))
+            while self._sent and kept_bytes + size_bytes <= most_bytes < self._stored_bytes + size_bytes:
+                self._unbind(next(iter(self._sent)))
+        if self._stored_bytes + size_bytes > most_bytes:
+            sizes = f"{size_bytes} bytes, beside {self._stored_bytes} in use"
+            raise RequestError(f"have {sizes}, and the limit is {most_bytes:.0f} (--lora-store-gb)", "weights")
+        self.store.keep(upload)
+        self._stored[upload.digest] = _Stored(size_bytes)
+        self._stored_bytes += size_bytes
+
+    def _hold(self, digest: str) -> str:
+        self._stored[digest].holds += 1
+        return digest
+
+    def _unbind(self, name: str) -> None:
+        if digest := self._loaded.pop(name, None) or self._sent.pop(name, None):
+            self.release(digest)

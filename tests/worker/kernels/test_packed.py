@@ -1,0 +1,97 @@
+"""Quantised matmuls against the weights written out, and the Triton adapter kernels against their twin."""
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.worker.adapters.slots import _tile
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.interface import AdapterTables, Assignment, Experts, Sites
+from octavo.worker.layers.matrices import Quantised
+from octavo.worker.quantization.codes import Codes, pack
+from support.fused import DEVICE, HALF_TYPES, fused_kernels
+
+KINDS = {"4 bits": (4, False), "8 bits": (8, False), "fp8": (8, True)}
+
+
+@pytest.fixture(params=["twin", "fused"])
+def kernels(request):
+    torch.manual_seed(0)
+    return twins.KERNELS if request.param == "twin" else fused_kernels()
+
+
+def random_codes(kind, outputs, groups):
+    (bits, is_float), count = KINDS[kind], int(groups.max()) + 1
+    values, zeros = (
+        torch.randint(1 << bits, (outputs, size), dtype=torch.uint8, device=DEVICE) for size in (len(groups), count)
+    )
+    scales = ((1 + torch.rand(outputs, count, device=DEVICE)) / (8 << bits)).half()
+    if is_float:  # all but the two codes of NaN
+        values, zeros = torch.where(values % 128 == 127, 1, values), None
+    return Codes(values, scales, zeros, groups, bits)
+
+
+def assert_close(actual, expected):
+    error = (actual.float() - expected).norm() / expected.norm()
+    assert error < 3 * torch.finfo(actual.dtype).eps + 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=str)
+@pytest.mark.parametrize("tokens", [1, 70, 260], ids=["one token", "two tiles", "unpacked"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_multiply(kernels, kind, tokens, dtype):
+    codes = random_codes(kind, 70, torch.arange(384) // 128)
+    x, bias = torch.randn(tokens, 384, device=DEVICE).to(dtype), torch.randn(70, device=DEVICE).to(dtype)
+    assert_close(Quantised(*pack([codes]), bias).multiply(kernels, x), x.float() @ codes.weights().T + bias)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("groups", "size", "reordered"),
+    [
+        (torch.zeros(128, dtype=torch.long), 128, False),
+        (torch.arange(192, 384) // 128, 64, False),
+        (torch.arange(5, 100) // 32, 16, True),
+        (torch.arange(256) % 2, 128, True),
+    ],
+    ids=["by channel", "a share that cuts a group", "a ragged share", "act-order"],
+)
+def test_any_grouping_of_inputs_is_packed_without_loss(kernels, kind, groups, size, reordered):
+    codes, x = random_codes(kind, 9, groups), torch.randn(2, len(groups), device=DEVICE)
+    packed, order = pack([codes], padded_rows=12)
+    assert (packed.group, order is not None) == (size, reordered)
+    expected = torch.nn.functional.pad(x @ codes.weights().T, (0, 3))
+    assert_close(Quantised(packed, order, None).multiply(kernels, x), expected)
+
+
+@pytest.mark.parametrize("kind", ["4 bits", "fp8"])
+def test_packed_experts(kernels, kind):
+    up, down = random_codes(kind, 3 * 64, torch.arange(64) // 32), random_codes(kind, 3 * 64, torch.arange(32) // 32)
+    x, logits = torch.randn(5, 64, device=DEVICE), torch.randn(5, 3, device=DEVICE)
+    expected = twins.KERNELS.mix_experts(x, logits, Experts(up.weights(), down.weights(), "silu", 2, True))
+    assert_close(kernels.mix_experts(x, logits, Experts(pack([up])[0], pack([down])[0], "silu", 2, True)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=str)
+@pytest.mark.parametrize("layer", ["linear", "embedding"])
+def test_adapters_of_mixed_ranks_beside_tokens_with_none(layer, dtype):
+    torch.manual_seed(0)
+    # For each slot's sites: the rank, and where A, B and the vectors start. The first site is another layer's.
+    places = [
+        [[9, 0, 0, 0], [5, 0, 4000, -1], [0, 0, 0, 0], [20, 5008, 17008, 24000]],
+        [[0, 0, 0, 0], [16, 16, 9616, 12000], [1, 13008, 14000, -1], [0, 0, 0, 0]],
+    ]
+    weights = (torch.randn(2, 25008, device=DEVICE) / 10).to(dtype)
+    tables = AdapterTables(weights, torch.tensor(places, dtype=torch.int32, device=DEVICE), 20)
+    slots = np.array([1, -1, *[0] * 19, 1, -1], np.int32)
+    assignment = Assignment(slots, *(torch.from_numpy(part).to(DEVICE) for part in _tile(slots)))
+    x, sites = torch.randn(len(slots), 600, device=DEVICE).to(dtype), Sites(1, (0, 40, 56, 356))
+    if layer == "embedding":
+        x, sites = torch.randint(600, (len(slots),), dtype=torch.int32, device=DEVICE), Sites(3, (0, 300))
+    before = torch.randn(len(slots), sites.bounds[-1], device=DEVICE).to(dtype)
+    expected, actual = before.clone(), before.clone()
+    twins.KERNELS.plan_adapters(tables, assignment)(x, expected, sites)
+    fused_kernels().plan_adapters(tables, assignment)(x, actual, sites)
+    assert_close(actual, expected.float())
+    assert torch.equal(actual[slots < 0], before[slots < 0])
+    assert not torch.allclose(actual[2], before[2])

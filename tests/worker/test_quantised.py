@@ -1,0 +1,193 @@
+"""Quantised checkpoints, packed by their own libraries, against `transformers` on the weights that they stand for."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors import NaiveQuantizationCompressor, PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from octavo.protocol.errors import StartupError
+from support.engine import Engine
+from support.models import make_model, random_ids
+from support.observing import observe, observe_on_ranks
+from support.parity import assert_matches_reference, assert_observed_as_in_reference
+from support.quantised import PACKED, SIZES, linears, packed_tensors, save_packed, save_pair
+
+GROUPED = {"strategy": "group", "group_size": 32}
+COMPRESSED = {
+    "w4a16": ("pack-quantized", {"num_bits": 4, **GROUPED}),
+    "w4a16 with zero points": ("pack-quantized", {"num_bits": 4, "symmetric": False, **GROUPED}),
+    "w8a16 by channel": ("pack-quantized", {"num_bits": 8, "strategy": "channel"}),
+    "int8": ("int-quantized", {"num_bits": 8, "strategy": "channel"}),
+    "fp8 by tensor": ("float-quantized", {"type": "float", "strategy": "tensor"}),
+    "fp8 by channel": ("float-quantized", {"type": "float", "strategy": "channel"}),
+    "fp8 by short blocks": ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [64, 64]}),
+}
+LAYOUTS = [*PACKED, *COMPRESSED, "block fp8", "w4a16 experts", "w4a16 t5"]
+
+
+def weights_of(model, folder):
+    """As they are saved, which for experts is not as they are held."""
+    model.save_pretrained(folder)
+    saved = load_file(Path(folder, "model.safetensors"))
+    wanted = (name for name in saved if name.endswith(("proj.weight", ".q.weight", ".o.weight", ".wo.weight")))
+    return {name.removesuffix(".weight"): saved[name].clone() for name in wanted if "0.self_attn.k_proj" not in name}
+
+
+def save_both(folder, model, tensors, restored, config):
+    quantised, floats = save_pair(folder, model, tensors, config)
+    kept = {name: one.clone() for name, one in load_file(Path(floats, "model.safetensors")).items()}
+    save_file(kept | restored, Path(floats, "model.safetensors"))
+    return quantised, floats
+
+
+def save_compressed(folder, model, form, arguments):
+    """The library both packs the weights and says what they come back as. One layer is left out, as `ignore` does."""
+    scheme, tensors, restored = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**arguments)), {}, {}
+    compressor = PackedQuantizationCompressor if form == "pack-quantized" else NaiveQuantizationCompressor
+    top, pick = (
+        {"int": 2 ** (scheme.weights.num_bits - 1), "float": 448}[scheme.weights.type],
+        torch.Generator().manual_seed(0),
+    )
+    for name, weight in weights_of(model, folder).items():
+        rows, columns = weight.shape
+        shapes = {
+            "tensor": (1,),
+            "channel": (rows, 1),
+            "group": (rows, columns // 32),
+            "block": (-(-rows // 64), -(-columns // 64)),
+        }
+        scale = (0.4 + torch.rand(shapes[scheme.weights.strategy], generator=pick) / 4) / top
+        given = {"weight": weight, "weight_scale": scale}
+        if not scheme.weights.symmetric:
+            given["weight_zero_point"] = torch.randint(-3, 4, scale.shape, generator=pick, dtype=torch.int8)
+        packed = compressor.compress(given, scheme)
+        tensors |= {f"{name}.{part}": one for part, one in packed.items()}
+        restored[f"{name}.weight"] = compressor.decompress(packed, scheme)["weight"].float().contiguous()
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=form, quantization_status="compressed")
+    return save_both(folder, model, tensors, restored, config.model_dump(mode="json"))
+
+
+def save_block_fp8(folder):
+    config, model = transformers.FineGrainedFP8Config(weight_block_size=(16, 32)), make_model(**SIZES)
+    weights = {f"{name}.weight": one.weight.data for name, one in linears(model).items()}
+    tensors = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert(weights)
+    quantised, floats = save_pair(folder, model, tensors, config.to_dict())
+    unpacking = transformers.FineGrainedFP8Config(weight_block_size=(16, 32), dequantize=True)
+    restored = transformers.AutoModelForCausalLM.from_pretrained(
+        quantised, quantization_config=unpacking, dtype="float32"
+    )
+    model.load_state_dict(restored.state_dict())
+    model.save_pretrained(floats)
+    return quantised, floats
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    def folder():
+        return tmp_path_factory.mktemp("quantised")
+
+    made = {layout: save_packed(folder(), layout) for layout in PACKED}
+    made |= {name: save_compressed(folder(), make_model("qwen2", **SIZES), *how) for name, how in COMPRESSED.items()}
+    made["w4a16 experts"] = save_compressed(
+        folder(), make_model("qwen3_moe", moe_intermediate_size=64, head_dim=16), *COMPRESSED["w4a16"]
+    )
+    made["w4a16 t5"] = save_compressed(folder(), make_model("t5", d_model=64, d_ff=96), *COMPRESSED["w4a16"])
+    return made | {"block fp8": save_block_fp8(folder())}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(pairs):
+    return observe_on_ranks([quantised for quantised, _ in pairs.values()], 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_logits_and_beams_match(layout, ranks, pairs, on_two_ranks, caplog):
+    quantised, floats = pairs[layout]
+    observed = on_two_ranks[quantised] if ranks == 2 else observe(Engine.of(quantised, step_tokens=24, max_length=128))
+    assert_observed_as_in_reference(observed, floats)
+    assert "no place" not in caplog.text
+
+
+def changed(folder, target, tensors=None, **config):
+    copy = shutil.copytree(folder, target / "copy")
+    stored = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(
+        json.dumps(stored | {"quantization_config": stored["quantization_config"] | config})
+    )
+    merged = load_file(Path(folder, "model.safetensors")) | (tensors or {})
+    save_file({name: one for name, one in merged.items() if one is not None}, copy / "model.safetensors")
+    return copy
+
+
+def test_gptqs_second_version_stores_its_zero_points_as_they_are(pairs, tmp_path):
+    """GPTQModel converts between the two by adding this to each word."""
+    zeros = {name: one + 0x11111111 for name, one in packed_tensors("gptq4").items() if name.endswith("qzeros")}
+    copy = changed(pairs["gptq4"][0], tmp_path, zeros, checkpoint_format="gptq_v2")
+    assert_matches_reference(Engine.of(copy), pairs["gptq4"][1])
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "cause"),
+    [
+        ("scales", None, "no tensor .*up_proj.scales"),
+        ("qweight", torch.zeros(9, 160, dtype=torch.int32), r"up_proj.qweight has shape \[9, 160\]"),
+        ("g_idx", torch.full((96,), 3, dtype=torch.int32), "up_proj.g_idx names groups other than the layer's 3"),
+        ("bias", torch.ones(160), "up_proj.bias is not zero"),
+    ],
+)
+def test_a_missing_or_wrong_tensor_is_named(part, tensor, cause, pairs, tmp_path):
+    with pytest.raises(StartupError, match=cause):
+        Engine.of(changed(pairs["gptq4"][0], tmp_path, {f"model.layers.1.mlp.up_proj.{part}": tensor}))
+
+
+@pytest.mark.parametrize(("config", "most_bytes_a_weight"), [(PACKED["awq"], 0.53), ({"quant_method": "fp8"}, 1.02)])
+def test_weights_stay_packed(config, most_bytes_a_weight, tmp_path):
+    model = make_model(hidden_size=384, intermediate_size=512, num_key_value_heads=6)
+    model.config.save_pretrained(tmp_path)
+    overrides = {"quantization_config": config | {"group_size": 128}}
+    plain, packed = (Engine.of(tmp_path, random_weights=True, hf_overrides=one) for one in ({}, overrides))
+    weights = sum(linear.weight.numel() for linear in linears(model).values())
+    assert 0.5 <= (packed.weight_bytes - plain.weight_bytes) / weights + 4 <= most_bytes_a_weight
+    assert len(packed.generate(random_ids(9), 3).tokens) == 3
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (
+            {"quant_method": "bitsandbytes", "load_in_4bit": True},
+            "with bitsandbytes, which is not supported. These are: AWQ",
+        ),
+        ({"load_in_8bit": True}, "with bitsandbytes"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "awq in the gemv layout"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin layout"),
+        ({"quant_method": "gptq", "bits": "four"}, "quantization_config: bits"),
+        ({"quant_method": "compressed-tensors", "config_groups": {}, "format": "nvfp4-pack-quantized"}, "nvfp4"),
+    ],
+)
+def test_another_layout_is_refused_by_name_before_the_weights_are_needed(config, cause, tmp_path):
+    make_model().config.save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=cause):
+        Engine.of(tmp_path, hf_overrides={"quantization_config": config})
+
+
+@pytest.mark.parametrize("config", [None, '{"model_type": "llama"}', "whole"])
+def test_gguf_is_refused_by_name(config, tmp_path):
+    (tmp_path / "model.Q4_K_M.gguf").touch()
+    if config == "whole":
+        make_model().config.save_pretrained(tmp_path)
+    elif config:
+        (tmp_path / "config.json").write_text(config)
+    for model in (tmp_path, tmp_path / "model.Q4_K_M.gguf"):
+        with pytest.raises(StartupError, match="GGUF format, which is not supported"):
+            Engine.of(model)

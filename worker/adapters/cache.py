@@ -1,0 +1,78 @@
+"""The adapters in this rank's host memory. They are read on threads, so that no step waits for one."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from octavo.protocol.adapter_store import CONFIG_FILE, WEIGHT_FILES, AdapterStore
+from octavo.protocol.adapters import AdapterFetched
+from octavo.protocol.background import Background
+from octavo.protocol.errors import OctavoError
+from octavo.worker.adapters.images import Image, make_image
+from octavo.worker.adapters.options import read_options
+from octavo.worker.adapters.updates import Updates
+from octavo.worker.loading.checkpoint import map_file
+from octavo.worker.loading.loader import Loader
+
+log = logging.getLogger(__name__)
+
+
+class HostCache(Background):
+    """The scheduler keeps it within its bound, by saying what to drop."""
+
+    def __init__(self, store: AdapterStore, updates: Updates, loader: Loader) -> None:
+        super().__init__()
+        self.images: dict[str, Image] = {}
+        self._store, self._updates, self._site_count = store, updates, len(loader.sites)
+        self._device, self._dtype, self._file = loader.device, loader.dtype, f"rank-{loader.shard.rank}.safetensors"
+        # A first conversion can take seconds, and must not hold up the reading of those that are converted.
+        self._converter, self._reader = (ThreadPoolExecutor(1, initializer=self._prepare_thread) for _ in range(2))
+
+    def fetch(self, digest: str, answer: Callable[[AdapterFetched], None]) -> None:
+        def then(result: Callable[[], Image]) -> None:
+            if images is not self.images:
+                return
+            try:
+                images[digest] = image = result()
+            except Exception as error:  # whatever is wrong with its files, it harms only this adapter
+                if not isinstance(error, OctavoError | FileNotFoundError):
+                    log.exception("an adapter could not be read")
+                answer(AdapterFetched(digest, 0, str(error).replace(f"{folder}/", "") or type(error).__name__))
+            else:
+                size_bytes = image.weights.nbytes
+                # torch rounds pinned memory up to a power of two.
+                answer(
+                    AdapterFetched(digest, 1 << size_bytes.bit_length() if image.weights.is_pinned() else size_bytes)
+                )
+
+        images, folder = self.images, self._store.folder(digest)
+        self.start(
+            self._reader if (folder / self._file).exists() else self._converter, partial(self._read, folder), then
+        )
+
+    def forget(self) -> None:
+        """For a new session, whose scheduler knows of no adapter here, nor of any on its way."""
+        self.images = {}
+
+    def _prepare_thread(self) -> None:
+        """A second team of OpenMP threads would fight the steps' team for the cores."""
+        torch.set_num_threads(1)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+    def _read(self, folder: Path) -> Image:
+        if not (path := folder / self._file).exists():
+            weights = next(
+                (folder / name for name in WEIGHT_FILES if (folder / name).exists()), folder / WEIGHT_FILES[0]
+            )
+            updates = self._updates.of(map_file(weights), read_options(folder / CONFIG_FILE))
+            save_file(make_image(updates, self._site_count, self._dtype)._asdict(), draft := path.with_suffix(".draft"))
+            draft.rename(path)
+        mapped = map_file(path)
+        keep = torch.Tensor.pin_memory if self._device.type == "cuda" else torch.clone
+        return Image(keep(mapped["weights"]), keep(mapped["places"]))

@@ -1,0 +1,86 @@
+"""What adapter_config.json says. An option that is set, and that is not known to be harmless, is refused by name."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import regex
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError, blame_field
+
+T = TypeVar("T")
+Rank = Annotated[int, msgspec.Meta(ge=1)]
+
+# They describe training, or only decide which tensors the adapter has, and those are checked one by one.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+    *("bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias", "target_modules"),
+    *("ensure_weight_tying", "eva_config", "fan_in_fan_out", "loftq_config", "lora_dropout", "megatron_core"),
+    *("merge_weights", "qalora_group_size", "runtime_config"),
+}
+# The others change the base's weights too, and the adapter is right only beside that changed base.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Options(msgspec.Struct, kw_only=True):
+    peft_type: str = "LORA"
+    r: Rank = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[str, Rank] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = False
+    use_dora: bool | None = False
+    init_lora_weights: bool | str = True
+    modules_to_save: list[str] | None = None
+
+    def ranks_and_scalings(self, modules: list[str]) -> dict[str, tuple[int, float]]:
+        deadline_s = time.monotonic() + limits.ADAPTER_PATTERNS_S
+        ranks = _match(self.rank_pattern or {}, modules, self.r, "rank_pattern", deadline_s)
+        alphas = _match(self.alpha_pattern or {}, modules, self.lora_alpha, "alpha_pattern", deadline_s)
+        return {
+            module: (rank, alpha / (math.sqrt(rank) if self.use_rslora else rank))
+            for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
+        }
+
+
+def read_options(path: Path) -> Options:
+    try:
+        given: dict[str, Any] = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
+        options = msgspec.convert(given, Options)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{path.name}: {blame_field(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path.name} is not valid JSON: {error}") from None
+    if options.peft_type.upper() != "LORA":
+        raise RequestError(f"peft_type is {options.peft_type[:40]!r}, and only LORA is supported")
+    if options.init_lora_weights not in _PLAIN_INITS:
+        advice = "Save it with PEFT's path_initial_model_for_weight_conversion"
+        raise RequestError(f"init_lora_weights is {options.init_lora_weights!r:.40}, which is not supported. {advice}")
+    for name, value in given.items():
+        if value and name not in _HARMLESS and name not in Options.__struct_fields__:
+            raise RequestError(f"the option {name[:100]!r} is set, and is not supported")
+    return options
+
+
+def _match(patterns: dict[str, T], modules: list[str], default: T, option: str, deadline_s: float) -> list[T]:
+    """As in PEFT, a module takes the first pattern that matches the end of its name. A client wrote the patterns."""
+    found: dict[str, T] = {}
+    for pattern, value in patterns.items():
+        if len(pattern) > limits.ADAPTER_PATTERN_CHARS or "{" in pattern:  # counts are unrolled, with no time limit
+            raise RequestError(f"{option}: a key has at most {limits.ADAPTER_PATTERN_CHARS} characters, and no {{n}}")
+        try:
+            compiled = regex.compile(rf"(.*\.)?({pattern})$", cache_pattern=False)
+            for module in modules:
+                if (left_s := deadline_s - time.monotonic()) <= 0:
+                    raise TimeoutError
+                if module not in found and compiled.match(module, concurrent=True, timeout=left_s):
+                    found[module] = value
+        except (regex.error, RecursionError) as error:
+            raise RequestError(f"{option}: {pattern!r} is not a regular expression: {error}") from None
+        except TimeoutError:
+            raise RequestError(f"{option}: matching took over {limits.ADAPTER_PATTERNS_S} s") from None
+    return [found.get(module, default) for module in modules]

@@ -1,0 +1,92 @@
+"""The adapters on the device, and which of them each token of a step uses."""
+
+import logging
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
+from octavo.protocol.steps import NO_ADAPTER, Admission
+from octavo.worker.adapters.cache import HostCache
+from octavo.worker.adapters.images import most_values
+from octavo.worker.device import upload
+from octavo.worker.kernels.interface import (
+    PLACE_COLUMNS,
+    TILE_TOKENS,
+    Adapt,
+    AdapterTables,
+    Assignment,
+    Ints,
+    Kernels,
+    SlotTables,
+)
+from octavo.worker.loading.stored import Site
+from octavo.worker.sizing import GIB
+
+log = logging.getLogger(__name__)
+
+
+def make_tables(
+    settings: Settings, sites: Collection[Site], device: torch.device, dtype: torch.dtype, spare_bytes: int
+) -> AdapterTables:
+    count, rank = settings.adapter_slots, settings.max_lora_rank
+    values = most_values(sites, rank)
+    if count:
+        size = f"{count} slots for adapters of rank {rank} take {count * values * dtype.itemsize / GIB:.2f} GiB"
+        if count * values * dtype.itemsize > spare_bytes or values >= 2**31:
+            raise StartupError(f"{size}, which is too much. Lower --lora-slots or --max-lora-rank")
+        log.info("%s", size)
+    places = torch.zeros((count, len(sites), PLACE_COLUMNS), dtype=torch.int32, device=device)
+    return AdapterTables(torch.empty((count, values), dtype=dtype, device=device), places, rank)
+
+
+class AdapterSlots:
+    def __init__(self, tables: AdapterTables, cache: HostCache, kernels: Kernels, sequences: SlotTables) -> None:
+        self.cache, self.count = cache, len(tables.weights)
+        self._tables, self._kernels, self._device = tables, kernels, sequences.lengths.device
+        self._by_sequence = np.full(len(sequences.lengths), NO_ADAPTER, np.int32)
+        # Fixed buffers, which graphs read.
+        self._order = torch.zeros_like(sequences.lengths)
+        self._tiles = self._order.new_zeros(len(self._order), 3)
+
+    def load(self, digests: dict[int, str]) -> None:
+        for slot, digest in digests.items():
+            weights, places = self.cache.images[digest]
+            self._tables.weights[slot, : len(weights)].copy_(weights, non_blocking=True)
+            self._tables.places[slot].copy_(places, non_blocking=True)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        for new in admissions:
+            self._by_sequence[new.slots] = new.adapter_slot
+
+    def among(self, sequences: Ints) -> bool:
+        return self.count > 0 and bool(self._by_sequence[sequences].max() != NO_ADAPTER)
+
+    def plan(self, sequences: Ints, counts: Ints) -> Adapt | None:
+        """For a batch with that many tokens of each of those sequences. None if they use no adapter."""
+        if not self.among(sequences):
+            return None
+        slots = self._by_sequence[sequences].repeat(counts)
+        order, tiles = (upload(part, self._device) for part in _tile(slots))
+        return self._kernels.plan_adapters(self._tables, Assignment(slots, order, tiles))
+
+    def arrange(self, sequences: Ints) -> None:
+        """Fills the fixed buffers, for one token of each sequence."""
+        order, tiles = _tile(self._by_sequence[sequences])
+        self._order[: len(order)] = upload(order, self._device)
+        self._tiles[: len(sequences)] = upload(np.pad(tiles, ((0, len(sequences) - len(tiles)), (0, 0))), self._device)
+
+    def any_arrangement(self, rows: int) -> Adapt:
+        """For a graph: it reads whatever `arrange` last made of that many rows."""
+        tiles = self._tiles[: min(rows, rows // TILE_TOKENS + self.count)]
+        return self._kernels.plan_adapters(self._tables, Assignment(np.zeros(rows, np.int32), self._order, tiles))
+
+
+def _tile(slots: Ints) -> tuple[Ints, Ints]:
+    order = np.argsort(slots, kind="stable")[np.count_nonzero(slots == NO_ADAPTER) :]
+    ordered = slots[order]
+    starts = np.flatnonzero((np.arange(len(order)) - np.searchsorted(ordered, ordered)) % TILE_TOKENS == 0)
+    tiles = np.stack([ordered[starts], starts, np.diff(starts, append=len(order))], axis=1)
+    return order.astype(np.int32), tiles.astype(np.int32)

@@ -1,0 +1,59 @@
+"""LoRA in torch. Adapters of one shape, with like numbers of tokens, share batched matmuls."""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.worker.kernels.interface import NO_VECTORS, AdapterTables, Assignment, Sites
+
+
+class _Bucket(NamedTuple):
+    slots: Tensor
+    # [adapters, most tokens]. Padding repeats an adapter's last token, and so writes the same result again.
+    tokens: Tensor
+    places: list[list[int]]
+
+
+class PlannedAdapters:
+    """Built once a step, and called for each layer."""
+
+    def __init__(self, tables: AdapterTables, assignment: Assignment) -> None:
+        self._weights, self._buckets = tables.weights, []
+        alike = defaultdict(list)
+        for slot in np.unique(assignment.slots[assignment.slots >= 0]).tolist():
+            tokens = np.flatnonzero(assignment.slots == slot)
+            alike[tables.places[slot].cpu().numpy().tobytes(), len(tokens).bit_length()].append((slot, tokens))
+        for members in alike.values():
+            slots, most = [slot for slot, _ in members], max(len(tokens) for _, tokens in members)
+            padded = np.stack([np.pad(tokens, (0, most - len(tokens)), mode="edge") for _, tokens in members])
+            on_device = (torch.tensor(part, device=tables.weights.device) for part in (slots, padded))
+            self._buckets.append(_Bucket(next(on_device), next(on_device), tables.places[slots[0]].tolist()))
+
+    def __call__(self, x: Tensor, y: Tensor, sites: Sites) -> None:
+        """y becomes y * (1 + change of gain) + shift + x @ A.T @ B."""
+        for bucket in self._buckets:
+            for site, (start, end) in enumerate(itertools.pairwise(sites.bounds), sites.first):
+                if any(place := bucket.places[site]):
+                    self._adapt(bucket, place, x, y[:, start:end])
+
+    def _adapt(self, bucket: _Bucket, place: list[int], x: Tensor, y: Tensor) -> None:
+        def tensors(start: int, rows: int, columns: int) -> Tensor:
+            return (
+                self._weights[:, start : start + rows * columns].index_select(0, bucket.slots).view(-1, rows, columns)
+            )
+
+        rank, a_at, b_at, vectors_at = place
+        inputs, outputs = x[bucket.tokens], y[bucket.tokens]
+        if x.is_floating_point():
+            shrunk = inputs @ tensors(a_at, rank, x.shape[1]).mT
+        else:  # an embedding's A is [ids, rank]
+            columns = a_at + inputs[:, :, None] * rank + torch.arange(rank, device=x.device)
+            shrunk = self._weights[bucket.slots[:, None, None], columns]
+        if vectors_at != NO_VECTORS:
+            gain, shift = tensors(vectors_at, 2, y.shape[1]).split(1, dim=1)
+            outputs += outputs * gain + shift
+        y[bucket.tokens] = outputs.baddbmm_(shrunk, tensors(b_at, rank, y.shape[1]))

@@ -1,0 +1,72 @@
+"""Part of a quantised layer with one byte for each weight, on its way from a checkpoint's layout to ours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.worker.kernels.interface import Packed
+
+_GROUP_SIZES = (128, 64, 32, 16)
+_MOST_PADDING = 1.15
+
+
+@dataclass(frozen=True)
+class Codes:
+    values: Tensor  # [outputs, inputs] in uint8
+    scales: Tensor  # [outputs, groups]
+    zeros: Tensor | None  # [outputs, groups] in uint8. None where the values are 8-bit floats
+    groups: Tensor  # [inputs] on the host: the group of each
+    bits: int
+
+    def joins(self, other: "Codes") -> bool:
+        """Whether the two can be rows of one matrix."""
+        kinds = [(one.bits, one.zeros is None, one.scales.shape[1], one.scales.dtype) for one in (self, other)]
+        return kinds[0] == kinds[1] and torch.equal(self.groups, other.groups)
+
+    def weights(self) -> Tensor:
+        if self.zeros is None:
+            return self.values.view(torch.float8_e4m3fn).float() * self.scales.float()[:, self.groups]
+        return (self.values.float() - self.zeros[:, self.groups]) * self.scales.float()[:, self.groups]
+
+
+def pack(parts: Sequence[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor | None]:
+    """Stacks parts that join. Also returns the order in which the matrix takes its inputs, if that is not their own.
+
+    The kernels want groups that are contiguous and of one size. Act-order scatters a group, and a rank's share can cut
+    one. So inputs are sorted by group, and a group is divided, or padded with weights of zero, to suit.
+    """
+    first, device = parts[0], parts[0].values.device
+    size, groups, order, real = _arrange(first.groups)
+
+    def stack(tensors: list[Tensor]) -> Tensor:
+        padding = tensors[0].new_zeros(max(padded_rows - sum(map(len, tensors)), 0), tensors[0].shape[1])
+        return torch.cat([*tensors, padding])
+
+    def words(part: Codes) -> Tensor:
+        values = part.values
+        if order is not None:
+            blank = values.new_zeros(()) if part.zeros is None else part.zeros[:, groups.repeat_interleave(size)]
+            values = torch.where(real.to(device), values[:, order], blank)
+        return (values[:, ::2] | values[:, 1::2] << 4 if first.bits == 4 else values).contiguous().view(torch.int32)
+
+    scales = stack([part.scales[:, groups] for part in parts]).T.contiguous()
+    zeros = [part.zeros[:, groups] for part in parts if part.zeros is not None]
+    packed = Packed(
+        stack(list(map(words, parts))), scales, stack(zeros).T.contiguous() if zeros else None, first.bits, size
+    )
+    return packed, None if order is None else order.to(device)
+
+
+def _arrange(groups: Tensor) -> tuple[int, Tensor, Tensor | None, Tensor]:
+    """The new groups' size, the old group of each, the input at each place, and which places are not padding."""
+    counts = torch.bincount(groups)
+    lengths = {size: int((-(-counts // size) * size).sum()) for size in _GROUP_SIZES}
+    exact = [size for size, length in lengths.items() if length == len(groups)]
+    size = [*exact, *(size for size, length in lengths.items() if length <= _MOST_PADDING * len(groups)), 16][0]
+    spans = -(-counts // size) * size
+    owners = torch.repeat_interleave(spans)
+    real = torch.arange(len(owners)) - (spans.cumsum(0) - spans)[owners] < counts[owners]
+    order = torch.zeros_like(owners).masked_scatter_(real, groups.argsort(stable=True))
+    return size, owners[::size], None if torch.equal(owners, groups) else order, real
