@@ -78,7 +78,7 @@ def fit_length(settings: Settings, max_length: int, advice: str, cache_tokens: i
     if cache_tokens >= max_length:
         return max_length, advice
     if settings.max_length:
-        raise StartupError(f"--max-length is {max_length}, but the KV cache holds only {cache_tokens} tokens")
+        raise StartupError(f"--max-length is {max_length}, but the KV cache holds only a sequence of {cache_tokens}")
     log.warning("the KV cache holds %d tokens, so that is the length limit, not %d", cache_tokens, max_length)
     option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
     return cache_tokens, f"which is all that the KV cache holds (it would otherwise be {max_length}); raise {option}"

@@ -13,8 +13,8 @@ import zmq
 
 from octavo.protocol import limits
 from octavo.protocol.actor import RunFolder
-from support.models import SMOL, random_ids, reference_tokenizer, reference_tokens
-from support.servers import wait_until
+from support.models import SMOL, make_model, random_ids, reference_tokenizer, reference_tokens
+from support.servers import Server, wait_until
 
 NAN = float("nan")
 BAD = [
@@ -142,14 +142,17 @@ def test_health_answers_and_other_requests_finish_while_huge_prompts_are_encoded
     assert all("has 1000000 tokens" in one.result()[1]["error"]["message"] for one in huge)
 
 
-def test_a_long_chinese_prompt_is_served_whole_and_one_too_long_is_refused_with_the_numbers(smol_server):
+def test_a_long_chinese_prompt_is_served_whole_and_one_too_long_is_refused_with_the_numbers(tmp_path):
     text = ("春眠不觉晓，处处闻啼鸟。夜来风雨声，花落知多少。" * 90)[:2000]  # noqa: RUF001
+    make_model(vocab_size=49152, max_position_embeddings=8192).save_pretrained(model := str(tmp_path))
     prompt = reference_tokenizer(SMOL).encode(text)
-    reply = smol_server.complete(text, max_tokens=4)
+    with Server(model, "--tokenizer", SMOL) as server:
+        reply = server.ready().complete(text, max_tokens=4)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            server.openai.completions.create(model=model, prompt=text * 3, stream=True)
+        server.assert_healthy()
     assert reply["usage"]["prompt_tokens"] == len(prompt) > 2800
-    assert reply["choices"][0]["token_ids"] == reference_tokens(SMOL, prompt, 4)
-    with pytest.raises(openai.BadRequestError) as refusal:
-        smol_server.openai.completions.create(model=SMOL, prompt=text * 3, stream=True)
+    assert reply["choices"][0]["token_ids"] == reference_tokens(model, prompt, 4)
     for fact in (f"{len(reference_tokenizer(SMOL).encode(text * 3))} tokens", "8192", "--max-length"):
         assert fact in refusal.value.message
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.adapters import KINDS, peft_tokens, save_adapter
 from support.models import make_model, reference_tokenizer, reference_tokens
 from support.servers import command
 
@@ -18,14 +19,17 @@ COMMIT = "1" * 40
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.path.startswith("/api/models/org/on-main/tree/"):
+            listing = [{"type": "file", "path": one.name, "size": 0, "oid": ""} for one in self.server.folder.iterdir()]
+            return self.reply(200, {}, json.dumps(listing).encode())
         repository, _, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         path = self.server.folder / name
         if repository == "/org/gated" and self.headers["Authorization"] != "Bearer hf_test":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if repository not in ("/org/gated", "/org/open"):
+        if repository not in ("/org/gated", "/org/open", "/org/on-main"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if revision not in ("v2", COMMIT):
+        if revision not in ("main" if repository == "/org/on-main" else "v2", COMMIT):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if not path.is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
@@ -83,6 +87,23 @@ def test_a_gated_revision_downloads_one_format_once_and_then_starts_offline(hub,
     hub.shutdown()
     hub.server_close()
     assert hub.generate("org/gated", "--revision", "v2").stdout == expected
+
+
+def test_an_adapter_comes_from_the_hub_by_its_id(hub, tiny):
+    folder, tokenizer = save_adapter(tiny, hub.folder, **KINDS["rank 5, all linear"]), reference_tokenizer(tiny)
+    run = hub.generate(tiny, "--lora", "mine=org/on-main")
+    assert run.stdout == tokenizer.decode(peft_tokens(tiny, folder, tokenizer.encode("hi"), 5)) + "\n", run.stderr
+    assert sorted(hub.downloads) == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_a_layout_that_cannot_run_is_named_and_none_of_its_weights_are_downloaded(hub):
+    run = hub.generate(
+        "org/open", "--revision", "v2", "--hf-overrides", '{"quantization_config": {"load_in_8bit": true}}'
+    )
+    assert "quantised with bitsandbytes" in run.stderr.splitlines()[-1]
+    (hub.folder / "config.json").rename(hub.folder / "model.Q4_K_M.gguf")
+    assert "GGUF format" in hub.generate("org/on-main").stderr.splitlines()[-1]
+    assert all(name.endswith(".json") for name in hub.downloads if name)
 
 
 @pytest.mark.parametrize(
