@@ -45,19 +45,19 @@ class AdapterStore:
     def stage_bytes(self, config: bytes, safetensors: bytes) -> Upload:
         return self._stage(io.BytesIO(config), io.BytesIO(safetensors), WEIGHT_FILES[0])
 
-    def staged_bytes(self, upload: Upload) -> int | None:
-        try:
-            return sum(path.stat().st_size for path in self._staging(upload.staging).iterdir())
-        except OSError:
-            return None
-
-    def keep(self, upload: Upload) -> None:
+    def keep(self, upload: Upload) -> int:
+        """Returns the files' size."""
         self.remove(upload.digest)  # what a rank was still writing when the last copy went
-        self._staging(upload.staging).rename(self.folder(upload.digest))
+        try:
+            folder = self._staging(upload.staging).rename(self.folder(upload.digest))
+        except OSError:
+            raise RequestError("are no longer in the store. Send them again", "weights") from None
+        return sum(path.stat().st_size for path in folder.iterdir())
 
     def discard(self, upload: Upload) -> None:
-        """Does nothing if the files were kept."""
-        shutil.rmtree(self._staging(upload.staging), ignore_errors=True)
+        """Does nothing if the files were kept. Renaming them first settles a race with `keep`, whoever wins."""
+        with contextlib.suppress(OSError):
+            shutil.rmtree(self._staging(upload.staging).rename(self._root / f"discarded-{upload.staging}"))
 
     def remove(self, digest: str) -> None:
         shutil.rmtree(self.folder(digest), ignore_errors=True)

@@ -36,12 +36,13 @@ class Memory:
             resting = torch.cuda.memory_allocated()
             largest_step()
             step_bytes = torch.cuda.max_memory_allocated() - resting
-            torch.cuda.empty_cache()
         else:
             step_bytes = estimated_bytes
         return self.spare_bytes() - step_bytes - gathered_bytes
 
     def _free_bytes(self) -> int:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
         self._ranks.meet(self._device)  # ranks that share memory must all measure at the same stage
         free = torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else host.free_bytes()
         self._ranks.meet(self._device)

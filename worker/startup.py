@@ -76,7 +76,11 @@ def start_runner(settings: Settings, rank: int, run_folder: Path) -> Started:
         if ranks.leads:
             ranks.meet(device)
         model = family.load(loader)
-        loader.source.finish()
+        if unused := loader.source.finish():
+            complaint = f"the model has no place for {len(unused)} tensors of its checkpoint: {unused[:8]}"
+            if form:
+                raise StartupError(f"{complaint}. In a quantised checkpoint they may change what the others mean")
+            log.warning("%s", complaint)
         host.return_freed_memory()
     if form:
         log.info("the %s weights stay packed, and take %.2f GB a rank", form.method, loader.placed_bytes / 1e9)

@@ -149,17 +149,15 @@ class Adapters:
             self.store.discard(upload)
 
     def _keep(self, upload: Upload) -> None:
-        if (size_bytes := self.store.staged_bytes(upload)) is None:
-            raise RequestError("are no longer in the store. Send them again", "weights")
-        most_bytes = self._settings.lora_store_gb * 1e9
+        size_bytes, most_bytes = self.store.keep(upload), self._settings.lora_store_gb * 1e9
         if self._stored_bytes + size_bytes > most_bytes:
             kept_bytes = sum(self._stored[digest].size_bytes for digest in set(self._loaded.values()))
             while self._sent and kept_bytes + size_bytes <= most_bytes < self._stored_bytes + size_bytes:
                 self._unbind(next(iter(self._sent)))
         if self._stored_bytes + size_bytes > most_bytes:
+            self.store.remove(upload.digest)
             sizes = f"{size_bytes} bytes, beside {self._stored_bytes} in use"
             raise RequestError(f"have {sizes}, and the limit is {most_bytes:.0f} (--lora-store-gb)", "weights")
-        self.store.keep(upload)
         self._stored[upload.digest] = _Stored(size_bytes)
         self._stored_bytes += size_bytes
 

@@ -65,7 +65,7 @@ def test_every_kind_of_adapter_in_one_batch(base, adapters, slots):
         ("bart", {"target_modules": "all-linear"}),
         ("phi3", {"target_modules": "all-linear"}),
         ("gpt_neox", {"target_modules": "all-linear", "use_dora": True}),
-        ("gemma3", {"target_modules": ".*language_model.*(q_proj|down_proj|embed_tokens)"}),
+        ("gemma3", {"target_modules": ["q_proj", "down_proj", "embed_tokens"]}),
         ("mixtral", {"target_modules": ["q_proj", "o_proj"]}),
         ("llama", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
     ],
@@ -157,3 +157,13 @@ def test_a_bad_adapter_fails_only_its_own_requests_and_names_the_cause(
     engine.finish()
     assert cause in bad.endings[0].reason
     assert fine.tokens == peft_tokens(base, good, PROMPT, 3)
+
+
+def test_a_fault_that_quotes_a_huge_header_is_cut_short(base, adapters, tmp_path):
+    copy, header = edited(adapters["dora"], tmp_path, {}, {}), json.dumps({"a": {"shape": "x" * 99_999}}).encode()
+    (copy / "adapter_model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    engine = Engine.of(base, lora_slots=1)
+    outcome = engine.submit(PROMPT, 1, adapter=engine.store(copy))
+    engine.finish()
+    assert "xxx" in outcome.endings[0].reason
+    assert len(outcome.endings[0].reason) < 1000

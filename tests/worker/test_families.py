@@ -121,7 +121,10 @@ def test_t5s_stored_activation_wins_over_what_feed_forward_proj_implies(tmp_path
 @pytest.mark.parametrize("name", ["longrope", "su"])
 def test_longrope_changes_frequencies_when_a_sequence_passes_the_original_context(name, tmp_path):
     factors = {"short_factor": [1 + n / 10 for n in range(6)], "long_factor": [2.0 + n for n in range(6)]}
-    spelling = {"rope_scaling": {"type": name, **factors}, "partial_rotary_factor": 0.75}
+    spelling = {
+        "rope_scaling": {"type": name, "original_max_position_embeddings": 36, **factors},
+        "partial_rotary_factor": 0.75,
+    }
     folder = with_config(save_model(tmp_path, "phi3"), original_max_position_embeddings=36, **spelling)
     engine, prompts = Engine.of(folder), [random_ids(50)[:length] for length in (20, 33, 36, 37, 50)]
     outcomes = [engine.submit(prompt, 8, lanes=2, logprobs=0) for prompt in prompts]

@@ -128,6 +128,15 @@ def changed(folder, target, tensors=None, **config):
     return copy
 
 
+def test_awqs_scales_on_an_ungated_activation_divide_it(tmp_path):
+    """AutoAWQ multiplies the next layer's columns by them, whether or not it goes on to quantise that layer."""
+    model, name, scales = make_model("starcoder2"), "model.layers.1.mlp", torch.linspace(0.3, 3, 112)
+    down = model.get_submodule(f"{name}.c_proj").weight.data
+    tensors = {f"{name}.act.scales": scales, f"{name}.c_proj.weight": down * scales}
+    quantised, floats = save_pair(tmp_path, model, tensors, PACKED["awq"] | {"zero_point": False})
+    assert_matches_reference(Engine.of(quantised), floats)
+
+
 def test_gptqs_second_version_stores_its_zero_points_as_they_are(pairs, tmp_path):
     """GPTQModel converts between the two by adding this to each word."""
     zeros = {name: one + 0x11111111 for name, one in packed_tensors("gptq4").items() if name.endswith("qzeros")}
@@ -141,6 +150,7 @@ def test_gptqs_second_version_stores_its_zero_points_as_they_are(pairs, tmp_path
         ("scales", None, "no tensor .*up_proj.scales"),
         ("qweight", torch.zeros(9, 160, dtype=torch.int32), r"up_proj.qweight has shape \[9, 160\]"),
         ("g_idx", torch.full((96,), 3, dtype=torch.int32), "up_proj.g_idx names groups other than the layer's 3"),
+        ("hadamard", torch.ones(96), "no place for 1 tensors .*up_proj.hadamard"),
         ("bias", torch.ones(160), "up_proj.bias is not zero"),
     ],
 )
@@ -169,6 +179,8 @@ def test_weights_stay_packed(config, most_bytes_a_weight, tmp_path):
         ),
         ({"load_in_8bit": True}, "with bitsandbytes"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "awq in the gemv layout"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "hadamard rotation"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "inverse weight_scale_semantics"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin layout"),
         ({"quant_method": "gptq", "bits": "four"}, "quantization_config: bits"),

@@ -21,6 +21,8 @@ from octavo.worker.loading.loader import Loader
 
 log = logging.getLogger(__name__)
 
+_FAULT_CHARS = 600
+
 
 class HostCache(Background):
     """The scheduler keeps it within its bound, by saying what to drop."""
@@ -42,7 +44,9 @@ class HostCache(Background):
             except Exception as error:  # whatever is wrong with its files, it harms only this adapter
                 if not isinstance(error, OctavoError | FileNotFoundError):
                     log.exception("an adapter could not be read")
-                answer(AdapterFetched(digest, 0, str(error).replace(f"{folder}/", "") or type(error).__name__))
+                # A library may quote the whole of a bad header, which could pass the size of a frame.
+                fault = str(error).replace(f"{folder}/", "")[:_FAULT_CHARS].encode(errors="replace").decode()
+                answer(AdapterFetched(digest, 0, fault or type(error).__name__))
             else:
                 size_bytes = image.weights.nbytes
                 # torch rounds pinned memory up to a power of two.

@@ -20,7 +20,7 @@ _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
     *("bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias", "target_modules"),
     *("ensure_weight_tying", "eva_config", "fan_in_fan_out", "loftq_config", "lora_dropout", "megatron_core"),
-    *("merge_weights", "qalora_group_size", "runtime_config"),
+    *("astra_config", "corda_config", "lora_ga_config", "merge_weights", "qalora_group_size", "runtime_config"),
 }
 # The others change the base's weights too, and the adapter is right only beside that changed base.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")

@@ -13,6 +13,7 @@ from octavo.protocol.errors import RequestError
 from octavo.worker.adapters.options import Options
 from octavo.worker.loading.checkpoint import Source
 from octavo.worker.loading.stored import Site
+from octavo.worker.models.gemma import IMAGE_MODULES
 from octavo.worker.quantization.formats import Format
 
 _ENDINGS = {
@@ -74,6 +75,8 @@ class Updates:
             name = key.removeprefix("base_model.model.").replace(".default", "")
             ending = next((ending for ending in _ENDINGS_LONGEST_FIRST if name.endswith(f".{ending}")), "")
             module = name.removesuffix(f".{ending}")
+            if _plain(module).startswith(IMAGE_MODULES):  # common `target_modules` match there too, and text never does
+                continue
             if not ending or _plain(module) not in self._sites:
                 hint = ", and modules_to_save is not supported" * bool(options.modules_to_save and "lora_" not in key)
                 raise RequestError(f"the tensor {key[:200]!r} matches no layer that an adapter may change{hint}")

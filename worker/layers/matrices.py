@@ -59,6 +59,16 @@ class Quantised(Matrix):
         return kernels.multiply_packed(inputs, self._packed, self._bias)
 
 
+class Prescaled(Matrix):
+    """A matrix whose inputs are first multiplied by `factors`, in float32."""
+
+    def __init__(self, matrix: Matrix, factors: Tensor) -> None:
+        self._matrix, self._factors = matrix, factors
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return self._matrix.multiply(kernels, (x * self._factors).to(x.dtype))
+
+
 class Joined(Matrix):
     """Layers that would be one matrix, had they been quantised alike."""
 

@@ -21,7 +21,17 @@ _LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 # Buffers that old checkpoints saved beside their weights.
 _NOT_WEIGHTS = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", "coder.version")
 # Only weights stay quantised.
-_ACTIVATION_SCALES = ("input_scale", "input_zero_point", "output_scale", ".k_scale", ".v_scale", ".kv_scale")
+_ACTIVATION_SCALES = (
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+)
 _PROGRESS_EVERY_S = 2.0
 
 
@@ -40,7 +50,8 @@ class Source(Protocol):
     def everything(self) -> dict[str, Tensor] | None:
         """All the tensors by their stored names, for a loader other than ours. None for random weights."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> list[str]:
+        """Unmaps the files, and returns the names of the tensors that nothing has accounted for."""
 
 
 class Checkpoint:
@@ -80,12 +91,11 @@ class Checkpoint:
         self._unread.clear()
         return dict(self._tensors)
 
-    def finish(self) -> None:
+    def finish(self) -> list[str]:
+        self._tensors.clear()
         unknown = (name for name in self._unread if not name.endswith(_NOT_WEIGHTS + _ACTIVATION_SCALES))
         skipped = tuple(self._skipped)
-        if unused := sorted(name for name in unknown if not _bare(name).startswith(skipped)):
-            log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
-        self._tensors.clear()
+        return sorted(name for name in unknown if not _bare(name).startswith(skipped))
 
     def _stored_name(self, name: str) -> str:
         return _bare(name) if name not in self._tensors and _bare(name) in self._tensors else name
@@ -116,8 +126,8 @@ class RandomWeights:
     def everything(self) -> None:
         return None
 
-    def finish(self) -> None:
-        pass
+    def finish(self) -> list[str]:
+        return []
 
 
 def _bare(name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.interface import Norm, Packed, Sites
 from octavo.worker.layers.handles import Embedding, Linear
-from octavo.worker.layers.matrices import Joined, Matrix, Quantised, matrix_class
+from octavo.worker.layers.matrices import Joined, Matrix, Prescaled, Quantised, matrix_class
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import Source
 from octavo.worker.loading.stored import Site, Stored
@@ -59,12 +59,19 @@ class Loader:
         sites = self._add_sites({one.name: Site(0, one, rows, columns) for one, rows in layers})
         return Linear(self._matrix(weights, self._place(biases) if biases else None), sites)
 
-    def split_inputs(self, stored: Stored, columns: range) -> Linear:
-        """A layer that takes this rank's range of the inputs. Only the first rank adds the bias."""
+    def split_inputs(self, stored: Stored, columns: range, divisors: str | None = None) -> Linear:
+        """A layer that takes this rank's range of the inputs. Only the first rank adds the bias.
+
+        `divisors` names a tensor to divide the inputs by, if the checkpoint has it.
+        """
         bias, rows, leads = stored.bias(self.source), range(stored.outputs), self.shard.rank == 0
         own_bias = self._place([bias]) if bias is not None and leads else None
         sites = self._add_sites({stored.name: Site(0, stored, [rows], columns, adds_bias=leads)})
-        return Linear(self._matrix([self._read(stored, rows, columns)], own_bias), sites, partial=True)
+        matrix = self._matrix([self._read(stored, rows, columns)], own_bias)
+        if divisors and self.source.has(divisors):
+            own = self.source.view(divisors, (stored.inputs,))[columns.start : columns.stop]
+            matrix = Prescaled(matrix, self._place([own], dtype=torch.float32).reciprocal_())
+        return Linear(matrix, sites, partial=True)
 
     def experts(
         self, router: Stored, ups: Sequence[Parts], downs: Sequence[Stored], span: range

@@ -14,6 +14,7 @@ from octavo.worker.models.layouts import AttentionLayers
 from octavo.worker.models.llama import LayerTypes, Llama, check_layer_types
 from octavo.worker.models.stacks import Decoder
 
+IMAGE_MODULES = ("vision_tower.", "multi_modal_projector.")
 _NORM_NAMES = (("input", "post_attention"), ("pre_feedforward", "post_feedforward"))
 
 
@@ -98,7 +99,7 @@ class Gemma3WithVision(Gemma3, kw_only=True):
         return super().read(text | {key: value for key, value in config.items() if value is not None})
 
     def load(self, loader: Loader) -> Decoder:
-        loader.source.skip("vision_tower.", "multi_modal_projector.")
+        loader.source.skip(*IMAGE_MODULES)
         if loader.source.has("model.language_model.norm.weight"):
             return self._decoder(loader, "model.language_model", "lm_head")
         return self._decoder(loader, "language_model.model", "language_model.lm_head")

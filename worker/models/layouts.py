@@ -82,7 +82,10 @@ class MlpLayers:
         return self._mlp(norms, [(stored, own), (stored, scaled(own, 1, self.inner))], down)
 
     def _mlp(self, norms: Norms, ups: list[tuple[Stored, range]], down: str) -> Mlp:
-        out = self.loader.split_inputs(self._stored(down, self.inner, self.width), ups[0][1])
+        # Without a gate, AWQ has no layer to fold its scaling into, and leaves it on the activation.
+        out = self.loader.split_inputs(
+            self._stored(down, self.inner, self.width), ups[0][1], f"{self.prefix}.act.scales"
+        )
         return Mlp(norms, self.loader.split_outputs(ups), out, self.activation, gated=len(ups) == 2)
 
     def _stored(self, name: str, inputs: int, outputs: int) -> Stored:

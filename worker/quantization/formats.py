@@ -33,7 +33,7 @@ class _Integer(msgspec.Struct):
     version: str | None = None
     format: str | None = None
     checkpoint_format: str | None = None
-    zero_point: bool = True
+    rotation: str | None = None
     pack_dtype: str = "int32"
     is_marlin_format: bool = False
 
@@ -63,6 +63,8 @@ class _Compressed(msgspec.Struct):
 class _Float(msgspec.Struct):
     weight_block_size: list[int] | None = None
     fmt: str = "e4m3"
+    # GPTQModel sets it, for scales that divide.
+    weight_scale_semantics: str | None = None
 
 
 def read_format(config: dict[str, Any]) -> Format | None:
@@ -93,8 +95,10 @@ def _integer(method: Literal["awq", "gptq"], given: _Integer) -> Format:
         raise _refusal(f"{method} in the {layout} layout")
     if bits not in ((4,) if method == "awq" else (4, 8)):
         raise _refusal(f"{bits}-bit {method}")
-    if given.pack_dtype != "int32" or (method == "awq" and not given.zero_point):
-        raise _refusal(f"{method} with pack_dtype {given.pack_dtype} and zero_point {given.zero_point}")
+    if given.pack_dtype != "int32":
+        raise _refusal(f"{method} with pack_dtype {given.pack_dtype}")
+    if given.rotation:
+        raise _refusal(f"{method} with a {given.rotation} rotation")
     return Format(method, bits, (given.group_size or given.q_group_size,), lowers_zeros=layout == "gptq")
 
 
@@ -120,6 +124,8 @@ def _compressed(given: _Compressed) -> Format:
 def _float(given: _Float) -> Format:
     if given.fmt != "e4m3":
         raise _refusal(f"fp8 of type {given.fmt}")
+    if given.weight_scale_semantics:
+        raise _refusal(f"fp8 with {given.weight_scale_semantics} weight_scale_semantics")
     _say_weights_only()
     return Format("fp8", None, tuple(given.weight_block_size or ()))
 

@@ -82,6 +82,8 @@ class Reader:
         scales = self._scale_rows("weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale", rows)
         groups = self._groups("weight_g_idx", scales.shape[1], columns)
         if weight.dtype != torch.int8:
+            if self._has("weight_zero_point") and self._tensor("weight_zero_point").float().any():
+                raise StartupError(f"the tensor {self.name}.weight_zero_point is not zero, which FP8 needs it to be")
             return Codes(values, scales, None, groups, 8)
         zeros = torch.full_like(scales, 128, dtype=torch.uint8)
         if self._has("weight_zero_point"):
