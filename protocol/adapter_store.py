@@ -36,7 +36,7 @@ class AdapterStore:
             config = files.fetch(CONFIG_FILE)
             weights = next(filter(None, map(files.fetch, WEIGHT_FILES)), None)
             if not (config and weights):
-                raise RequestError(f"it needs {CONFIG_FILE}, and {' or '.join(WEIGHT_FILES)}")
+                raise RequestError(f"it has no {' or '.join(WEIGHT_FILES) if config else CONFIG_FILE}")
             with config.open("rb") as config_file, weights.open("rb") as weights_file:
                 return self._stage(config_file, weights_file, weights.name)
         except (StartupError, OSError) as error:

@@ -39,6 +39,8 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     bad_words_ids: list[list[int]] | None = None
     no_repeat_ngram_size: int | None = None
     num_beams: int | None = None
+    # False declines the checkpoint's own number of beams.
+    default_beams: bool = True
     length_penalty: float | None = None
     early_stopping: EarlyStopping | None = None
     truncate_prompt_tokens: int | None = None
@@ -87,6 +89,8 @@ class ScoredToken(msgspec.Struct, array_like=True, gc=False):
 class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     chosen: ScoredToken
     top: list[ScoredToken]
+    # It is a special token that the text leaves out.
+    skipped: bool = False
 
 
 class Delta(Message):

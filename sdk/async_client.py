@@ -31,6 +31,12 @@ def _close_soon(connection: Connection) -> None:
         connection.loop.call_soon_threadsafe(connection.close)
 
 
+def _check_types(**arguments: tuple[object, type]) -> None:
+    for field, (value, wanted) in arguments.items():
+        if not isinstance(value, wanted):
+            raise RequestError(f"must be a {wanted.__name__}, not {type(value).__name__}", field)
+
+
 class AsyncClient:
     """Get one from `octavo.serve_async` or `octavo.connect_async`. It belongs to the loop that made it."""
 
@@ -89,11 +95,13 @@ class AsyncClient:
 
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         """Returns once the adapter is checked and ready. Requests that are running keep the weights that they have."""
+        _check_types(name=(name, str), replace=(replace, bool))
         self._connection.require_serving()
         async with staged(self._store, partial(stage_weights, weights=weights)) as upload:
             await self._connection.load_adapter(name, upload, replace)
 
     async def unload_adapter(self, name: str) -> None:
+        _check_types(name=(name, str))
         await self._connection.unload_adapter(name)
 
     async def adapters(self) -> list[str]:

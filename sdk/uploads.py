@@ -22,10 +22,17 @@ def stage_weights(store: AdapterStore, weights: Weights) -> Upload:
         return store.stage_model(os.fspath(weights))
     try:
         config, tensors = weights
-        parts = json.dumps(dict(config), default=sorted).encode(), _serialise(tensors)  # PEFT keeps some lists as sets
+        parts = json.dumps(dict(config), default=_list_set).encode(), _serialise(tensors)
     except (TypeError, ValueError, AttributeError, SafetensorError) as error:
         raise RequestError(f"must be a folder, a hub id, or a pair of configuration and tensors ({error})") from None
     return store.stage_bytes(*parts)
+
+
+def _list_set(value: object) -> list[Any]:
+    """PEFT keeps some of its lists as sets."""
+    if not isinstance(value, set | frozenset):
+        raise TypeError(f"the configuration holds a {type(value).__name__}")
+    return sorted(value)
 
 
 def _serialise(tensors: Mapping[str, Any] | bytes) -> bytes:

@@ -65,7 +65,9 @@ class Choice:
         def scored(token_id: int, logprob: float) -> ScoredToken:
             return ScoredToken(token_id, self._detokenizer.token_bytes(token_id) if self._detokenizer else b"", logprob)
 
-        return TokenLogprobs(scored(token_id, scores.logprob), list(map(scored, scores.top_ids, scores.top_logprobs)))
+        top = list(map(scored, scores.top_ids, scores.top_logprobs))
+        skipped = self._detokenizer is not None and self._detokenizer.skips(token_id)
+        return TokenLogprobs(scored(token_id, scores.logprob), top, skipped)
 
 
 class _ReturnedBeam(Choice):

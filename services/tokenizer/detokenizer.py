@@ -5,6 +5,8 @@ import codecs
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# What cleaning removes is a space followed by nothing but these.
+_CLEANABLE = " .?!,'emnrstv"
 
 
 class Detokenizer:
@@ -15,6 +17,10 @@ class Detokenizer:
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
         self._opens_text = not continues
         self._utf8 = _Utf8Decoder(errors="replace")
+        self._held = ""
+
+    def skips(self, token_id: int) -> bool:
+        return token_id in self._skipped
 
     def token_bytes(self, token_id: int) -> bytes:
         """What this token would add if it came next."""
@@ -26,7 +32,16 @@ class Detokenizer:
             return ""
         utf8 = self.token_bytes(token_id)
         self._opens_text = False
-        return self._utf8.decode(utf8)
+        return self._clean(self._utf8.decode(utf8), final=False)
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        return self._clean(self._utf8.decode(b"", final=True), final=True)
+
+    def _clean(self, text: str, final: bool) -> str:
+        """Holds back an ending whose spaces the next token could still remove."""
+        if (clean := self._vocabulary.clean_spaces) is None:
+            return text
+        text = self._held + text
+        cut = -1 if final else text.find(" ", len(text.rstrip(_CLEANABLE)))
+        text, self._held = (text, "") if cut < 0 else (text[:cut], text[cut:])
+        return clean(text)

@@ -24,7 +24,7 @@ def plan_search(options: Options, defaults: Options, slots: int) -> Search | Non
     if sampler := _asks_to_sample(options, beams_asked=(asked or 1) > 1):
         if asked and asked > 1:
             raise RequestError("would have no effect, since beam search does not sample", sampler)
-    elif asked or (defaults.num_beams or 1) > 1:
+    elif asked or (options.default_beams and (defaults.num_beams or 1) > 1):
         return _search(options, defaults, slots)
     for name, neutral in (("length_penalty", 1), ("early_stopping", False)):
         if getattr(options, name) not in (None, neutral):

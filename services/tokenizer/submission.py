@@ -77,6 +77,8 @@ def _output_budget(
             bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
         several, field = ("beams", "num_beams") if search else ("choices", "choices")
         reason = f"{asked or 1} tokens after a prompt of {source_tokens or prompt_tokens} can never fit in {bound}"
+        if lanes > 1:
+            reason += f"; each takes whole pages of {capacity.page_tokens}, from the prompt's last token on"
         raise (
             RequestError(f"{lanes} {several} of {reason}", field)
             if lanes > 1

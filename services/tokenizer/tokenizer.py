@@ -164,7 +164,8 @@ class Tokenizer:
         check_ranges(options)
         if options.stop_strings and self._vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
-        if options.adapter is not None:
+        names_base = options.adapter == self._settings.public_model_name and not entry.request.upload
+        if options.adapter is not None and not names_base:
             entry.adapter_digest = self._adapters.take(options.adapter, entry.request.upload)
         self._preparing += 1
         if entry.adapter_digest:

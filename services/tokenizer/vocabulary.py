@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,10 @@ class Vocabulary:
         marks = self._backend.encode("a", add_special_tokens=True).sequence_ids
         before = marks.index(0) if 0 in marks else 0
         self.frame = before, marks.count(None) - before
+        # Some tokenizers, T5's among them, ask `transformers` to close up the spaces before punctuation.
+        spaced = self._backend.encode("a .", add_special_tokens=False).ids
+        cleans = tokenizer.decode(spaced) != tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
+        self.clean_spaces: Callable[[str], str] | None = tokenizer.clean_up_tokenization if cleans else None
         self._bytes: dict[int, bytes] = {}
 
     @property

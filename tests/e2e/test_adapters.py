@@ -144,9 +144,14 @@ def test_a_bin_adapter_loads_and_a_corrupt_one_replaces_nothing(server, shelf, t
     (folder / "adapter_model.safetensors").unlink()
     with server.sdk() as client:
         client.load_adapter("pickled", folder)
-        os.truncate(folder / "adapter_model.bin", 1000)
-        with pytest.raises(octavo.RequestError, match="truncated or damaged"):
-            client.load_adapter("pickled", folder, replace=True)
+        for content in ((folder / "adapter_model.bin").read_bytes()[:1000], b"hello world\n", b""):
+            (folder / "adapter_model.bin").write_bytes(content)
+            with pytest.raises(octavo.RequestError, match="truncated or damaged"):
+                client.load_adapter("pickled", folder, replace=True)
+        for name, weights, field in ((None, folder, "name"), ("x", ({"a": torch.ones(2)}, {}), "weights")):
+            with pytest.raises(octavo.RequestError, match=f"{field}: must be a"):
+                client.load_adapter(name, weights)
+        assert client.generate(PROMPT, adapter=shelf.base, max_new_tokens=8)[0].token_ids == shelf.tokens(None)
     assert server.tokens(PROMPT, 8, model="pickled") == shelf.tokens("dora")
 
 

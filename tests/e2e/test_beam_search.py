@@ -74,6 +74,10 @@ def test_bart_gives_the_summary_of_transformers_from_its_own_settings_which_a_re
     with Server(BART) as server:
         [choice] = server.ready().complete(ARTICLE, temperature=None)["choices"]
         assert (choice["token_ids"], [choice["text"]]) == (summary, texts_of(BART, [summary]))
+        [plain] = server.complete(ARTICLE, max_tokens=8, use_beam_search=False, logprobs=0)["choices"]
+        assert (plain["token_ids"], "score" in plain) == (short, False)
+        offsets = plain["logprobs"]["text_offset"]
+        assert (offsets[:2], offsets[-1]) == ([0, 0], len(plain["text"]))
         with server.sdk() as client:
             [result] = client.generate(ARTICLE, max_new_tokens=8, num_beams=1)
             assert (result.token_ids, result.finish_reason) == (short, "length")

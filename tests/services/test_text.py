@@ -13,22 +13,22 @@ from octavo.services.tokenizer.choices import Choice
 from octavo.services.tokenizer.detokenizer import Detokenizer
 from octavo.services.tokenizer.stops import StopMatcher
 from octavo.services.tokenizer.vocabulary import Vocabulary
-from support.models import GPT2, SMOL, llama2_style_tokenizer, reference_tokenizer
+from support.models import GPT2, SMOL, T5, llama2_style_tokenizer, reference_tokenizer
 
 texts = st.lists(
     st.sampled_from(["hello", "world", " ", "  ", " .", "\n", "😀", "한국어", "�", "n't", "é"]) | st.text()
 ).map("".join)
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2, "google-t5/t5-small", "llama 2"])
+@pytest.fixture(scope="module", params=[SMOL, GPT2, T5, "llama 2"])
 def pair(request):
     tokenizer = llama2_style_tokenizer() if request.param == "llama 2" else reference_tokenizer(request.param)
     return tokenizer, Vocabulary(tokenizer)
 
 
 @functools.cache
-def gpt2_vocabulary():
-    return Vocabulary(reference_tokenizer(GPT2))
+def vocabulary_of(name):
+    return Vocabulary(reference_tokenizer(name))
 
 
 def stream(vocabulary, ids, continues=False, skip=True):
@@ -37,7 +37,7 @@ def stream(vocabulary, ids, continues=False, skip=True):
 
 
 def one_shot(tokenizer, ids, skip=True):
-    return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+    return tokenizer.decode(ids, skip_special_tokens=skip)
 
 
 @given(text=texts, skip=st.booleans())
@@ -54,17 +54,25 @@ def test_a_continuation_keeps_its_first_space(pair, text):
     assert one_shot(tokenizer, prompt) + "".join(stream(vocabulary, rest, True)) == one_shot(tokenizer, prompt + rest)
 
 
+@given(words=st.lists(st.sampled_from([" ", " .", "?", " !", ",", " '", "'", "s", " n", "t", "re", " 've", "m", " a"])))
+def test_spaces_are_cleaned_as_in_one_shot_however_the_text_is_cut(words):
+    tokenizer = reference_tokenizer(T5)
+    ids = tokenizer.encode("a . " + "".join(words))
+    assert "".join(stream(vocabulary_of(T5), ids)) == one_shot(tokenizer, ids)
+    assert one_shot(tokenizer, ids).startswith("a.")
+
+
 @given(ids=st.lists(st.integers(0, 400) | st.integers(0, 50_400)))
 def test_any_tokens_even_broken_characters_decode_as_in_one_shot(ids):
     tokenizer = reference_tokenizer(GPT2)
-    assert "".join(stream(gpt2_vocabulary(), ids)) == one_shot(tokenizer, ids)
+    assert "".join(stream(vocabulary_of(GPT2), ids)) == one_shot(tokenizer, ids)
 
 
 def test_an_unfinished_character_is_held_back_until_the_end():
     ids = reference_tokenizer(GPT2).encode("😀한")
     assert len(ids) > 2
-    assert [piece for piece in stream(gpt2_vocabulary(), ids) if piece] == ["😀", "한"]
-    assert [piece for piece in stream(gpt2_vocabulary(), ids[:-1]) if piece] == ["😀", "�"]
+    assert [piece for piece in stream(vocabulary_of(GPT2), ids) if piece] == ["😀", "한"]
+    assert [piece for piece in stream(vocabulary_of(GPT2), ids[:-1]) if piece] == ["😀", "�"]
 
 
 @given(
@@ -97,7 +105,7 @@ def test_stops_are_found_however_the_text_is_cut(pieces, stops):
 )
 def test_a_choice_ends_at_the_right_token_even_when_several_come_at_once(pieces, options, text, tokens, reason):
     ids = [token for piece in pieces for token in reference_tokenizer(GPT2).encode(piece)]
-    choice = Choice(Options(**options), Detokenizer(gpt2_vocabulary(), True, True))
+    choice = Choice(Options(**options), Detokenizer(vocabulary_of(GPT2), True, True))
     choice.feed(Tokens(0, 0, ids, [], "length"))
     delta = choice.take_delta(0, 0)
     assert (delta.text, delta.token_ids, delta.finish_reason) == (text, ids[:tokens], reason)

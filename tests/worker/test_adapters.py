@@ -134,6 +134,7 @@ def edited(folder, target, config, tensors):
         ({}, {"base_model.model.lm_head.weight": torch.ones(331, 96)}, "lm_head.weight replaces the base's own"),
         ({}, {"base_model.model.model.embed_tokens.weight": torch.ones(340, 96)}, "resized vocabulary"),
         ({"modules_to_save": ["norm"]}, {"base_model.model.model.norm.weight": torch.ones(96)}, "modules_to_save"),
+        ({"target_modules": ["q_proj"]}, {}, "v_proj, which target_modules leaves out"),
         ({"r": 65}, {}, "rank 65, and the limit is 64 (--max-lora-rank)"),
         ({"r": "8"}, {}, "adapter_config.json: r: expected `int`"),
         ({"use_dora": True}, {}, "has no lora_magnitude_vector"),

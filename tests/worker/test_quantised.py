@@ -14,6 +14,11 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from octavo.protocol.errors import StartupError
+from octavo.worker.layers.sharding import Shard
+from octavo.worker.loading.checkpoint import RandomWeights
+from octavo.worker.loading.loader import Loader
+from octavo.worker.models import read_family
+from octavo.worker.quantization.formats import read_format
 from support.engine import Engine
 from support.models import make_model, random_ids
 from support.observing import observe, observe_on_ranks
@@ -168,6 +173,16 @@ def test_weights_stay_packed(config, most_bytes_a_weight, tmp_path):
     weights = sum(linear.weight.numel() for linear in linears(model).values())
     assert 0.5 <= (packed.weight_bytes - plain.weight_bytes) / weights + 4 <= most_bytes_a_weight
     assert len(packed.generate(random_ids(9), 3).tokens) == 3
+
+
+def test_the_8b_shape_in_awq_allocates_under_six_and_a_half_gigabytes(monkeypatch):
+    """Loaded as for a card, on the device that has shapes and no memory."""
+    monkeypatch.setattr(RandomWeights, "view", lambda _, name, shape: torch.empty(shape, device="meta"))
+    config = json.loads((Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b/config.json").read_text())
+    form = read_format({"quantization_config": PACKED["awq"] | {"group_size": 128}})
+    source = RandomWeights(torch.device("cpu"), torch.bfloat16)
+    read_family(config).load(loader := Loader(source, Shard(), torch.device("meta"), torch.bfloat16, form))
+    assert loader.placed_bytes == pytest.approx(5.76e9, abs=0.01e9)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ Rank = Annotated[int, msgspec.Meta(ge=1)]
 # They describe training, or only decide which tensors the adapter has, and those are checked one by one.
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
-    *("bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias", "target_modules"),
-    *("ensure_weight_tying", "eva_config", "fan_in_fan_out", "loftq_config", "lora_dropout", "megatron_core"),
+    *("bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias"),
+    *("eva_config", "fan_in_fan_out", "loftq_config", "lora_dropout", "megatron_core"),
     *("astra_config", "corda_config", "lora_ga_config", "merge_weights", "qalora_group_size", "runtime_config"),
 }
 # The others change the base's weights too, and the adapter is right only beside that changed base.
@@ -36,6 +36,15 @@ class Options(msgspec.Struct, kw_only=True):
     use_dora: bool | None = False
     init_lora_weights: bool | str = True
     modules_to_save: list[str] | None = None
+    target_modules: list[str] | str | None = None
+    ensure_weight_tying: bool | None = False
+
+    def check_targets(self, modules: list[str]) -> None:
+        """PEFT would pass over the tensors of a module that is not listed, though it adds tied ones by itself."""
+        if isinstance(self.target_modules, list) and not self.ensure_weight_tying:
+            endings = tuple(f".{target}" for target in self.target_modules)
+            if stray := next((module for module in modules if not f".{module}".endswith(endings)), None):
+                raise RequestError(f"it has tensors for {stray}, which target_modules leaves out")
 
     def ranks_and_scalings(self, modules: list[str]) -> dict[str, tuple[int, float]]:
         deadline_s = time.monotonic() + limits.ADAPTER_PATTERNS_S

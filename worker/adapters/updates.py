@@ -65,6 +65,7 @@ class Updates:
             self._check_unchanged(module, parts)
         if not adapted:
             raise RequestError("it has no LoRA tensors")
+        options.check_targets(adapted)
         for module, (rank, scaling) in options.ranks_and_scalings(adapted).items():
             yield self._update(module, layers[module], rank, scaling, bool(options.use_dora))
 
@@ -78,8 +79,11 @@ class Updates:
             if _plain(module).startswith(IMAGE_MODULES):  # common `target_modules` match there too, and text never does
                 continue
             if not ending or _plain(module) not in self._sites:
+                kinds = ", ".join(sorted({name.rpartition(".")[2] for name in self._sites}))
                 hint = ", and modules_to_save is not supported" * bool(options.modules_to_save and "lora_" not in key)
-                raise RequestError(f"the tensor {key[:200]!r} matches no layer that an adapter may change{hint}")
+                raise RequestError(
+                    f"the tensor {key[:200]!r} matches no layer that an adapter may change ({kinds}){hint}"
+                )
             if (identity := (_plain(module), _ENDINGS[ending])) in seen or not tensor.is_floating_point():
                 raise RequestError(f"the tensor {key[:200]!r} repeats another, or does not hold floats")
             seen.add(identity)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
@@ -164,8 +164,9 @@ def map_file(path: Path) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise StartupError(f"{path} is damaged, or holds objects other than tensors, which are never loaded") from None
-    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
-        raise StartupError(f"cannot read {path}, which may be truncated or damaged: {error}") from None
+    except Exception as error:  # an unpickler may raise anything
+        cause = f"{type(error).__name__}: {error}".rstrip(": ")
+        raise StartupError(f"cannot read {path}, which may be truncated or damaged ({cause})") from None
     if not (
         isinstance(tensors, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items())
     ):

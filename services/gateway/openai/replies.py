@@ -20,9 +20,9 @@ def _name(token: ScoredToken) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
 
 
-def _chars_begun(token: ScoredToken) -> int:
+def _chars_begun(entry: TokenLogprobs) -> int:
     """Counts the bytes that start a character, so that one spread over several tokens counts once."""
-    return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
+    return 0 if entry.skipped else sum(byte & 0xC0 != 0x80 for byte in entry.chosen.utf8)
 
 
 class Reply:
@@ -57,7 +57,7 @@ class Reply:
         if self._body.truncate_prompt_tokens:
             choice["truncated_tokens"] = delta.truncated_tokens
         self._completion_tokens += len(delta.token_ids)
-        self._chars_sent[index] += sum(_chars_begun(one.chosen) for one in delta.logprobs)
+        self._chars_sent[index] += sum(map(_chars_begun, delta.logprobs))
         return choice
 
     def whole(self, choices: list[Json]) -> Json:
@@ -96,7 +96,7 @@ class CompletionReply(Reply):
         offsets = []
         for entry in entries:
             offsets.append(offset_chars)
-            offset_chars += _chars_begun(entry.chosen)
+            offset_chars += _chars_begun(entry)
         return {
             "tokens": [_name(entry.chosen) for entry in entries],
             "token_logprobs": [entry.chosen.logprob for entry in entries],

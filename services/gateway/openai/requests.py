@@ -140,6 +140,7 @@ class Body(msgspec.Struct, kw_only=True):
             bad_words_ids=self.bad_words_ids,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
             num_beams=self.n if self.use_beam_search and self.num_beams is None else self.num_beams,
+            default_beams=self.use_beam_search is not False,
             length_penalty=self.length_penalty,
             early_stopping=self.early_stopping,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
