@@ -13,6 +13,8 @@ from octavo.worker.kernels.interface import NO_VECTORS, AdapterTables, Assignmen
 
 class _Bucket(NamedTuple):
     slots: Tensor
+    # The same, as a slice where they are neighbours, which saves copying their weights.
+    selector: Tensor | slice
     # [adapters, most tokens]. Padding repeats an adapter's last token, and so writes the same result again.
     tokens: Tensor
     places: list[list[int]]
@@ -30,8 +32,9 @@ class PlannedAdapters:
         for members in alike.values():
             slots, most = [slot for slot, _ in members], max(len(tokens) for _, tokens in members)
             padded = np.stack([np.pad(tokens, (0, most - len(tokens)), mode="edge") for _, tokens in members])
-            on_device = (torch.tensor(part, device=tables.weights.device) for part in (slots, padded))
-            self._buckets.append(_Bucket(next(on_device), next(on_device), tables.places[slots[0]].tolist()))
+            indices, token_table = (torch.tensor(part, device=tables.weights.device) for part in (slots, padded))
+            selector = slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] < len(slots) else indices
+            self._buckets.append(_Bucket(indices, selector, token_table, tables.places[slots[0]].tolist()))
 
     def __call__(self, x: Tensor, y: Tensor, sites: Sites) -> None:
         """y becomes y * (1 + change of gain) + shift + x @ A.T @ B."""
@@ -42,9 +45,7 @@ class PlannedAdapters:
 
     def _adapt(self, bucket: _Bucket, place: list[int], x: Tensor, y: Tensor) -> None:
         def tensors(start: int, rows: int, columns: int) -> Tensor:
-            return (
-                self._weights[:, start : start + rows * columns].index_select(0, bucket.slots).view(-1, rows, columns)
-            )
+            return self._weights[bucket.selector, start : start + rows * columns].unflatten(1, (rows, columns))
 
         rank, a_at, b_at, vectors_at = place
         inputs, outputs = x[bucket.tokens], y[bucket.tokens]
