@@ -50,14 +50,12 @@ class HostCache(Background):
             else:
                 size_bytes = image.weights.nbytes
                 # torch rounds pinned memory up to a power of two.
-                answer(
-                    AdapterFetched(digest, 1 << size_bytes.bit_length() if image.weights.is_pinned() else size_bytes)
-                )
+                held_bytes = 1 << size_bytes.bit_length() if image.weights.is_pinned() else size_bytes
+                answer(AdapterFetched(digest, held_bytes))
 
         images, folder = self.images, self._store.folder(digest)
-        self.start(
-            self._reader if (folder / self._file).exists() else self._converter, partial(self._read, folder), then
-        )
+        thread = self._reader if (folder / self._file).exists() else self._converter
+        self.start(thread, partial(self._read, folder), then)
 
     def forget(self) -> None:
         """For a new session, whose scheduler knows of no adapter here, nor of any on its way."""
