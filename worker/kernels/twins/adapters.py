@@ -45,7 +45,7 @@ class PlannedAdapters:
 
     def _adapt(self, bucket: _Bucket, place: list[int], x: Tensor, y: Tensor) -> None:
         def tensors(start: int, rows: int, columns: int) -> Tensor:
-            return self._weights[bucket.selector, start : start + rows * columns].unflatten(1, (rows, columns))
+            return self._weights[bucket.selector, start : start + rows * columns].view(-1, rows, columns)
 
         rank, a_at, b_at, vectors_at = place
         inputs, outputs = x[bucket.tokens], y[bucket.tokens]
