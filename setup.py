@@ -14,6 +14,7 @@ FOLDERS = {
 EXTRAS = {
     # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
     "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
+    "grpc": ["grpcio>=1.70", "protobuf>=5"],
     "test": [
         "compressed-tensors>=0.14",
         "hypothesis>=6.100",
@@ -24,6 +25,7 @@ EXTRAS = {
         "pytest-xdist>=3.6",
         "setuptools>=77",
         "triton>=3.6; sys_platform == 'linux'",
+        "tritonclient[grpc,http]>=2.60",
     ],
     "lint": ["mypy>=1.15", "ruff>=0.11", "types-psutil"],
 }
@@ -45,6 +47,7 @@ setup(
         "jinja2>=3.1.6",
         "msgspec>=0.19",
         "numpy>=2",
+        "prometheus-client>=0.20",
         "psutil>=6",
         "pyzmq>=26",
         "regex>=2024",

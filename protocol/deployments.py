@@ -36,6 +36,7 @@ class Deployment(msgspec.Struct, kw_only=True):
     started_at_s: float
     url: str | None = None
     ready: bool = False
+    grpc_address: str | None = None
 
 
 def _private_folder(path: Path) -> Path:
@@ -57,7 +58,8 @@ def _default_home() -> Path:
 
 
 def home() -> Path:
-    chosen = os.environ.get("OCTAVO_RUN_DIR")
+    mii_home = os.environ.get("MII_CACHE_PATH")
+    chosen = os.environ.get("OCTAVO_RUN_DIR") or (mii_home and Path(mii_home, "octavo"))
     return _private_folder(Path(chosen).resolve()) if chosen else _default_home()
 
 

@@ -6,15 +6,18 @@ from typing import ClassVar, Literal
 import msgspec
 
 Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed"]
+# Ends the refusal of a long prompt. A dialect that has no such option takes it off.
+TRUNCATION_HINT = ". truncate_prompt_tokens can cut it"
 
 
 class Problem(msgspec.Struct, frozen=True):
     kind: Kind
     reason: str
     field: str = ""
+    prompt_tokens: int = 0
 
     def exception(self) -> "ServingError":
-        return _CLASSES[self.kind](self.reason, self.field)
+        return _CLASSES[self.kind](self.reason, self.field, self.prompt_tokens)
 
 
 class OctavoError(Exception):
@@ -30,23 +33,26 @@ class DeploymentNotFoundError(OctavoError):
 
 
 class ServingError(OctavoError):
-    """A request ended without an answer. `field` names the part of it that is at fault, if one is."""
+    """A request ended without an answer. `field` names the part of it that is at fault, if one is.
+
+    `prompt_tokens` is set when a limit of length is the cause.
+    """
 
     kind: ClassVar[Kind]
 
-    def __init__(self, reason: str, field: str = "") -> None:
+    def __init__(self, reason: str, field: str = "", prompt_tokens: int = 0) -> None:
         super().__init__(reason, field)
-        self.reason, self.field = reason, field
+        self.reason, self.field, self.prompt_tokens = reason, field, prompt_tokens
 
     def __str__(self) -> str:
         return f"{self.field}: {self.reason}" if self.field else self.reason
 
     def problem(self) -> Problem:
-        return Problem(self.kind, self.reason, self.field)
+        return Problem(self.kind, self.reason, self.field, self.prompt_tokens)
 
     def respelled(self, names: dict[str, str]) -> "ServingError":
         """The same error, with the field named as the caller's API names it."""
-        return type(self)(self.reason, names.get(self.field, self.field))
+        return type(self)(self.reason, names.get(self.field, self.field), self.prompt_tokens)
 
 
 class RequestError(ServingError, ValueError):

@@ -15,6 +15,7 @@ PROMPT_CHARS_PER_TOKEN = 32
 # Prompt and output, summed over a request's choices. It keeps the request's admission inside one frame.
 REQUEST_TOKENS = 1 << 23
 CHAT_MESSAGES = 16_384
+TEXTS_TO_TOKENIZE = 4096
 
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from octavo.protocol.converted import refuse_converted
 from octavo.protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -43,16 +44,21 @@ class ModelFiles:
         self.model = model
         self.folder = Path(model).expanduser()
         self._hub_has_more = False
+        self.commit: str | None = None
         if self.folder.is_dir():
             if revision:
                 raise StartupError(f"--revision applies to hub models, and {model} is a folder")
+            if anchor == "config.json":
+                refuse_converted(self.folder)
         elif model.lower().endswith(".gguf"):
             raise self._gguf_refusal()
         elif self.folder.exists() or model.startswith(("/", ".", "~")):
+            refuse_converted(self.folder)
             raise StartupError(f"{model} is not a folder. Give the folder that holds {anchor}, or a hub id")
         else:
             self._hub_has_more = True
             self.folder = self._pin(anchor, revision).parent
+            self.commit = self.folder.name
 
     def has(self, name: str) -> bool:
         """Whether the file is here already."""

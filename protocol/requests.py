@@ -19,7 +19,11 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     max_new_tokens: int | None = None
     # The API's own default for `max_new_tokens`. It is shortened to fit, where a request's value would be refused.
     usual_new_tokens: int | None = None
+    # A bound on the prompt and output together. The output is shortened to fit, as for `usual_new_tokens`.
+    max_length: int | None = None
     min_new_tokens: int | None = None
+    # False declines all of the checkpoint's own options. Its token ids stay in force.
+    model_defaults: bool = True
     choices: int = 1
     # Asks for sampling by name, with or without a setting that implies it.
     do_sample: bool = False
@@ -27,6 +31,7 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -34,6 +39,8 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     seed: int | None = None
     ignore_eos: bool = False
     stop_strings: list[str] = []
+    # The text ends after a stop string, and not before it.
+    keep_stop_strings: bool = False
     stop_token_ids: list[int] = []
     stop_token_sequences: list[list[int]] = []
     bad_words_ids: list[list[int]] | None = None
@@ -50,6 +57,11 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     prompt_logprobs: bool = False
     cache_salt: str | None = None
     skip_special_tokens: bool = True
+    # The output is decoded as a text of its own, so SentencePiece drops its first space.
+    decode_alone: bool = False
+    # Asks for `Accepted.prompt`.
+    describe_prompt: bool = False
+    decoder_start_token_id: int | None = None
     adapter: str | None = None
 
 
@@ -74,16 +86,30 @@ class Abort(Message):
     id: int
 
 
+class DecodedPrompt(msgspec.Struct, array_like=True):
+    """The tokens that a decoder starts from. For an encoder-decoder that is its start token alone."""
+
+    token_ids: list[int]
+    # What each token adds to the text, special tokens included.
+    pieces: list[str]
+    # The whole, decoded as the output is.
+    text: str
+
+
 class Accepted(Message):
     """The request passed every check and is queued."""
 
     id: int
+    prompt_tokens: int = 0
+    seed: int = 0
+    prompt: DecodedPrompt | None = None
 
 
 class ScoredToken(msgspec.Struct, array_like=True, gc=False):
     id: int
     utf8: bytes
     logprob: float
+    special: bool = False
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
@@ -91,6 +117,8 @@ class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     top: list[ScoredToken]
     # It is a special token that the text leaves out.
     skipped: bool = False
+    # Its share of `Delta.text`.
+    text: str = ""
 
 
 class Delta(Message):
@@ -115,6 +143,8 @@ class Finished(Message):
     seed: int
     # One score for each prompt token after the first, when asked for.
     prompt_logprobs: list[float]
+    # From acceptance until a worker first had it.
+    queued_s: float = 0.0
 
 
 class Failed(Message):
@@ -122,7 +152,27 @@ class Failed(Message):
     problem: Problem
 
 
-Update = Accepted | Delta | Finished | Failed | Status | AdapterNames
+class Tokenize(Message):
+    """It gets `Tokenized` or `Failed`."""
+
+    id: int
+    texts: list[str]
+    add_special_tokens: bool
+
+
+class Encoding(msgspec.Struct, array_like=True):
+    token_ids: list[int]
+    # Where each token starts and stops in the text, in UTF-8 bytes.
+    starts: list[int]
+    stops: list[int]
+
+
+class Tokenized(Message):
+    id: int
+    encodings: list[Encoding]
+
+
+Update = Accepted | Delta | Finished | Failed | Status | AdapterNames | Tokenized
 
 
 class Updates(Message):
@@ -139,4 +189,11 @@ class Serving(Message):
     vocab_size: int
     max_waiting: int
     has_chat_template: bool
+    # The inputs and outputs of each linear layer that an adapter may change. Empty if adapters are off.
     layer_shapes: dict[str, tuple[int, int]] = {}
+    has_encoder: bool = False
+    eos_token_ids: list[int] = []
+    max_prompt_tokens: int = 0
+    max_sequences: int = 0
+    # The hub's commit, unless the model is a folder.
+    commit: str | None = None

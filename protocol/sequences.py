@@ -33,6 +33,7 @@ class Sampling(msgspec.Struct, array_like=True, frozen=True):
     # Forced as the first token, and as the last one that the length limit allows.
     first_token_id: int | None = None
     last_token_id: int | None = None
+    typical_p: float = 1.0
 
 
 class BeamRules(msgspec.Struct, array_like=True, frozen=True):

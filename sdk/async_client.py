@@ -41,7 +41,7 @@ class AsyncClient:
     """Get one from `octavo.serve_async` or `octavo.connect_async`. It belongs to the loop that made it."""
 
     def __init__(self, deployment: Deployment, stops_on_exit: bool) -> None:
-        self.name, self.url = deployment.name, deployment.url
+        self.name, self.url, self.grpc_address = deployment.name, deployment.url, deployment.grpc_address
         self._deployment, self._stops_on_exit = deployment, stops_on_exit
         self._connection = Connection(RunFolder(Path(deployment.folder)).address("tokenizer"), "sdk")
         self._store = AdapterStore(Path(deployment.folder))

@@ -37,7 +37,7 @@ class Client:
         self._inner = inner = self._call(opening)
         self.name, self.url, self.model = inner.name, inner.url, inner.model
         self.max_length, self.vocab_size = inner.max_length, inner.vocab_size
-        self.has_chat_template = inner.has_chat_template
+        self.has_chat_template, self.grpc_address = inner.has_chat_template, inner.grpc_address
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         return self._call(self._inner.generate(prompts, **keywords))

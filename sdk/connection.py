@@ -6,16 +6,31 @@ from collections.abc import Callable
 from typing import Self
 
 import zmq
+from msgspec.structs import replace
 
 from octavo.protocol import codec
 from octavo.protocol.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Status
 from octavo.protocol.errors import Problem, RequestError, UnavailableError, check_integer
-from octavo.protocol.requests import Abort, Chat, Failed, Finished, Generate, Options, Serving, Update, Updates
+from octavo.protocol.requests import (
+    Abort,
+    Accepted,
+    Chat,
+    Encoding,
+    Failed,
+    Finished,
+    Generate,
+    Options,
+    Serving,
+    Tokenize,
+    Tokenized,
+    Update,
+    Updates,
+)
 from octavo.protocol.sockets import BEAT_S, Link, Lost
 
-_checker = codec.Decoder(Generate | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
+_checker = codec.Decoder(Generate | Tokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
 
 
 class LinkDriver:
@@ -101,6 +116,11 @@ class Connection:
         assert isinstance(answer, AdapterNames)
         return answer.names
 
+    async def tokenize(self, texts: list[str], add_special_tokens: bool) -> list[Encoding]:
+        answer = await self._ask(lambda request_id: Tokenize(request_id, texts, add_special_tokens))
+        assert isinstance(answer, Tokenized)
+        return answer.encodings
+
     async def _ask(self, build: Callable[[int], Message]) -> Update:
         with Exchange(self) as exchange:
             self.open(exchange, build)
@@ -146,7 +166,7 @@ class Connection:
 
     def _route(self, update: Update) -> None:
         if exchange := self._exchanges.get(update.id):
-            if isinstance(update, Finished | Failed | Status | AdapterNames):
+            if isinstance(update, Finished | Failed | Status | AdapterNames | Tokenized):
                 del self._exchanges[update.id]
                 exchange.open_ids.remove(update.id)
             exchange.deliver(update)
@@ -199,11 +219,20 @@ class Exchange:
         if isinstance(update, Failed):
             problem = update.problem
             if problem.field == "prompt" and self._several:
-                problem = Problem(problem.kind, problem.reason, f"prompt[{self.places[update.id]}]")
+                problem = replace(problem, field=f"prompt[{self.places[update.id]}]")
             self._failure = self._failure or problem
         elif self._failure is None:
             self._updates.append(update)
         self._arrived.set()
+
+    async def accepted(self) -> list[Update]:
+        """Waits until every request has passed its checks, and returns all that has come. Call it first."""
+        updates: list[Update] = []
+        unaccepted = len(self.places)
+        while unaccepted:
+            updates += (fresh := await self.receive())
+            unaccepted -= sum(isinstance(update, Accepted) for update in fresh)
+        return updates
 
     async def receive(self) -> list[Update]:
         """All that has come since the last call. Raises for a failure, once what came before it has been taken."""

@@ -31,8 +31,8 @@ async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **
     """Cancelling it stops the deployment."""
     from octavo.services.supervisor.launch import Launch
 
-    for name in ("host", "lora_folder"):
-        if settings.get(name) is not None and settings.get("port") is None:
+    for name, ports in (("host", ("port", "grpc_port")), ("lora_folder", ("port",))):
+        if settings.get(name) is not None and all(settings.get(port) is None for port in ports):
             raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
     with Launch(parse_settings(_without_paths({"model": model, **settings})), detach) as launch:
         while not (deployment := launch.poll()):

@@ -22,6 +22,7 @@ class Keywords(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
@@ -29,6 +30,7 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     ignore_eos: bool | None
     stop_strings: str | Sequence[str] | None
+    keep_stop_strings: bool | None
     stop_token_ids: Sequence[int] | None
     stop_token_sequences: Sequence[Sequence[int]] | None
     bad_words_ids: Sequence[Sequence[int]] | None
@@ -47,9 +49,9 @@ class Keywords(TypedDict, total=False):
 
 
 SPELLING = {"choices": "num_return_sequences", "weights": "adapter_weights"}
-_SAMPLING_KEYWORDS = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING_KEYWORDS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 # Values that are consistent with greedy decoding.
-_NEUTRAL = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (1,), "min_p": (0,)}
+_NEUTRAL = {"temperature": (0, 1), "top_k": (-1, 0, 1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
 
 
 def _plain(value: Any) -> Any:

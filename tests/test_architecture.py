@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from octavo.keywords import Keywords
@@ -55,6 +54,8 @@ def test_help_loads_nothing_heavy():
 
 def test_every_setting_and_keyword_is_documented():
     settings, sdk = ((ROOT / "docs" / page).read_text() for page in ("command-line.md", "generation.md"))
-    flags = [f"--{field.name.replace('_', '-')}" for field in msgspec.structs.fields(Settings) if field.name != "model"]
+    flags = [
+        f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__ if name not in ("model", "tgi", "mii")
+    ]
     assert [flag for flag in flags if f"`{flag}" not in settings] == []
     assert [name for name in Keywords.__annotations__ if f"`{name}`" not in sdk] == []

@@ -50,7 +50,7 @@ class Sampler:
             penalised = penalties != (1, 0, 0)
             edits = self._list_edits(new)
             for lane in new.lanes:
-                floats.append((wish.temperature, wish.top_p, wish.min_p, *penalties))
+                floats.append((wish.temperature, wish.top_p, wish.min_p, *penalties, wish.typical_p))
                 ints.append((wish.top_k, *noise_key(wish.seed, lane.choice), penalised, *edits))
                 if penalised and not new.beams:  # beams are recounted at each step
                     self._count_tokens(lane.slot, new.prompt_tokens, new.length(lane))

@@ -12,6 +12,7 @@ _EVERY_STAGE = Sampling(
     top_k=2,
     top_p=0.9,
     min_p=0.1,
+    typical_p=0.9,
     repetition_penalty=1.1,
     logit_bias={0: 1.0},
     min_new_tokens=1,

@@ -17,7 +17,7 @@ from octavo.services.cli.flags import with_settings
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.", envvar="OCTAVO_MODEL")]
-_HTTP_SETTINGS = ("host", "port", "served_model_name", "lora_folder")
+_HTTP_SETTINGS = ("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder")
 
 
 def _print_version(wanted: bool) -> None:

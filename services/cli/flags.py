@@ -16,6 +16,9 @@ from octavo.protocol.settings import DESCRIPTIONS, Settings
 
 _OTHER_VARIABLES = {"OCTAVO_RUN_DIR"}
 _PANEL = "Deployment"
+_REPEATED = ("lora", "model_alias")
+# MODEL is an argument, and the other two are set by `octavo tgi` and `octavo.mii`.
+_NOT_FLAGS = ("model", "tgi", "mii")
 
 
 def _variable(field: str) -> str:
@@ -31,14 +34,14 @@ def _plain_type(annotation: Any) -> type:
 
 def _parameter(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
     option = typer.Option(help=DESCRIPTIONS[field.name], envvar=_variable(field.name), rich_help_panel=_PANEL)
-    parsed_as: Any = list[str] if field.name == "lora" else _plain_type(field.type)
+    parsed_as: Any = list[str] if field.name in _REPEATED else _plain_type(field.type)
     annotation: Any = Annotated[parsed_as | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Callable[..., Callable[..., None]]:
     """The command receives them as `**settings`, less those that are unset."""
-    fields = [field for field in msgspec.structs.fields(Settings) if field.name not in ("model", *without)]
+    fields = [field for field in msgspec.structs.fields(Settings) if field.name not in (*_NOT_FLAGS, *without)]
     own_defaults = {field.name: None if field.default is msgspec.NODEFAULT else field.default for field in fields}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -18,10 +18,11 @@ from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.errors import StartupError
 from octavo.services.gateway import probes
-from octavo.services.gateway.openai import adapters as adapter_routes
-from octavo.services.gateway.openai import errors as openai_errors
-from octavo.services.gateway.openai import routes as openai_routes
+from octavo.services.gateway.dialects import shape_errors
+from octavo.services.gateway.openai import routes as openai
 from octavo.services.gateway.state import CLUSTER, Cluster
+
+DIALECTS = [openai.DIALECT]
 
 # Time for open streams to send their error events. The supervisor allows a second.
 _FAREWELL_S = 0.3
@@ -50,16 +51,16 @@ async def serve(actor: Actor) -> None:
 
     control = LinkDriver(actor.control, tend)
     connection = Connection(actor.folder.address("tokenizer"), actor.name, on_change=control.poke)
-    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[openai_errors.middleware])
+    app = web.Application(middlewares=[shape_errors(DIALECTS)])
     app[CLUSTER] = Cluster(actor, connection, AdapterStore(actor.folder.path))
-    app.add_routes([*probes.routes, *openai_routes.routes, *adapter_routes.routes])
+    app.add_routes([*probes.routes, *(route for dialect in DIALECTS for route in dialect.routes)])
     # Cancelling a handler when its client hangs up is what aborts a request, streamed or not.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_S)
     await runner.setup()
-    if actor.listen_fd is None:
-        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=limits.LISTEN_BACKLOG).start()
-    else:
+    if actor.listen_fd is not None:
         await web.SockSite(runner, socket.socket(fileno=actor.listen_fd), backlog=limits.LISTEN_BACKLOG).start()
+    elif actor.settings.port is not None:
+        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=limits.LISTEN_BACKLOG).start()
     await stopping.wait()
     connection.close("the server is stopping")
     await runner.cleanup()

@@ -9,21 +9,38 @@ from aiohttp import web
 
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, check_integer
+from octavo.services.gateway.dialects import StatusError
 
 _encoder = msgspec.json.Encoder()
 # Some clients split lines at these, as Python's `splitlines` does, which would cut an event in two.
 _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
 
 
-async def read_object(request: web.Request) -> dict[str, Any]:
-    if (request.content_length or 0) > limits.BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
+async def read_bytes(request: web.Request, most_bytes: int = limits.BODY_BYTES) -> bytearray:
+    """The limit holds after any decompression."""
+    body, size_bytes = bytearray(), request.content_length or 0
+    try:
+        while size_bytes <= most_bytes:
+            if not (piece := await request.content.readany()):
+                return body
+            body += piece
+            size_bytes = len(body)
+    except web.RequestPayloadError as error:
+        raise RequestError(f"the body cannot be read: {error}") from None
+    raise StatusError(f"the body is larger than the limit of {most_bytes} bytes", 413)
+
+
+async def read_object(request: web.Request, most_bytes: int = limits.BODY_BYTES) -> dict[str, Any]:
+    return parse_object(await read_bytes(request, most_bytes))
+
+
+def parse_object(content: bytes | bytearray) -> dict[str, Any]:
     try:
         # The standard parser lets NaN through, so that the range checks can refuse it by its field's name.
-        body = json.loads(await request.read())
+        body = json.loads(content)
     except RecursionError:
         raise RequestError(f"the body is nested deeper than the limit of {limits.JSON_DEPTH}") from None
-    except (ValueError, web.RequestPayloadError) as error:
+    except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")

@@ -1,8 +1,9 @@
-"""Takes the HTTP port before anything loads, so that a clash is found at once."""
+"""Takes the ports before anything loads, so that a clash is found at once."""
 
 import contextlib
 import errno
 import socket
+from collections.abc import Iterator
 
 import psutil
 
@@ -11,24 +12,35 @@ from octavo.protocol.deployments import list_deployments
 from octavo.protocol.errors import StartupError
 
 
-def listen(host: str, port: int) -> socket.socket:
+@contextlib.contextmanager
+def _explained(host: str, port: int, flag: str) -> Iterator[socket.AddressFamily]:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=limits.LISTEN_BACKLOG)
+        yield socket.AF_INET6 if ":" in host else socket.AF_INET
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise StartupError(f"port {port} is in use by {_holder(port)}. Choose another with --port") from None
+            raise StartupError(f"port {port} is in use by {_holder(port)}. Choose another with {flag}") from None
         raise StartupError(f"cannot listen on {host} port {port}: {error}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    with _explained(host, port, flag) as family:
+        return socket.create_server((host, port), family=family, backlog=limits.LISTEN_BACKLOG)
+
+
+def try_port(host: str, port: int, flag: str) -> str:
+    """For a library that cannot inherit a socket. Returns the address, with 0 replaced by a port that is free."""
+    with listen(host, port, flag) as trial:
+        return address_of(trial)
+
+
+def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _holder(port: int) -> str:
     for record in list_deployments():
-        if record.url and record.url.endswith(f":{port}"):
+        if any(address and address.endswith(f":{port}") for address in (record.url, record.grpc_address)):
             return f"the deployment {record.name!r} (process {record.pid})"
     with contextlib.suppress(psutil.Error):
         for connection in psutil.net_connections("tcp"):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from octavo.protocol.actor import RunFolder
 from octavo.protocol.codec import Message
@@ -40,12 +41,15 @@ class Supervisor:
             claim = Claim(self._settings.name, self._settings.model)
             cleanup.callback(claim.release)
             folder = RunFolder(Path(claim.record.folder))
-            folder.settings_file.write_bytes(msgspec.json.encode(self._settings))
-            listener = None
-            if self._settings.port is not None:
-                listener = cleanup.enter_context(ports.listen(self._settings.host, self._settings.port))
-                claim.record.url = ports.url_of(listener)
-                claim.save()
+            settings, listener = replace(self._settings, name=claim.record.name), None
+            if settings.port is not None:
+                listener = cleanup.enter_context(ports.listen(settings.host, settings.port))
+                claim.record.url = f"http://{ports.address_of(listener)}"
+            if settings.grpc_port is not None:
+                claim.record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
+                settings = replace(settings, grpc_port=int(claim.record.grpc_address.rpartition(":")[2]))
+            claim.save()
+            folder.settings_file.write_bytes(msgspec.json.encode(settings))
             hub = Hub(folder.address("supervisor"), Report)
             cleanup.callback(hub.close)
             cleanup.callback(stop_children, self._children)
@@ -53,7 +57,7 @@ class Supervisor:
                 self._children.append(Child("worker", folder, rank))
             self._children.append(Child("tokenizer", folder))
             self._children.append(Child("scheduler", folder))
-            if listener:
+            if settings.has_gateway:
                 self._children.append(Child("gateway", folder, listener=listener))
             self._watch(hub, claim, wake_fd)
         log.info("stopped")

@@ -37,7 +37,7 @@ def main(actor: Actor) -> None:
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     encoders = Encoders()
-    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders.encode, AdapterStore(actor.folder.path))
+    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders, AdapterStore(actor.folder.path), files.commit)
     hub = Hub(actor.folder.address("tokenizer"), FromClient)
     link = Link(actor.folder.address("scheduler"), actor.name, FromScheduler)
     waiter = Waiter(hub, link, actor.control, encoders.wake_fd)

@@ -138,7 +138,7 @@ class Adapters:
                 raise RequestError(_OFF)
             if not 0 < len(name) <= limits.NAME_CHARS or not name.isprintable():
                 raise RequestError(f"must be 1 to {limits.NAME_CHARS} printable characters", name_field)
-            if name == self._settings.public_model_name:
+            if name in self._settings.model_names:
                 raise RequestError("is the base model's name", name_field)
             if clash:
                 raise clash

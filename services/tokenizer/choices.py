@@ -14,7 +14,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._score: float | None = None
         self._options, self._detokenizer = options, detokenizer
-        self._stops = StopMatcher(options.stop_strings) if options.stop_strings else None
+        self._stops = StopMatcher(options.stop_strings, options.keep_stop_strings) if options.stop_strings else None
         self._generated = 0
         # Not yet sent.
         self._texts: list[str] = []
@@ -35,6 +35,9 @@ class Choice:
             if tokens.finish_reason == "stop_token" and place == len(tokens.token_ids) - 1:
                 self._finish("stop_token" if token_id in self._options.stop_token_ids else "eos")
                 return
+            if self._stops and self._is_hidden_stop(token_id):
+                self._finish("stop_string")
+                return
             if self._detokenizer and self._append(self._detokenizer.feed(token_id)):
                 return
         if tokens.finish_reason:
@@ -46,12 +49,27 @@ class Choice:
         self._texts, self._token_ids, self._logprobs = [], [], []
         return delta
 
+    @property
+    def _may_stop(self) -> bool:
+        return self._generated > (self._options.min_new_tokens or 0)
+
+    def _is_hidden_stop(self, token_id: int) -> bool:
+        """A stop string may be a special token, which never shows in the text."""
+        if not (self._detokenizer and self._detokenizer.skips(token_id) and self._may_stop):
+            return False
+        return self._detokenizer.token_bytes(token_id).decode(errors="replace").strip() in self._options.stop_strings
+
+    def _add_text(self, text: str) -> None:
+        self._texts.append(text)
+        if self._logprobs:
+            self._logprobs[-1].text += text
+
     def _append(self, text: str) -> bool:
         """Returns whether a stop string ended the choice."""
         stopped = False
         if self._stops:
-            text, stopped = self._stops.feed(text, may_stop=self._generated > (self._options.min_new_tokens or 0))
-        self._texts.append(text)
+            text, stopped = self._stops.feed(text, self._may_stop)
+        self._add_text(text)
         if stopped:
             self.finish_reason = "stop_string"
         return stopped
@@ -59,15 +77,17 @@ class Choice:
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         if self._detokenizer and not self._append(self._detokenizer.flush()) and self._stops:
-            self._texts.append(self._stops.flush())
+            self._add_text(self._stops.flush())
 
     def _describe(self, token_id: int, scores: Scores) -> TokenLogprobs:
-        def scored(token_id: int, logprob: float) -> ScoredToken:
-            return ScoredToken(token_id, self._detokenizer.token_bytes(token_id) if self._detokenizer else b"", logprob)
+        top = list(map(self._scored, scores.top_ids, scores.top_logprobs)) if scores.top_ids else []
+        chosen = self._scored(token_id, scores.logprob)
+        return TokenLogprobs(chosen, top, chosen.special and self._options.skip_special_tokens)
 
-        top = list(map(scored, scores.top_ids, scores.top_logprobs))
-        skipped = self._detokenizer is not None and self._detokenizer.skips(token_id)
-        return TokenLogprobs(scored(token_id, scores.logprob), top, skipped)
+    def _scored(self, token_id: int, logprob: float) -> ScoredToken:
+        if (text := self._detokenizer) is None:
+            return ScoredToken(token_id, b"", logprob)
+        return ScoredToken(token_id, text.token_bytes(token_id), logprob, token_id in text.special_ids)
 
 
 class _ReturnedBeam(Choice):

@@ -1,7 +1,7 @@
 """What a checkpoint says about generating from it: its special token ids, and its default options."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -15,8 +15,8 @@ from octavo.services.tokenizer.ranges import check_ranges
 log = logging.getLogger(__name__)
 
 _FROM_CHECKPOINT = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "min_new_tokens"),
-    *("num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size", "bad_words_ids"),
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "max_new_tokens"),
+    *("min_new_tokens", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size", "bad_words_ids"),
 )
 
 
@@ -28,6 +28,15 @@ class ModelDefaults:
     start_token_id: int = 0
     first_token_id: int | None = None
     last_token_id: int | None = None
+
+    def for_request(self, options: Options, tokenizer_eos: int | None, is_chat: bool) -> "ModelDefaults":
+        own = self if options.model_defaults else replace(self, options=Options())
+        # A chat turn also ends at the tokenizer's EOS, which fine-tunes often leave out of the model's own list.
+        if tokenizer_eos is not None and (is_chat or not self.eos_token_ids):
+            own = replace(own, eos_token_ids=[*self.eos_token_ids, tokenizer_eos])
+        if options.decoder_start_token_id is not None:
+            own = replace(own, start_token_id=options.decoder_start_token_id)
+        return own
 
 
 def read_defaults(settings: Settings, files: ModelFiles) -> ModelDefaults:

@@ -2,6 +2,7 @@
 
 import codecs
 
+from octavo.protocol.requests import DecodedPrompt
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -13,7 +14,7 @@ class Detokenizer:
     """`continues` says that text comes before, so that the first token keeps its leading space."""
 
     def __init__(self, vocabulary: Vocabulary, continues: bool, skip_special_tokens: bool) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self.special_ids = vocabulary, vocabulary.special_ids
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
         self._opens_text = not continues
         self._utf8 = _Utf8Decoder(errors="replace")
@@ -45,3 +46,12 @@ class Detokenizer:
         cut = -1 if final else text.find(" ", len(text.rstrip(_CLEANABLE)))
         text, self._held = (text, "") if cut < 0 else (text[:cut], text[cut:])
         return clean(text)
+
+
+def decode_prompt(token_ids: list[int], vocabulary: Vocabulary | None, skip_special_tokens: bool) -> DecodedPrompt:
+    if vocabulary is None:
+        return DecodedPrompt(token_ids, [""] * len(token_ids), "")
+    each, whole = Detokenizer(vocabulary, False, False), Detokenizer(vocabulary, False, skip_special_tokens)
+    pieces = list(map(each.feed, token_ids))
+    pieces[-1] += each.flush()
+    return DecodedPrompt(token_ids, pieces, "".join(map(whole.feed, token_ids)) + whole.flush())

@@ -8,7 +8,7 @@ from octavo.protocol.requests import Options
 from octavo.protocol.sequences import BeamRules
 from octavo.services.tokenizer.defaults import setting
 
-_NO_FILTER = {"top_k": (None, -1, 0, 1), "top_p": (None, 1), "min_p": (None, 0)}
+_NO_FILTER = {"top_k": (None, -1, 0, 1), "top_p": (None, 1), "min_p": (None, 0), "typical_p": (None, 1)}
 
 
 class Search(NamedTuple):

@@ -2,8 +2,10 @@
 
 
 class StopMatcher:
-    def __init__(self, stops: list[str]) -> None:
-        self._stops = stops
+    """With `keep`, the text ends after the stop string, so nothing need be held back."""
+
+    def __init__(self, stops: list[str], keep: bool = False) -> None:
+        self._stops, self._keep = stops, keep
         self._held = ""
 
     def feed(self, text: str, may_stop: bool = True) -> tuple[str, bool]:
@@ -16,15 +18,16 @@ class StopMatcher:
                     matches.append((start + len(stop), start))
         if matches:
             self._held = ""
-            return text[: min(matches)[1]], True
+            end, start = min(matches)
+            return text[old_chars:end] if self._keep else text[:start], True
         safe_chars = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe_chars:]
-        return text[:safe_chars], False
+        return text[old_chars:] if self._keep else text[:safe_chars], False
 
     def flush(self) -> str:
         """What was held back as the possible start of a stop string, and came to nothing."""
         held, self._held = self._held, ""
-        return held
+        return "" if self._keep else held
 
 
 def _start_of_prefix(text: str, stop: str) -> int:

@@ -27,6 +27,10 @@ def build_submit(
         raise RequestError(f"is {options.choices}, and the limit is {capacity.slots} (--max-sequences)", "choices")
     if options.prompt_logprobs and capacity.has_encoder:
         raise RequestError("is not available, since an encoder does not predict its input", "prompt_logprobs")
+    if options.decoder_start_token_id is not None:
+        if not capacity.has_encoder:
+            raise RequestError("would have no effect, since the model has no encoder", "decoder_start_token_id")
+        check_token_ids([options.decoder_start_token_id], capacity.vocab_size, "decoder_start_token_id")
     source, prompt = (prompt, [model.start_token_id]) if capacity.has_encoder else ([], prompt)
     lanes = search.width if search else options.choices
     max_new_tokens = _output_budget(len(prompt), len(source), options, search, model.options, capacity)
@@ -67,9 +71,11 @@ def _output_budget(
     asked, lanes = options.max_new_tokens, search.width if search else options.choices
     if asked and asked > (context_room := capacity.max_length - prompt_tokens):
         taker = "the decoder's start token leaves" if source_tokens else f"the prompt's {prompt_tokens} tokens leave"
-        raise RequestError(
-            f"is {asked}, but {taker} room for {context_room}: {length_limit(capacity)}", "max_new_tokens"
-        )
+        reason = f"is {asked}, but {taker} room for {context_room}: {length_limit(capacity)}"
+        raise RequestError(reason, "max_new_tokens", source_tokens or prompt_tokens)
+    if options.max_length and prompt_tokens >= options.max_length:
+        reason = f"is {options.max_length}, which leaves no room after the prompt's {prompt_tokens} tokens"
+        raise RequestError(reason, "max_length", prompt_tokens)
     longest = capacity.longest(prompt_tokens, lanes, source_tokens)
     if (asked or 1) > (room := longest - prompt_tokens):
         bound = f"the KV cache of {capacity.pages * capacity.page_tokens} tokens (--kv-cache-tokens)"
@@ -84,9 +90,10 @@ def _output_budget(
             if lanes > 1
             else RequestError(reason, "max_new_tokens")
         )
+    room = min(room, (options.max_length or longest) - prompt_tokens)
     # An encoder-decoder is tuned to its checkpoint's length, so that comes before an API's usual one.
     usual = (defaults.max_new_tokens if source_tokens else None) or options.usual_new_tokens or defaults.max_new_tokens
-    return asked or min(room, max(usual or room, options.min_new_tokens or 0))
+    return min(room, asked or max(usual or room, options.min_new_tokens or 0))
 
 
 def _sampling(options: Options, model: ModelDefaults, vocab_size: int) -> Sampling:
@@ -99,6 +106,7 @@ def _sampling(options: Options, model: ModelDefaults, vocab_size: int) -> Sampli
         top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=max(setting("top_p", options, defaults, 1.0), 1e-9),
         min_p=setting("min_p", options, defaults, 0.0),
+        typical_p=max(setting("typical_p", options, defaults, 1.0), 1e-9),
         repetition_penalty=setting("repetition_penalty", options, defaults, 1.0),
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from octavo.protocol.adapter_store import AdapterStore
@@ -19,7 +20,21 @@ from octavo.protocol.errors import (
     ServingError,
     UnavailableError,
 )
-from octavo.protocol.requests import Abort, Accepted, Chat, Failed, Finished, Generate, Serving, Update, Updates
+from octavo.protocol.requests import (
+    Abort,
+    Accepted,
+    Chat,
+    Encoding,
+    Failed,
+    Finished,
+    Generate,
+    Options,
+    Serving,
+    Tokenize,
+    Tokenized,
+    Update,
+    Updates,
+)
 from octavo.protocol.sequences import Capacity, Ended, Event, Events, PromptScores, Started, StopLane, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Hello, Lost, Peer
@@ -27,9 +42,9 @@ from octavo.services.tokenizer.adapter_commands import Command, Preload, run_com
 from octavo.services.tokenizer.adapters import Adapters
 from octavo.services.tokenizer.choices import Choice, make_choice
 from octavo.services.tokenizer.defaults import ModelDefaults
-from octavo.services.tokenizer.detokenizer import Detokenizer
-from octavo.services.tokenizer.encoders import Then, Work
-from octavo.services.tokenizer.prompts import Encoded, encode_prompt, rough_size
+from octavo.services.tokenizer.detokenizer import Detokenizer, decode_prompt
+from octavo.services.tokenizer.encoders import Encoders
+from octavo.services.tokenizer.prompts import Encoded, Prompts, rough_size
 from octavo.services.tokenizer.ranges import check_ranges
 from octavo.services.tokenizer.searches import plan_search
 from octavo.services.tokenizer.submission import build_submit
@@ -37,7 +52,7 @@ from octavo.services.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-FromClient = Generate | Abort | AskStatus | Command
+FromClient = Generate | Tokenize | Abort | AskStatus | Command
 FromScheduler = Capacity | Events | AdapterFetched
 
 
@@ -49,9 +64,18 @@ class _Open:
     client: Peer
     request: Generate
     finished: Finished | None = None  # filled in as the facts arrive; None while the prompt is being encoded
+    accepted: Accepted | None = None
+    accepted_at_s: float = 0.0
     choices: list[Choice] = field(default_factory=list)
     truncated_tokens: int = 0
     adapter_digest: str | None = None
+
+
+def _as_problem(error: Exception) -> Problem:
+    if isinstance(error, ServingError):
+        return error.problem()
+    log.error("a request could not be prepared", exc_info=error)
+    return GenerationError(f"{type(error).__name__}: {error}").problem()
 
 
 class Tokenizer:
@@ -60,14 +84,15 @@ class Tokenizer:
         settings: Settings,
         vocabulary: Vocabulary | None,
         defaults: ModelDefaults,
-        encode_later: Callable[[Work, int, Then], None],
+        encoders: Encoders,
         store: AdapterStore,
+        commit: str | None,
     ) -> None:
         self.capacity: Capacity | None = None
         self.roster: list[ActorInfo] = []
         self.dropped_frames = 0
         self._settings, self._vocabulary, self._defaults = settings, vocabulary, defaults
-        self._encode_later = encode_later
+        self._encoders, self._commit = encoders, commit
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._clients: dict[Peer, dict[int, _Open]] = {}
@@ -96,10 +121,12 @@ class Tokenizer:
             case AskStatus():
                 self._status_askers[own_id := next(self._ids)] = client, message.id
                 self._to_scheduler.append(AskStatus(own_id))
-            case LoadAdapter() | UnloadAdapter() | ListAdapters() if not self.ready:
+            case LoadAdapter() | UnloadAdapter() | ListAdapters() | Tokenize() if not self.ready:
                 self._updates[client].append(Failed(message.id, Problem("unavailable", "the model is not ready")))
             case LoadAdapter() | UnloadAdapter() | ListAdapters():
                 run_command(self._adapters, message, partial(self._tell, client, self._clients[client]))
+            case Tokenize():
+                self._tokenize(message, partial(self._tell, client, self._clients[client]))
             case Hello():
                 self._clients[client] = {}
                 self._uninformed.add(client)
@@ -135,9 +162,7 @@ class Tokenizer:
         """What to send to the scheduler, and what to send to clients."""
         to_clients: list[tuple[Peer, Message]] = []
         if self.capacity and self.ready and self._uninformed:
-            settings, has_template = self._settings, bool(self._vocabulary and self._vocabulary.chat_template)
-            limits = (self.capacity.max_length, self.capacity.vocab_size, settings.max_waiting)
-            serving = Serving(settings.public_model_name, *limits, has_template, self.capacity.layer_shapes)
+            serving = self._serving(self.capacity)
             to_clients += [(client, serving) for client in self._uninformed]
             self._uninformed.clear()
         to_clients += [(client, Updates(updates)) for client, updates in self._updates.items()]
@@ -145,15 +170,49 @@ class Tokenizer:
         to_scheduler, self._to_scheduler = self._to_scheduler, []
         return to_scheduler, to_clients
 
+    def _prompts(self, capacity: Capacity) -> Prompts:
+        return Prompts(self._vocabulary, capacity, self._settings.max_prompt_tokens)
+
+    def _model(self, options: Options, is_chat: bool) -> ModelDefaults:
+        return self._defaults.for_request(options, self._vocabulary.eos_token_id if self._vocabulary else None, is_chat)
+
+    def _serving(self, capacity: Capacity) -> Serving:
+        return Serving(
+            model=self._settings.public_model_name,
+            max_length=capacity.max_length,
+            vocab_size=capacity.vocab_size,
+            max_waiting=self._settings.max_waiting,
+            has_chat_template=bool(self._vocabulary and self._vocabulary.chat_template),
+            layer_shapes=capacity.layer_shapes,
+            has_encoder=capacity.has_encoder,
+            eos_token_ids=self._model(Options(), is_chat=False).eos_token_ids,
+            max_prompt_tokens=self._prompts(capacity).most_tokens,
+            max_sequences=capacity.slots,
+            commit=self._commit,
+        )
+
+    def _tokenize(self, request: Tokenize, reply: Callable[[Update], None]) -> None:
+        def then(result: Callable[[], list[Encoding]]) -> None:
+            try:
+                reply(Tokenized(request.id, result()))
+            except Exception as error:
+                reply(Failed(request.id, _as_problem(error)))
+
+        assert self.capacity
+        if self._encoders.pending >= self._settings.max_waiting:
+            reply(
+                Failed(request.id, Problem("overloaded", f"{self._encoders.pending} texts are waiting to be encoded"))
+            )
+        else:
+            size = sum(len(text) + 10 for text in request.texts)
+            self._encoders.encode(partial(self._prompts(self.capacity).tokenize, request), size, then)
+
     def _guarded(self, entry: _Open, action: Callable[[], None]) -> None:
         """Whatever goes wrong with one request ends that request, and no other."""
         try:
             action()
-        except ServingError as error:
-            self._fail(entry, error.problem())
         except Exception as error:
-            log.exception("a request could not be prepared")
-            self._fail(entry, GenerationError(f"{type(error).__name__}: {error}").problem())
+            self._fail(entry, _as_problem(error))
 
     def _accept(self, entry: _Open) -> None:
         options, capacity = entry.request.options, self.capacity
@@ -164,7 +223,7 @@ class Tokenizer:
         check_ranges(options)
         if options.stop_strings and self._vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
-        names_base = options.adapter == self._settings.public_model_name and not entry.request.upload
+        names_base = options.adapter in self._settings.model_names and not entry.request.upload
         if options.adapter is not None and not names_base:
             entry.adapter_digest = self._adapters.take(options.adapter, entry.request.upload)
         self._preparing += 1
@@ -180,28 +239,30 @@ class Tokenizer:
             if adapter_problem:
                 raise adapter_problem.exception()
             wanted = entry.id in self._open
-            return encode_prompt(prompt, options, self._vocabulary, capacity) if wanted else Encoded([], 0)
+            return self._prompts(capacity).encode(prompt, options) if wanted else Encoded([], 0)
 
-        def then(result: Work) -> None:
+        def then(result: Callable[[], Encoded]) -> None:
             self._preparing -= 1
             if entry.id in self._open:
                 self._guarded(entry, lambda: self._submit(entry, result(), capacity))
 
-        self._encode_later(work, rough_size(prompt), then)
+        self._encoders.encode(work, rough_size(prompt), then)
 
     def _submit(self, entry: _Open, encoded: Encoded, capacity: Capacity) -> None:
-        request, vocabulary, model = entry.request, self._vocabulary, self._defaults
-        is_chat, options, (prompt, entry.truncated_tokens) = isinstance(request.prompt, Chat), request.options, encoded
-        # A chat turn also ends at the tokenizer's EOS, which fine-tunes often leave out of the model's own list.
-        if vocabulary and vocabulary.eos_token_id is not None and (is_chat or not model.eos_token_ids):
-            model = replace(model, eos_token_ids=[*model.eos_token_ids, vocabulary.eos_token_id])
+        request, vocabulary, (prompt, entry.truncated_tokens, decoded) = entry.request, self._vocabulary, encoded
+        is_chat, options = isinstance(request.prompt, Chat), request.options
+        model = self._model(options, is_chat)
         search = plan_search(options, model.options, capacity.slots)
         submit = build_submit(entry.id, prompt, options, search, model, capacity)
         submit.adapter = entry.adapter_digest
-        opens = is_chat or capacity.has_encoder or vocabulary is None or vocabulary.special_ids.issuperset(prompt)
+        opens = options.decode_alone or is_chat or capacity.has_encoder
+        opens = opens or vocabulary is None or vocabulary.special_ids.issuperset(prompt)
         for _ in range(options.choices):
             detokenizer = Detokenizer(vocabulary, not opens, options.skip_special_tokens) if vocabulary else None
             entry.choices.append(make_choice(options, detokenizer, search))
+        if options.describe_prompt and capacity.has_encoder:
+            decoded = decode_prompt([model.start_token_id], vocabulary, options.skip_special_tokens)
+        entry.accepted = Accepted(request.id, len(prompt), submit.sampling.seed, decoded)
         entry.finished = Finished(request.id, len(prompt), 0, submit.sampling.seed, [])
         request.prompt = ""  # it may be large, and is not needed again
         self._to_scheduler.append(submit)
@@ -214,10 +275,12 @@ class Tokenizer:
         match event:
             case Tokens():
                 self._handle_tokens(entry, event)
-            case Accepted():
-                self._updates[entry.client].append(Accepted(entry.request.id))
+            case Accepted() if entry.accepted:
+                self._updates[entry.client].append(entry.accepted)
+                entry.accepted, entry.accepted_at_s = None, time.monotonic()
             case Started():
                 entry.finished.cached_tokens = event.cached_tokens
+                entry.finished.queued_s = time.monotonic() - entry.accepted_at_s
             case PromptScores():
                 entry.finished.prompt_logprobs += event.logprobs
             case Ended(problem=Problem() as problem):

@@ -5,13 +5,14 @@ from octavo.protocol.requests import Options
 from octavo.protocol.sequences import Capacity
 
 
-def truncate(token_ids: list[int], frame: tuple[int, int], options: Options, capacity: Capacity) -> list[int]:
+def truncate(
+    token_ids: list[int], frame: tuple[int, int], options: Options, capacity: Capacity, longest: int
+) -> list[int]:
     """`frame` counts the special tokens that the tokenizer put before and after the text. They are kept."""
     most = options.truncate_prompt_tokens
     if most == -1:
-        most = capacity.max_length - (
-            0 if capacity.has_encoder else options.max_new_tokens or options.usual_new_tokens or 1
-        )
+        output = 0 if capacity.has_encoder else options.max_new_tokens or options.usual_new_tokens or 1
+        most = min(capacity.max_length - output, longest)
         if most < 1:
             return token_ids  # it is the output that does not fit, and that is what the refusal will name
     if most is None or len(token_ids) <= most:

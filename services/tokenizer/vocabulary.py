@@ -1,5 +1,6 @@
 """A model's tokenizer: encoding, chat templates, and the bytes that each token stands for."""
 
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.model_files import ModelFiles
+from octavo.protocol.requests import Encoding
 from octavo.protocol.settings import Settings
 
 # config.json is among them because AutoTokenizer picks the class from it.
@@ -68,6 +70,12 @@ class Vocabulary:
         # The batch form is the one that releases the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def locate(self, text: str, add_special_tokens: bool) -> Encoding:
+        [found] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        places = [0, *itertools.accumulate(len(char.encode()) for char in text)]
+        spans = found.offsets
+        return Encoding(found.ids, [places[start] for start, _ in spans], [places[stop] for _, stop in spans])
 
     def render_chat(self, messages: list[dict[str, Any]]) -> str:
         """`transformers` runs the template in Jinja's sandbox."""

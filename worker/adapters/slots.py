@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def make_tables(
     settings: Settings, sites: Collection[Site], device: torch.device, dtype: torch.dtype, spare_bytes: int
 ) -> AdapterTables:
-    count, rank = settings.adapter_slots, settings.max_lora_rank
+    count, rank = settings.adapter_slots if sites else 0, settings.max_lora_rank
     values = most_values(sites, rank)
     if count:
         size = f"{count} slots for adapters of rank {rank} take {count * values * dtype.itemsize / GIB:.2f} GiB"

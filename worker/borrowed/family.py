@@ -48,7 +48,7 @@ class Borrowed(Family, kw_only=True):
     def check_settings(self, settings: Settings) -> None:
         if (ranks := settings.tensor_parallel) > 1:
             raise StartupError(f"--tensor-parallel is {ranks}, but {self._class_name} can run on one rank only")
-        if settings.adapter_slots:
+        if settings.names_adapters:
             raise StartupError(f"adapters need a model file in Octavo, and {self._class_name} has none")
 
     @property

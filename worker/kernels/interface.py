@@ -118,7 +118,7 @@ class Inputs:
 
 
 # Columns of SamplingTables.floats and .ints.
-TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = range(FLOAT_COLUMNS := 6)
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, TYPICAL_P = range(FLOAT_COLUMNS := 7)
 TOP_K, KEY_LOW, KEY_HIGH, PENALISED, BIASES, NGRAM = range(6)
 # A slot's first BANS phrases are banned. The others, up to PHRASES, end it.
 BANS, PHRASES = 6, 7

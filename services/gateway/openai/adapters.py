@@ -10,7 +10,7 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import Upload
 from octavo.protocol.errors import RequestError, ServingError, blame_field
 from octavo.services.gateway.bodies import json_reply, read_object
-from octavo.services.gateway.openai.errors import ForbiddenError
+from octavo.services.gateway.dialects import StatusError
 from octavo.services.gateway.state import CLUSTER
 from octavo.uploads import staged
 
@@ -32,7 +32,8 @@ class _Load(_Unload, forbid_unknown_fields=True):
 
 async def _read(request: web.Request, body_class: type[T]) -> tuple[T, Path]:
     if (folder := request.app[CLUSTER].actor.settings.lora_folder) is None:
-        raise ForbiddenError("loading and unloading adapters over HTTP is off. Start the deployment with --lora-folder")
+        reason = "loading and unloading adapters over HTTP is off. Start the deployment with --lora-folder"
+        raise StatusError(reason, 403)
     given = {field: value for field, value in (await read_object(request)).items() if value is not None}
     try:
         return msgspec.convert(given, body_class), Path(folder).expanduser().resolve()

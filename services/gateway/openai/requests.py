@@ -24,7 +24,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "include_stop_str_in_output": (False,),
     "add_generation_prompt": (True,),
     "chat_template_kwargs": ({},),
 }
@@ -64,6 +63,7 @@ class Body(msgspec.Struct, kw_only=True):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -71,6 +71,7 @@ class Body(msgspec.Struct, kw_only=True):
     seed: int | None = None
     ignore_eos: bool = False
     stop: str | list[str] = []
+    include_stop_str_in_output: bool = False
     stop_token_ids: list[int] = []
     stop_token_sequences: list[list[int]] = []
     bad_words_ids: list[list[int]] | None = None
@@ -128,6 +129,7 @@ class Body(msgspec.Struct, kw_only=True):
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
+            typical_p=self.typical_p,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -135,6 +137,7 @@ class Body(msgspec.Struct, kw_only=True):
             seed=self.seed,
             ignore_eos=self.ignore_eos,
             stop_strings=[stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop],
+            keep_stop_strings=self.include_stop_str_in_output,
             stop_token_ids=self.stop_token_ids,
             stop_token_sequences=self.stop_token_sequences,
             bad_words_ids=self.bad_words_ids,

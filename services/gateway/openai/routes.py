@@ -9,9 +9,11 @@ from aiohttp import web
 from octavo.connection import Exchange
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, ServingError, UnknownModelError
-from octavo.protocol.requests import Accepted, Delta, Finished, Update
+from octavo.protocol.requests import Delta, Finished, Update
 from octavo.services.gateway.bodies import event, json_reply, read_object, start_events
-from octavo.services.gateway.openai.errors import error_body
+from octavo.services.gateway.dialects import Dialect
+from octavo.services.gateway.openai import adapters
+from octavo.services.gateway.openai.errors import error_body, error_reply
 from octavo.services.gateway.openai.replies import ChatReply, CompletionReply, Json, Reply
 from octavo.services.gateway.openai.requests import Body, ChatBody, CompletionBody
 from octavo.services.gateway.state import CLUSTER
@@ -26,8 +28,8 @@ async def _model_cards(request: web.Request) -> list[Json]:
     connection = request.app[CLUSTER].connection
     serving = connection.require_serving()
     card = {"object": "model", "created": _STARTED_AT_S, "owned_by": "octavo", "max_model_len": serving.max_length}
-    adapters = [{"id": name, **card, "parent": serving.model} for name in await connection.adapters()]
-    return [{"id": serving.model, **card}, *adapters]
+    bases = [{"id": name, **card} for name in (serving.model, *request.app[CLUSTER].actor.settings.model_alias)]
+    return [*bases, *({"id": name, **card, "parent": serving.model} for name in await connection.adapters())]
 
 
 @routes.get("/v1/models")
@@ -65,11 +67,7 @@ class _Answer:
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
         # Headers wait until every prompt is accepted, so that a refusal is a real 4xx.
-        updates: list[Update] = []
-        unaccepted = len(self._exchange.places)
-        while unaccepted:
-            updates += (fresh := await self._exchange.receive())
-            unaccepted -= sum(isinstance(update, Accepted) for update in fresh)
+        updates = await self._exchange.accepted()
         response = await start_events(request)
         try:
             while True:
@@ -98,7 +96,7 @@ async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) 
     serving = cluster.connection.require_serving()
     try:
         options, prompts = body.options(), body.prompts()
-        options.adapter = None if body.model == serving.model else body.model
+        options.adapter = None if body.model in cluster.actor.settings.model_names else body.model
         if len(prompts) > (most := min(limits.PROMPTS_PER_REQUEST, serving.max_waiting)):
             raise RequestError(f"has {len(prompts)} prompts, and the limit is {most}", "prompt")
         if body.lora and options.adapter is None:
@@ -107,7 +105,10 @@ async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) 
             with Exchange(cluster.connection, len(prompts)) as exchange:
                 for prompt in prompts:
                     exchange.submit(prompt, options, body.stream, upload)
-                answer = _Answer(exchange, reply_class(body, options.adapter or serving.model), body.n)
+                answer = _Answer(exchange, reply_class(body, body.model or serving.model), body.n)
                 return await (answer.stream(request) if body.stream else answer.whole())
     except ServingError as error:
         raise error.respelled(body.field_names()) from None
+
+
+DIALECT = Dialect([*routes, *adapters.routes], ("/v1",), error_reply)

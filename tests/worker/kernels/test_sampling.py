@@ -27,6 +27,9 @@ SETTINGS = [
     {"temperature": 5.0, "min_p": 0.6},
     {"temperature": 5.0, "min_p": 1.0},
     {"temperature": 4.0, "top_k": 30, "top_p": 0.5, "min_p": 0.05},
+    {"temperature": 1.5, "typical_p": 0.2},
+    {"temperature": 3.0, "typical_p": 1e-9},
+    {"temperature": 4.0, "top_k": 30, "top_p": 0.9, "typical_p": 0.5},
     {"repetition_penalty": 1.8},
     {"presence_penalty": 2.0},
     {"frequency_penalty": -1.0, "temperature": 1.0},
@@ -84,6 +87,8 @@ def expected_scores(scores, wish):
             transformers.MinPLogitsWarper(wish.min_p),
         ):
             scores = warper(history, scores)
+        if wish.typical_p < 1:
+            scores = transformers.TypicalLogitsWarper(wish.typical_p)(history, scores)
     return scores[0]
 
 
@@ -112,7 +117,9 @@ def test_a_batch_of_different_settings_matches_transformers_row_by_row(kernels, 
     assert seen[penalised].tolist() == marks
 
 
-@pytest.mark.parametrize("wish", [{"top_k": 3}, {"top_p": 0.71}, {"min_p": 0.4}, {"top_k": 4, "top_p": 0.7}], ids=str)
+@pytest.mark.parametrize(
+    "wish", [{"top_k": 3}, {"top_p": 0.71}, {"min_p": 0.4}, {"top_k": 4, "top_p": 0.7}, {"typical_p": 0.4}], ids=str
+)
 def test_a_filter_keeps_exactly_the_tokens_that_transformers_keeps(kernels, wish):
     scores = torch.tensor([0.05, 0.3, 0.12, 0.25, 0.1, 0.18]).log()
     samplings = [Sampling(seed=seed, temperature=1.2, **wish) for seed in range(40)]

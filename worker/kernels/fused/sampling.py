@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.protocol import steps
 from octavo.worker.kernels import interface
-from octavo.worker.kernels.fused.cutoffs import find_cutoffs
+from octavo.worker.kernels.fused.cutoffs import RESULTS, find_cutoffs
 from octavo.worker.kernels.fused.edits import edit
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
@@ -67,10 +67,13 @@ def _draw(
     broken = values != values
     temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
     if temperature > 0:
-        depths = (tl.load(cutoffs + 2 * row) - values) / temperature
+        cutoffs += RESULTS * row
+        depths = (tl.load(cutoffs) - values) / temperature
         key_low, key_high = tl.load(ints + slot * _INTS + _KEY_LOW), tl.load(ints + slot * _INTS + _KEY_HIGH)
         noise = _gumbel_noise(key_low, key_high, tl.load(lengths + slot), tokens)
-        values = tl.where(depths <= tl.load(cutoffs + 2 * row + 1), noise - depths, -float("inf"))
+        # The slack keeps the token that set the band's edge, however this kernel's arithmetic was fused.
+        in_band = tl.abs(depths - tl.load(cutoffs + 2)) <= tl.load(cutoffs + 3) + 1e-6 * tl.abs(depths)
+        values = tl.where((depths <= tl.load(cutoffs + 1)) & in_band, noise - depths, -float("inf"))
     # A maximum skips NaN, so NaN is turned into a score that wins and is not finite.
     best, offset = tl.max(tl.where(broken, float("inf"), values), 0, return_indices=True)
     tl.store(block_best + row * tl.num_programs(1) + block, best)
@@ -103,7 +106,7 @@ def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: Sampling
     floats, ints, lengths = sampling.floats, sampling.ints, tables.lengths
     edit(scores, slots, tables, sampling)
     _penalise[(rows, blocks)](scores, slots, floats, ints, sampling.seen, VOCAB=vocab, BLOCK=_VOCAB_BLOCK)
-    cutoffs, workspace = scores.new_empty(rows, 2), scores.new_empty(rows, vocab + _CUTOFF_BLOCK)
+    cutoffs, workspace = scores.new_empty(rows, RESULTS.value), scores.new_empty(rows, vocab + _CUTOFF_BLOCK)
     find_cutoffs[(rows,)](
         scores, slots, floats, ints, workspace, cutoffs, VOCAB=vocab, BLOCK=_CUTOFF_BLOCK, num_warps=16
     )

@@ -13,8 +13,8 @@ from octavo.worker.kernels.twins.edits import edit
 def select(scores: Tensor, slots: Tensor, tables: SlotTables, sampling: SamplingTables, chosen: Tensor) -> None:
     """Writes (token, count) to each row of `chosen`, from float32 `scores`, which it overwrites.
 
-    The order is: bias, bans, penalties, temperature, top-k, top-p, min-p, draw. A row in mid-prefill counts 0.
-    A greedy row's scores are left as they stand after the penalties.
+    The order is: bias, bans, penalties, temperature, top-k, top-p, min-p, typical-p, draw. A row in mid-prefill
+    counts 0. A greedy row's scores are left as they stand after the penalties.
     """
     floats, ints, lengths = sampling.floats[slots], sampling.ints[slots], tables.lengths[slots]
     used = ints.any(dim=0).tolist()
@@ -43,6 +43,8 @@ def _perturb(scores: Tensor, floats: Tensor, ints: Tensor, positions: Tensor) ->
     filtered = (ints[:, columns.TOP_K] > 0) | (floats[:, columns.TOP_P] < 1) | (floats[:, columns.MIN_P] > 0)
     if filtered.any():
         scaled.masked_fill_(scaled < _cutoffs(scaled, floats, ints), -torch.inf)
+    if len(rows := (floats[:, columns.TYPICAL_P] < 1).nonzero().squeeze(1)):
+        scaled[rows] = _keep_typical(scaled[rows], floats[rows, columns.TYPICAL_P, None])
     return scaled.add_(gumbel_noise(ints[:, columns.KEY_LOW], ints[:, columns.KEY_HIGH], positions, scores.shape[1]))
 
 
@@ -58,6 +60,16 @@ def _cutoffs(scaled: Tensor, floats: Tensor, ints: Tensor) -> Tensor:
     last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp(max=scaled.shape[1] - 1)
     by_p = torch.where(top_p < 1, ordered.gather(1, last), by_k)
     return by_p.maximum(floats[:, columns.MIN_P, None].log())
+
+
+def _keep_typical(scaled: Tensor, typical_p: Tensor) -> Tensor:
+    """A token's surprise is as far from the entropy as its score is from the mean score."""
+    chances = scaled.softmax(dim=1)
+    distances = (scaled - (chances * scaled.nan_to_num(neginf=0)).sum(dim=1, keepdim=True)).abs()
+    ordered, order = distances.sort(dim=1)
+    mass = chances.gather(1, order).cumsum(dim=1)
+    last = torch.searchsorted(mass, typical_p * mass[:, -1:]).clamp(max=scaled.shape[1] - 1)
+    return scaled.masked_fill(distances > ordered.gather(1, last), -torch.inf)
 
 
 def _scramble(x: Tensor) -> Tensor:

@@ -1,0 +1,101 @@
+"""`--fake-workers`: a worker without torch that answers at once, for measuring and stressing all the rest.
+
+A token is a hash of all that came before it, so a stream that skips, repeats or resumes wrongly shows it.
+"""
+
+import time
+from array import array
+from dataclasses import dataclass
+
+from octavo.protocol import codec
+from octavo.protocol.errors import StartupError
+from octavo.protocol.model_files import ModelFiles
+from octavo.protocol.sequences import Capacity, Scores
+from octavo.protocol.settings import Settings
+from octavo.protocol.steps import PICK, Admission, ChunkScores, LaneStart, Step, StepResult
+from octavo.worker.fake import Done
+
+_PAGE_TOKENS = 16
+_MODULUS = 2**31 - 1
+_LOGPROB = -1.0
+
+
+def _absorb(state: int, token: int) -> int:
+    return (state * 48271 + token + 1) % _MODULUS
+
+
+@dataclass(slots=True)
+class _Sequence:
+    admission: Admission
+    start: LaneStart
+    state: int
+    length: int
+    computed: int
+    scores: list[Scores] | None
+
+
+def fake_capacity(settings: Settings) -> Capacity:
+    """That of a GPU, unless the settings say otherwise."""
+    config = ModelFiles(settings.model, settings.revision).read_json("config.json") | settings.hf_overrides
+    if not isinstance(vocab_size := config.get("vocab_size"), int) or config.get("is_encoder_decoder"):
+        raise StartupError("--fake-workers needs a decoder whose config.json has a vocab_size")
+    slots = min(settings.max_sequences or 256, settings.step_tokens or 2**31)
+    max_length = settings.max_length or config.get("max_position_embeddings") or 2048
+    pages = -(-(settings.kv_cache_tokens or max(slots * 2048, max_length)) // _PAGE_TOKENS)
+    sizes = (pages, _PAGE_TOKENS, slots, settings.step_tokens or max(8192, slots), 3)
+    return Capacity(vocab_size, min(max_length, pages * _PAGE_TOKENS), "which --max-length can change", *sizes)
+
+
+class InstantRunner:
+    def __init__(self, vocab_size: int, step_s: float) -> None:
+        self._vocab_size, self._step_s = vocab_size, step_s
+        self._slots: dict[int, _Sequence] = {}
+
+    def forget_sequences(self) -> None:
+        self._slots.clear()
+
+    def launch(self, step: Step) -> Done:
+        if self._step_s:
+            time.sleep(self._step_s)
+        for slot in codec.unpack(step.releases):
+            self._slots.pop(slot, None)
+        for new in step.admissions:
+            self._admit(new)
+        rows = [self._slots[slot] for slot in codec.unpack(step.slots)]
+        result = StepResult(step.id, codec.pack([one.start.epoch for one in rows]), b"", b"")
+        counts, tokens = array("i"), array("i")
+        for row, (one, count) in enumerate(zip(rows, codec.unpack(step.counts), strict=True)):
+            if row >= step.decode_rows and one.admission.score_prompt and one.start is one.admission.lanes[0]:
+                owed = min(count, one.admission.prompt_tokens - 1 - one.computed)
+                result.prompt_scores[row] = ChunkScores(one.computed + 1, [_LOGPROB] * owed)
+            one.computed += count
+            counts.append(one.computed >= one.length)
+            if one.computed >= one.length:
+                tokens.append(token := one.state % self._vocab_size)
+                one.state, one.length = _absorb(one.state, token), one.length + 1
+                if one.scores:
+                    result.scores[row] = one.scores
+        result.counts, result.tokens = counts.tobytes(), tokens.tobytes()
+        if any(one.admission.beams for one in rows):
+            self._pick(result, rows, counts, tokens)
+        return Done(result)
+
+    def _admit(self, new: Admission) -> None:
+        wish = new.sampling
+        top = list(range(wish.logprobs or 0))
+        scores = None if wish.logprobs is None else [Scores(_LOGPROB, top, [_LOGPROB] * len(top))]
+        for lane in new.lanes:
+            state = _absorb(wish.seed if wish.temperature else 0, lane.choice if wish.temperature or new.beams else 0)
+            for token in codec.unpack(new.prompt + lane.output):
+                state = _absorb(state, token)
+            self._slots[lane.slot] = _Sequence(new, lane, state, new.length(lane), lane.cached_tokens, scores)
+
+    def _pick(self, result: StepResult, rows: list[_Sequence], counts: "array[int]", tokens: "array[int]") -> None:
+        """Each beam continues itself."""
+        drawn, picks = iter(tokens), []
+        for row, (one, count) in enumerate(zip(rows, counts, strict=True)):
+            logprob = _LOGPROB * (one.length - one.admission.prompt_tokens + one.start.choice)
+            picks.append(2 * PICK.pack(one.start.choice, next(drawn) if count else 0, logprob))
+            if one.scores and one.admission.beams:
+                result.pick_logprobs[row] = [_LOGPROB] * 2
+        result.picks = b"".join(picks)
