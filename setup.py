@@ -15,6 +15,7 @@ EXTRAS = {
     # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
     "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
     "grpc": ["grpcio>=1.70", "protobuf>=5"],
+    "ray": ["ray>=2.40"],
     "test": [
         "compressed-tensors>=0.14",
         "hypothesis>=6.100",

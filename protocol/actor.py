@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -19,12 +21,15 @@ import msgspec
 
 from octavo.protocol.control import ActorInfo, Report, Role, Roster
 from octavo.protocol.errors import OctavoError
+from octavo.protocol.logs import configure_logging
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Link, Welcome
 
 log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
+# How long a loop may go without a turn, unless it is running a step.
+_TURN_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -40,47 +45,78 @@ class RunFolder:
     def settings_file(self) -> Path:
         return self.path / "settings.json"
 
+    def read_settings(self) -> Settings:
+        return msgspec.json.decode(self.settings_file.read_bytes(), type=Settings)
+
     def cause_file(self, actor_name: str) -> Path:
         """Where a failing actor leaves its error. A message might not get out before the process ends."""
         return self.path / f"{actor_name}.cause"
 
+    def work_file(self, actor_name: str) -> Path:
+        """It exists once the actor has been given a request."""
+        return self.path / f"{actor_name}.worked"
 
-def actor_name(role: Role, rank: int = 0) -> str:
-    return f"worker-{rank}" if role == "worker" else role
+    def ranks_file(self, group: str) -> Path:
+        return self.path / f"ranks-{group}"
 
 
-def configure_logging(name: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    for logger in ("octavo", "__main__"):
-        logging.getLogger(logger).setLevel(level.upper())
+def actor_name(role: Role, replica: int = 0, rank: int = 0) -> str:
+    return f"worker-{replica}-{rank}" if role == "worker" else role
 
 
 class Actor:
     """One process's place in the cluster, and its link to the supervisor."""
 
-    def __init__(self, name: str, folder: RunFolder, rank: int, listen_fd: int | None) -> None:
-        self.name, self.folder, self.rank, self.listen_fd = name, folder, rank, listen_fd
-        self.settings = msgspec.json.decode(folder.settings_file.read_bytes(), type=Settings)
-        self.control = Link(folder.address("supervisor"), name, Roster)
+    def __init__(self, role: Role, arguments: argparse.Namespace) -> None:
+        self.replica: int = arguments.replica
+        self.rank: int = arguments.rank
+        self.group: str = arguments.group
+        self.listen_fd: int | None = arguments.listen_fd
+        self.name, self.folder = actor_name(role, self.replica, self.rank), RunFolder(arguments.folder)
+        # Where the other actors and the adapters are. Parts that run as separate services share it.
+        self.commons = RunFolder(arguments.commons or arguments.folder)
+        self.settings = self.folder.read_settings()
+        self.control = Link(self.folder.address("supervisor"), f"{self.name}/{self.group}", Roster)
+        self.info = ActorInfo(role, os.getpid(), "starting", host=socket.gethostname())
+        if role == "worker":
+            self.info.replica, self.info.rank = self.replica, self.rank
         self.roster: list[ActorInfo] = []
-        self._report = Report("starting")
+        self.draining = False
+        self._worked = False
+
+    def expect_progress(self, within_s: float = _TURN_TIMEOUT_S) -> None:
+        """Unless this is called again in time, the kernel ends the process, whatever it is stuck in."""
+        signal.setitimer(signal.ITIMER_REAL, within_s)
 
     def tend(self) -> None:
-        """Called on every turn of the actor's loop."""
+        """Called on every turn of the actor's loop. For any but a worker, a turn is progress."""
+        if self.info.role != "worker":
+            self.expect_progress()
         for message in self.control.receive():
             if isinstance(message, Welcome):
-                self.control.send(self._report)
+                self.control.send(Report(self.info))
             elif isinstance(message, Roster):
-                self.roster = message.actors
+                self.roster, self.draining = message.actors, message.draining
 
     def report_ready(self, peak_device_bytes: int | None = None, weight_bytes: int | None = None) -> None:
-        report = Report("ready", peak_device_bytes, weight_bytes)
-        if report == self._report:
-            return
-        if self._report.state == "starting":
+        if self.info.state == "starting":
             gc.freeze()  # what start-up built lives for ever, and scanning it would pause the loop
-        self._report = report
-        self.control.send(report)
+        elif (peak_device_bytes, weight_bytes) == (self.info.peak_device_bytes, self.info.weight_bytes):
+            return
+        self.info.state, self.info.peak_device_bytes, self.info.weight_bytes = "ready", peak_device_bytes, weight_bytes
+        self.control.send(Report(self.info))
+
+    def report_drained(self) -> None:
+        if self.info.state != "drained":
+            self.info.state = "drained"
+            self.control.send(Report(self.info))
+
+    def note_work(self) -> None:
+        """A death after this may be a request's doing, so it is no part of a crash loop."""
+        if not self._worked:
+            self._worked = True
+            with contextlib.suppress(OSError):
+                self.folder.work_file(self.name).touch()
 
 
 def _die_with(parent_pid: int) -> None:
@@ -97,19 +133,27 @@ def _die_with(parent_pid: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def run_actor(role: Role, main: Callable[[Actor], None]) -> NoReturn:
+def _parse_arguments(role: Role) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=f"Runs an Octavo {role}.")
     parser.add_argument("folder", type=Path, help="a run folder that holds settings.json")
+    parser.add_argument("--commons", type=Path, help="the folder of the other actors' sockets, if it is another")
+    parser.add_argument("--replica", type=int, default=0)
     parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--group", default="", help="a token that only ranks which were started together share")
     parser.add_argument("--parent", type=int, help="exit when this process, the parent, does")
     parser.add_argument("--listen-fd", type=int, help="an inherited socket to accept HTTP on")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def run_actor(role: Role, main: Callable[[Actor], None]) -> NoReturn:
+    arguments = _parse_arguments(role)
     if arguments.parent:
         _die_with(arguments.parent)
-    name, folder = actor_name(role, arguments.rank), RunFolder(arguments.folder)
+    faulthandler.register(signal.SIGALRM, chain=True)  # shows where a loop was stuck, and then lets it die
+    name, folder = actor_name(role, arguments.replica, arguments.rank), RunFolder(arguments.folder)
     try:
-        actor = Actor(name, folder, arguments.rank, arguments.listen_fd)
-        configure_logging(name, actor.settings.log_level)
+        actor = Actor(role, arguments)
+        configure_logging(name, actor.settings)
         main(actor)
     except Exception as error:
         expected = isinstance(error, OctavoError)

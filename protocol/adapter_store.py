@@ -14,20 +14,30 @@ from pathlib import Path
 from typing import BinaryIO
 
 from octavo.protocol import limits
-from octavo.protocol.adapters import Upload
+from octavo.protocol.adapters import AdapterPiece, ReadAdapter, Upload
 from octavo.protocol.errors import RequestError, StartupError, UnavailableError
 from octavo.protocol.model_files import ModelFiles
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Small enough that reading one does not delay a step.
+_PIECE_BYTES = 1 << 20
 
 
 class AdapterStore:
     def __init__(self, run_folder: Path) -> None:
-        self._root = run_folder / "adapters"
+        self.root = run_folder / "adapters"
 
     def folder(self, digest: str) -> Path:
-        return self._root / digest
+        return self.root / digest
+
+    def read_piece(self, request: ReadAdapter) -> AdapterPiece:
+        try:
+            with (self.folder(request.digest) / request.file).open("rb") as file:
+                file.seek(request.offset_bytes)
+                return AdapterPiece(file.read(_PIECE_BYTES))
+        except OSError:
+            return AdapterPiece(None)
 
     def stage_model(self, path: str) -> Upload:
         """`path` is a folder or a hub id."""
@@ -49,21 +59,29 @@ class AdapterStore:
         """Returns the files' size."""
         self.remove(upload.digest)  # what a rank was still writing when the last copy went
         try:
-            folder = self._staging(upload.staging).rename(self.folder(upload.digest))
+            self._staging(upload.staging).rename(self.folder(upload.digest))
         except OSError:
             raise RequestError("are no longer in the store. Send them again", "weights") from None
-        return sum(path.stat().st_size for path in folder.iterdir())
+        return self.size_bytes(upload.digest)
+
+    def size_bytes(self, digest: str) -> int:
+        """Of the files that were staged. 0 if they are not here."""
+        paths = (self.folder(digest) / name for name in (CONFIG_FILE, *WEIGHT_FILES))
+        return sum(path.stat().st_size for path in paths if path.exists())
+
+    def digests(self) -> list[str]:
+        return [path.name for path in self.root.glob("?" * 64)]
 
     def discard(self, upload: Upload) -> None:
         """Does nothing if the files were kept. Renaming them first settles a race with `keep`, whoever wins."""
         with contextlib.suppress(OSError):
-            shutil.rmtree(self._staging(upload.staging).rename(self._root / f"discarded-{upload.staging}"))
+            shutil.rmtree(self._staging(upload.staging).rename(self.root / f"discarded-{upload.staging}"))
 
     def remove(self, digest: str) -> None:
         shutil.rmtree(self.folder(digest), ignore_errors=True)
 
     def _staging(self, name: str) -> Path:
-        return self._root / f"staged-{name}"
+        return self.root / f"staged-{name}"
 
     def _stage(self, config: BinaryIO, weights: BinaryIO, weights_name: str) -> Upload:
         name, digest = secrets.token_hex(16), hashlib.sha256()
@@ -71,7 +89,7 @@ class AdapterStore:
         with contextlib.ExitStack() as undo:
             undo.callback(shutil.rmtree, self._staging(name), ignore_errors=True)
             try:
-                self._root.mkdir(exist_ok=True)
+                self.root.mkdir(exist_ok=True)
                 self._staging(name).mkdir()
                 for file, source, most_bytes in parts:
                     if (size := source.seek(0, os.SEEK_END)) > most_bytes:

@@ -1,12 +1,13 @@
-"""Messages about adapters. Weights never travel in them: they lie in the store, under their digest."""
+"""Messages about adapters. Weights lie in the store, under their digest, and never travel with requests or steps."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from octavo.protocol.codec import Message
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32,64}\Z")]
+AdapterFile = Literal["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 
 
 class Upload(msgspec.Struct, array_like=True, frozen=True):
@@ -57,3 +58,16 @@ class DropAdapter(Message):
     """Takes it out of a rank's host memory."""
 
     digest: Hex
+
+
+class ReadAdapter(Message):
+    """From a rank on another host, which cannot see the store. It asks over a connection of its own."""
+
+    digest: Hex
+    file: AdapterFile
+    offset_bytes: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+
+
+class AdapterPiece(Message):
+    # Empty at the end of the file, and None if there is no such file.
+    content: bytes | None

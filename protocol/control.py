@@ -1,21 +1,15 @@
 """Messages about the cluster itself: who is running, and how busy it is."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 from octavo.protocol.codec import Message
+from octavo.protocol.figures import Figures
 
 Role = Literal["supervisor", "gateway", "tokenizer", "scheduler", "worker"]
-State = Literal["starting", "ready"]
-
-
-class Report(Message):
-    """An actor's word to the supervisor."""
-
-    state: State
-    peak_device_bytes: int | None = None
-    weight_bytes: int | None = None
+State = Literal["starting", "ready", "restarting", "draining", "drained"]
 
 
 class ActorInfo(msgspec.Struct, omit_defaults=True):
@@ -26,16 +20,30 @@ class ActorInfo(msgspec.Struct, omit_defaults=True):
     rank: int | None = None
     peak_device_bytes: int | None = None
     weight_bytes: int | None = None
+    host: str = ""
+    restarts: int = 0
+
+
+class Report(Message):
+    """An actor's word to the supervisor."""
+
+    info: ActorInfo
+
+
+class CloseHttp(Message):
+    """The gateway asks to be stopped, and its port closed, while the rest runs on."""
 
 
 class Roster(Message):
     """The supervisor's word to every actor, sent whenever it changes."""
 
     actors: list[ActorInfo]
+    draining: bool = False
 
 
 class AskStatus(Message):
     id: int
+    with_figures: bool = False
 
 
 class Load(msgspec.Struct):
@@ -45,12 +53,20 @@ class Load(msgspec.Struct):
     kv_pages: int = 0
     preemptions: int = 0
     dropped_frames: int = 0
+    replicas: int = 0
 
 
 class Status(Message):
     id: int
     load: Load
     actors: list[ActorInfo] = []
+    draining: bool = False
+    figures: Figures | None = None
+
+    def add_actors(self, better_known: Iterable[ActorInfo]) -> None:
+        """Each actor that a status passes adds those of its own supervisor, which may not be the others'."""
+        first = {(actor.host, actor.pid): actor for actor in better_known}
+        self.actors = [*first.values(), *(actor for actor in self.actors if (actor.host, actor.pid) not in first)]
 
     def as_json(self) -> dict[str, object]:
         return {"actors": msgspec.to_builtins(self.actors), **msgspec.structs.asdict(self.load)}

@@ -37,6 +37,9 @@ class Deployment(msgspec.Struct, kw_only=True):
     url: str | None = None
     ready: bool = False
     grpc_address: str | None = None
+    drain_timeout_s: float = 0.0
+    # The folder of its sockets and adapters, if it shares one with other services.
+    commons: str | None = None
 
 
 def _private_folder(path: Path) -> Path:
@@ -63,8 +66,21 @@ def home() -> Path:
     return _private_folder(Path(chosen).resolve()) if chosen else _default_home()
 
 
+def socket_home() -> Path:
+    return home() if len(os.fsencode(home())) <= _LONGEST_SOCKET_HOME_BYTES else _default_home()
+
+
+def _stem(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
+
+
 def _record_path(name: str) -> Path:
-    return home() / f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:24]}.deployment"
+    return home() / f"{_stem(name)}.deployment"
+
+
+def commons_of(name: str) -> Path:
+    """Where a deployment's parts meet, when each is a service of its own. It outlives any one of them."""
+    return _private_folder(socket_home() / f"parts-{_stem(name)[:12]}")
 
 
 @contextlib.contextmanager
@@ -111,17 +127,18 @@ def find_deployment(name: str) -> Deployment:
     raise DeploymentNotFoundError(f"no deployment is named {name!r}. Running now: {running}")
 
 
-def stop_deployment(record: Deployment) -> None:
+def stop_deployment(record: Deployment, drain: bool = True) -> None:
     """Returns once its processes are gone. Does nothing if it has ended already."""
     if not any(live.folder == record.folder for live in list_deployments()):
         return
     with contextlib.suppress(psutil.NoSuchProcess):
         supervisor = psutil.Process(record.pid)
         processes = [supervisor, *supervisor.children()]
-        for last_resort in (signal.SIGTERM, signal.SIGKILL):  # actors die with their supervisor
+        polite = (signal.SIGTERM, record.drain_timeout_s) if drain else (signal.SIGQUIT, 0)
+        for number, drain_s in (polite, (signal.SIGKILL, 0)):  # actors die with their supervisor
             if _is_alive(supervisor):
-                supervisor.send_signal(last_resort)
-            deadline_s = time.monotonic() + _STOP_GRACE_S
+                supervisor.send_signal(number)
+            deadline_s = time.monotonic() + drain_s + _STOP_GRACE_S
             while any(map(_is_alive, processes)) and time.monotonic() < deadline_s:
                 time.sleep(0.02)
         if stuck := [process.pid for process in processes if _is_alive(process)]:
@@ -148,8 +165,7 @@ class Claim:
                 stem = Path(model).resolve().name[:100] or "model"
                 names = (f"{stem}-{number}" if number > 1 else stem for number in range(1, len(taken) + 2))
                 name = next(free for free in names if free not in taken)
-            short = len(os.fsencode(home())) <= _LONGEST_SOCKET_HOME_BYTES
-            folder = tempfile.mkdtemp(prefix="run-", dir=home() if short else _default_home())
+            folder = tempfile.mkdtemp(prefix="run-", dir=socket_home())
             self.record = Deployment(name=name, model=model, pid=os.getpid(), folder=folder, started_at_s=time.time())
             self._path = _record_path(name)
             self._file = self._path.open("wb", buffering=0)

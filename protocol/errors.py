@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed"]
+Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed", "expired"]
+STOPPING = "the server is stopping"
 # Ends the refusal of a long prompt. A dialect that has no such option takes it off.
 TRUNCATION_HINT = ". truncate_prompt_tokens can cut it"
 
@@ -85,9 +86,13 @@ class GenerationError(ServingError):
     kind = "failed"
 
 
-_CLASSES = {
-    cls.kind: cls for cls in (RequestError, UnknownModelError, OverloadedError, UnavailableError, GenerationError)
-}
+class DeadlineError(ServingError):
+    """The request ran out of time."""
+
+    kind = "expired"
+
+
+_CLASSES = {cls.kind: cls for cls in ServingError.__subclasses__()} | {UnknownModelError.kind: UnknownModelError}
 
 
 def blame_field(error: msgspec.ValidationError) -> RequestError:

@@ -34,6 +34,7 @@ CACHE_SALT_CHARS = 1024
 NAME_CHARS = 128
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128
+REPLICAS = 256
 # Besides token ids. Each is checked on the gateway's loop.
 JSON_VALUES = 250_000
 

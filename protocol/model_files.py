@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
 
 import contextlib
+import hashlib
 import io
 import json
 import logging
@@ -85,6 +86,11 @@ class ModelFiles:
         if content.keys() == {"model_type"}:  # as GGUF repositories often have it
             self.refuse_gguf()
         return content
+
+    def config_digest(self, overrides: dict[str, Any]) -> str:
+        return hashlib.sha256(
+            json.dumps(self.read_json("config.json") | overrides, sort_keys=True).encode()
+        ).hexdigest()
 
     def refuse_gguf(self) -> None:
         """Call it once the model has proved unusable, in case this is the cause."""

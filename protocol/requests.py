@@ -63,6 +63,9 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     describe_prompt: bool = False
     decoder_start_token_id: int | None = None
     adapter: str | None = None
+    # Lower starts sooner.
+    priority: int = 0
+    timeout_s: float | None = None
 
 
 class Chat(msgspec.Struct):
@@ -78,6 +81,8 @@ class Generate(Message):
     stream: bool
     # The weights of `options.adapter`, which later requests may then name alone.
     upload: Upload | None = None
+    # Names it in logs.
+    label: str = ""
 
 
 class Abort(Message):
@@ -195,5 +200,8 @@ class Serving(Message):
     eos_token_ids: list[int] = []
     max_prompt_tokens: int = 0
     max_sequences: int = 0
+    cache_tokens: int = 0
     # The hub's commit, unless the model is a folder.
     commit: str | None = None
+    device_type: str = "cpu"
+    dtype: str = "float32"

@@ -66,6 +66,11 @@ class Capacity(Message):
     adapter_cache_bytes: int = 0
     # The inputs and outputs of each linear layer that an adapter may change.
     layer_shapes: dict[str, tuple[int, int]] = {}
+    device_type: str = "cpu"
+    dtype: str = "float32"
+    # Replicas must agree on these, or a stream would change its model as it moved.
+    config_digest: str = ""
+    weights_digest: str = ""
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -79,6 +84,16 @@ class Capacity(Message):
         shared = self.shared_pages(prompt_tokens)
         pages = shared + (self.pages - self.pages_for(source_tokens) - shared) // lanes
         return min(self.max_length, pages * self.page_tokens, limits.REQUEST_TOKENS // lanes)
+
+    def can_hold(self, prompt_tokens: int, length: int, lanes: int, source_tokens: int) -> bool:
+        fits = 1 <= lanes <= self.slots and source_tokens <= self.max_length
+        return fits and length <= self.longest(prompt_tokens, lanes, source_tokens)
+
+
+class Expect(Message):
+    """A tokenizer's word on which model it is for."""
+
+    config_digest: str
 
 
 class Submit(Message):
@@ -95,6 +110,7 @@ class Submit(Message):
     source: bytes = b""
     # Its digest.
     adapter: str | None = None
+    priority: int = 0
 
 
 class StopLane(Message):

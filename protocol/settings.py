@@ -14,6 +14,8 @@ Size = Annotated[int, Meta(ge=0, lt=2**31)]
 Length = Annotated[int, Meta(ge=2, le=limits.REQUEST_TOKENS)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Part = Literal["gateway", "tokenizer", "scheduler", "replica"]
 
 _USUAL_ADAPTER_SLOTS = 8
 
@@ -37,14 +39,21 @@ class MiiRules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_length: Length | None = None
     # `GET /terminate` may close the HTTP port.
     terminate_route: bool = False
+    # If the HTTP port is in use, a free one is taken.
+    any_port: bool = False
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[Text, _help("A Hugging Face hub id, or a folder.")]
     name: Annotated[Text | None, _help("The deployment's name. By default, the last part of MODEL.")] = None
     host: Annotated[Text, _help("The address that HTTP listens on.")] = "127.0.0.1"
-    port: Annotated[Port | None, _help("The HTTP port; 0 takes a free one.")] = None
+    port: Annotated[Port | None, _help("The HTTP port, by default 8000; 0 takes a free one.")] = None
     grpc_port: Annotated[Port | None, _help("A port for Triton's gRPC protocol; 0 takes a free one.")] = None
+    api_key: Annotated[Text | None, _help("The bearer token for every route but the health probes.")] = None
+    api_key_file: Annotated[Text | None, _help("A file that holds it, which keeps it out of `ps`.")] = None
+    tls_cert: Annotated[Text | None, _help("A PEM certificate chain, for HTTPS and gRPC.")] = None
+    tls_key: Annotated[Text | None, _help("Its private key, unless that is in the same file.")] = None
+    cors_origin: Annotated[list[Text], _help("An origin whose pages may call the server, or *. May be repeated.")] = []
     served_model_name: Annotated[Text | None, _help("The model's name in requests. By default, MODEL.")] = None
     model_alias: Annotated[list[Text], _help("Another name for the model in requests. May be repeated.")] = []
     revision: Annotated[Text | None, _help("A branch, tag or commit of a hub model.")] = None
@@ -60,6 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "float32", "bfloat16", "float16"], _help("auto, float32, bfloat16 or float16.")
     ] = "auto"
     tensor_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _help("How many ranks share the model.")] = 1
+    replicas: Annotated[int, Meta(ge=0, le=limits.REPLICAS), _help("How many copies of the model to run.")] = 1
     max_length: Annotated[Length | None, _help("The most tokens in a prompt and its output together.")] = None
     max_prompt_tokens: Annotated[Count | None, _help("The most tokens in a prompt, if fewer than that allows.")] = None
     kv_cache_tokens: Annotated[Count | None, _help("The size of the KV cache, which otherwise sizes itself.")] = None
@@ -67,15 +77,29 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_sequences: Annotated[Count | None, _help("The most sequences running at once (GPU 256, CPU 64).")] = None
     step_tokens: Annotated[Count | None, _help("The most tokens computed in a step (GPU 8192, CPU 512).")] = None
     max_waiting: Annotated[Count, _help("The most requests queued; more are refused.")] = 4096
+    request_timeout_s: Annotated[Seconds | None, _help("The longest that any request may take.")] = None
+    max_unread_tokens: Annotated[Count, _help("How far a stream's reader may fall behind.")] = 32_768
+    send_timeout_s: Annotated[Seconds, _help("How long a stream's reader may take nothing.")] = 300.0
+    keep_alive_s: Annotated[Seconds, _help("A stream that is quiet for this long is sent a comment.")] = 5.0
+    drain_timeout_s: Annotated[float, Meta(ge=0, le=1e7), _help("How long a stop waits for open requests.")] = 30.0
     lora: Annotated[dict[Text, Text], _help("An adapter, as NAME=PATH, with a folder or hub id. May be repeated.")] = {}
     lora_folder: Annotated[Text | None, _help("Lets HTTP clients load adapters from under it, and unload any.")] = None
     lora_slots: Annotated[Size | None, _help("The most adapters in one step. By default 8, if adapters are on.")] = None
     max_lora_rank: Annotated[int, Meta(ge=1, le=limits.ADAPTER_RANK), _help("The highest rank of an adapter.")] = 64
     lora_cache_gb: Annotated[float, Meta(gt=0, le=1e6), _help("Host memory for adapters, on each rank.")] = 4.0
     lora_store_gb: Annotated[float, Meta(gt=0, le=1e6), _help("The most that the adapters' files may total.")] = 64.0
-    handshake_timeout_s: Annotated[
-        float, Meta(gt=0, le=86_400), _help("How long a new process has to make contact.")
-    ] = 120.0
+    handshake_timeout_s: Annotated[Seconds, _help("How long a new process has to make contact.")] = 120.0
+    stall_timeout_s: Annotated[float, Meta(ge=0.1, le=1e6), _help("How long a process or host may be frozen.")] = 10.0
+    step_timeout_s: Annotated[Seconds | None, _help("How long a step may take (GPU 120, CPU 1800).")] = None
+    recovery_timeout_s: Annotated[Seconds, _help("How long requests wait while there is no replica.")] = 900.0
+    max_restarts: Annotated[Size, _help("The most restarts in a row that may come to nothing.")] = 5
+    cluster_listen: Annotated[Text | None, _help("HOST:PORT, at which other hosts' replicas may join.")] = None
+    join: Annotated[Text | None, _help("HOST:PORT of a deployment. Runs replicas for it, and nothing else.")] = None
+    cluster_key: Annotated[Text | None, _help("This host's file from `octavo keygen`.")] = None
+    ray: Annotated[Text | None, _help("A Ray cluster's address, or auto. Ray then places the ranks.")] = None
+    only: Annotated[Part | None, _help("Runs one part: gateway, tokenizer, scheduler or replica.")] = None
+    replica: Annotated[Size | None, _help("Which one, with --only replica.")] = None
+    log_format: Annotated[Literal["text", "json"], _help("text, or json, which adds a line for each request.")] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _help("debug, info, warning or error.")] = "info"
     tgi: Annotated[TgiRules, _help("Limits for TGI's routes.")] = TgiRules()
     mii: Annotated[MiiRules, _help("Options for MII's clients.")] = MiiRules()
@@ -87,8 +111,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError(
                 f"device: must be auto, cpu, cuda or a list of cards such as cuda:2,3, not {self.device!r}"
             )
-        if ":" in self.device and len(self.cards) != self.tensor_parallel:
-            raise ValueError(f"device: names {len(self.cards)} cards, and tensor_parallel is {self.tensor_parallel}")
+        if ":" in self.device and len(self.all_cards) != (ranks := self.tensor_parallel * self.replicas):
+            raise ValueError(
+                f"device: names {len(self.all_cards)} cards, and tensor_parallel times replicas is {ranks}"
+            )
+        self._check_cluster()
+        self._check_access()
         if self.max_sequences and self.step_tokens and self.step_tokens < self.max_sequences:
             raise ValueError("step_tokens: must be at least max_sequences, so that each sequence moves in each step")
         if self.max_prompt_tokens and self.max_length and self.max_prompt_tokens > self.max_length:
@@ -103,6 +131,51 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             if not self.adapter_slots and getattr(self, name) != _DEFAULTS[name]:
                 raise ValueError(f"{name}: would have no effect without lora, lora_folder or lora_slots")
 
+    def _check_cluster(self) -> None:
+        for name in ("cluster_listen", "join"):
+            if (address := getattr(self, name)) is None:
+                continue
+            if (
+                not (found := re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d+)", address))
+                or not 0 < int(found[1]) < 2**16
+            ):
+                raise ValueError(f"{name}: must be HOST:PORT, not {address!r}")
+            if not self.cluster_key:
+                raise ValueError(f"{name}: needs cluster_key, a file from `octavo keygen`")
+        if self.cluster_key and not (self.cluster_listen or self.join):
+            raise ValueError("cluster_key: would have no effect without cluster_listen or join")
+        if self.join and (self.cluster_listen or self.ray or self.only not in (None, "replica")):
+            raise ValueError("join: runs replicas alone, so it goes without cluster_listen, ray and only")
+        if not self.replicas and not self.cluster_listen:
+            raise ValueError("replicas: may be 0 only with cluster_listen, so that others can join")
+        if self.only and not (self.name or self.join):
+            raise ValueError("only: needs name, by which the parts find each other")
+        if self.only == "replica" and not 0 <= (-1 if self.replica is None else self.replica) < self.replicas:
+            raise ValueError(f"replica: must be from 0 to {self.replicas - 1}, since replicas is {self.replicas}")
+        if self.replica is not None and self.only != "replica":
+            raise ValueError("replica: would have no effect unless only is replica")
+
+    def _check_access(self) -> None:
+        if self.api_key and self.api_key_file:
+            raise ValueError("api_key: give it or api_key_file, and not both")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key: needs tls_cert")
+        for origin in self.cors_origin:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+                raise ValueError(
+                    f"cors_origin: must be * or a scheme and host, as in https://example.com, not {origin!r}"
+                )
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Those that this supervisor runs. Workers come first, since they take longest to start."""
+        if self.only or self.join:
+            return (self.only or "replica",)
+        has_gateway = self.port is not None or self.grpc_port is not None
+        return (
+            ("replica", "tokenizer", "scheduler", "gateway") if has_gateway else ("replica", "tokenizer", "scheduler")
+        )
+
     @property
     def adapter_slots(self) -> int:
         """0 if adapters are off, so that they cost no memory and no start-up time."""
@@ -115,10 +188,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return bool(self.lora or self.lora_folder or self.lora_slots)
 
     @property
-    def cards(self) -> list[int]:
-        """The GPU of each rank."""
+    def all_cards(self) -> list[int]:
+        """The GPU of each rank, replica by replica."""
         listed = self.device.partition(":")[2]
-        return [int(card) for card in listed.split(",")] if listed else list(range(self.tensor_parallel))
+        return list(map(int, listed.split(",") if listed else range(self.tensor_parallel * self.replicas)))
+
+    @property
+    def cards(self) -> list[int]:
+        """Those of this replica."""
+        return self.all_cards[(self.replica or 0) * self.tensor_parallel :][: self.tensor_parallel]
 
     @property
     def public_model_name(self) -> str:
@@ -127,10 +205,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def model_names(self) -> set[str]:
         return {self.public_model_name, *self.model_alias}
-
-    @property
-    def has_gateway(self) -> bool:
-        return self.port is not None or self.grpc_port is not None
 
 
 _DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Settings)}

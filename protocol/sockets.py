@@ -5,14 +5,18 @@ kept up, both ends yield `Lost`, and the link greets the hub again until a new s
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from octavo.protocol import codec, limits
 from octavo.protocol.codec import Message
+from octavo.protocol.errors import StartupError
+from octavo.protocol.keys import Keys
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +25,12 @@ BEAT_S = 2.0
 SILENT_BEATS = 15
 # One busy socket must not keep an actor from its others.
 _FRAMES_PER_TURN = 1024
+# ZeroMQ says that some peer has gone before sends to it begin to fail, so all are tried a few times.
+_PROBES, _PROBE_S = 4, 0.01
+_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+# A hub that cannot decrypt a greeting hangs up without a word, as a failing network might do once or twice.
+_MOST_HANG_UPS = 5
+GONE = "the peer is gone, frozen or has stopped reading"
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _NOBLOCK_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
@@ -52,20 +62,43 @@ def _readable(socket: Socket) -> bool:
 
 
 class _End:
-    """One end's socket, its decoder and its heartbeat clock."""
+    """One end's socket, its decoder and its heartbeat clock.
 
-    def __init__(self, kind: int, accepts: Any) -> None:
+    With `stall_timeout_s`, ZeroMQ's own thread pings the other end's. So a process that is frozen or cut off is
+    dropped, and one that is only busy is not.
+    """
+
+    def __init__(self, kind: int, accepts: Any, events: int, stall_timeout_s: float | None) -> None:
         self.socket: Socket = zmq.Context.instance().socket(kind)
         self.socket.set(zmq.LINGER, 0)
         self.socket.set(zmq.MAXMSGSIZE, limits.FRAME_BYTES)
         self.socket.set_hwm(limits.BACKLOG_FRAMES)
-        self.watched: list[Socket] = [self.socket]
+        self.socket.set(zmq.IPV6, 1)
+        if stall_timeout_s:
+            self.socket.set(zmq.HEARTBEAT_IVL, int(stall_timeout_s * 250))
+            self.socket.set(zmq.HEARTBEAT_TIMEOUT, int(stall_timeout_s * 750))
+        self._monitor: Socket = self.socket.get_monitor_socket(events)
+        self.watched: list[Socket] = [self.socket, self._monitor]
         self.dropped_frames = 0
         self._decoder = codec.Decoder(accepts | Heartbeat | Lost)
         self._next_beat_s = 0.0
 
     def has_input(self) -> bool:
         return any(map(_readable, self.watched))
+
+    @property
+    def patience_s(self) -> float:
+        """How long it can go without a call to `receive`."""
+        return BEAT_S / 2
+
+    def _events(self) -> Iterator[int]:
+        while _readable(self._monitor):
+            yield recv_monitor_message(self._monitor)["event"]
+
+    def _close(self, linger_ms: int) -> None:
+        self.socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self.socket.close(linger=linger_ms)
 
     def _beat_is_due(self) -> bool:
         now_s = time.monotonic()
@@ -87,24 +120,46 @@ class _End:
 
 
 class Hub(_End):
-    def __init__(self, address: str, accepts: Any) -> None:
-        super().__init__(zmq.ROUTER, accepts | Hello)
+    def __init__(self, address: str, accepts: Any, stall_timeout_s: float | None = None) -> None:
+        super().__init__(zmq.ROUTER, accepts | Hello, zmq.EVENT_DISCONNECTED, stall_timeout_s)
         self.socket.router_mandatory = True  # an unsendable frame raises, where ROUTER would drop it
         self.socket.bind(address)
         self._sessions: dict[Peer, int] = {}
         self._lost: list[tuple[Peer, Message]] = []
+        self._probes = 0
+
+    @property
+    def patience_s(self) -> float:
+        return 0 if self._lost else _PROBE_S if self._probes else super().patience_s
+
+    def open_to_hosts(self, host_and_port: str, keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator
+
+        authenticator = ThreadAuthenticator(zmq.Context.instance())
+        authenticator.start()
+        authenticator.configure_curve_callback(credentials_provider=keys)
+        keys.secure(self.socket)
+        try:
+            self.socket.bind(f"tcp://{host_and_port}")
+        except zmq.ZMQError as error:
+            raise StartupError(f"cannot listen at {host_and_port} (--cluster-listen): {error}") from None
 
     def send(self, peer: Peer, message: Message) -> None:
         """Never blocks. If the peer is gone or too far behind, `receive` yields its `Lost`."""
         if peer in self._sessions and not self._transmit(peer, message):
             del self._sessions[peer]
-            self._lost.append((peer, Lost("the peer is gone, or has stopped reading")))
+            self._lost.append((peer, Lost(GONE)))
 
     def receive(self) -> Iterator[tuple[Peer, Message]]:
         """Yields what has arrived. Each session's messages lie between its `Hello` and its `Lost`."""
+        if list(self._events()):
+            self._probes, self._next_beat_s = _PROBES, min(self._next_beat_s, time.monotonic() + _PROBE_S)
         if self._beat_is_due():
             for peer in list(self._sessions):
                 self.send(peer, Heartbeat())
+            self._probes = max(self._probes - 1, 0)
+            if self._probes:
+                self._next_beat_s = time.monotonic() + _PROBE_S
         yield from self._take_lost()
         for peer, *parts in self._frames():
             try:
@@ -124,7 +179,7 @@ class Hub(_End):
                 yield peer, message
 
     def close(self) -> None:
-        self.socket.close()
+        self._close(0)
 
     def _take_lost(self) -> Iterator[tuple[Peer, Message]]:
         while self._lost:
@@ -153,12 +208,17 @@ class Hub(_End):
 
 
 class Link(_End):
-    def __init__(self, address: str, name: str, accepts: Any) -> None:
-        super().__init__(zmq.DEALER, accepts | Welcome)
+    def __init__(
+        self, address: str, name: str, accepts: Any, keys: Keys | None = None, stall_timeout_s: float | None = None
+    ) -> None:
+        handshakes = _REFUSALS | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_SUCCEEDED if keys else 0
+        super().__init__(zmq.DEALER, accepts | Welcome, zmq.EVENT_DISCONNECTED | handshakes, stall_timeout_s)
         self.socket.reconnect_ivl = 20
         self.socket.reconnect_ivl_max = 200
-        self._disconnects = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self.watched.append(self._disconnects)
+        if keys:
+            keys.secure(self.socket)
+            self.socket.connect_timeout = 2000  # after a partition, the kernel's own retries are minutes apart
+        self._hang_ups = 0
         self.socket.connect(address)
         self.up = False
         self.trouble = "the server has not answered"
@@ -167,6 +227,11 @@ class Link(_End):
         self._silent_beats = 0
         self._broken = False
         self._transmit(codec.encode(Hello(name, self._session)))
+
+    @property
+    def refused(self) -> bool:
+        """The hub does not take our keys."""
+        return self._hang_ups >= _MOST_HANG_UPS
 
     def send(self, message: Message) -> None:
         """Never blocks. Between sessions a message is discarded, since its owner starts afresh on `Welcome`."""
@@ -199,15 +264,17 @@ class Link(_End):
 
     def close(self) -> None:
         self.send(Lost("the peer closed its connection"))
-        self.socket.disable_monitor()
-        self._disconnects.close(linger=0)
-        self.socket.close(linger=100 if self.up else 0)
+        self._close(100 if self.up else 0)
         self.up = False
 
     def _check_health(self) -> Iterator[Message]:
-        while _readable(self._disconnects):
-            self._disconnects.recv_multipart()
-            yield from self._end("the server closed the connection")
+        for event in self._events():
+            if event == zmq.EVENT_DISCONNECTED:
+                yield from self._end("the server closed the connection")
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._hang_ups = 0
+            else:
+                self._hang_ups += _MOST_HANG_UPS if event & _REFUSALS else 1
         if self._broken:
             yield from self._end("the server has stopped reading")
         if self._beat_is_due():
@@ -237,10 +304,11 @@ class Waiter:
 
     def __init__(self, *sources: Hub | Link | int) -> None:
         self._poller = zmq.Poller()
+        self._ends = [source for source in sources if not isinstance(source, int)]
         for source in sources:
             for item in [source] if isinstance(source, int) else source.watched:
                 self._poller.register(item, zmq.POLLIN)
 
-    def wait(self) -> bool:
+    def wait(self, most_s: float = math.inf) -> bool:
         """Whether there is input."""
-        return bool(self._poller.poll(int(BEAT_S * 500)))
+        return bool(self._poller.poll(math.ceil(1000 * max(min(most_s, *(end.patience_s for end in self._ends)), 0))))

@@ -5,6 +5,7 @@ import struct
 import msgspec
 
 from octavo.protocol.codec import Message
+from octavo.protocol.control import ActorInfo
 from octavo.protocol.sequences import Capacity, Sampling, Scores
 
 # Never allocated: padding rows and warm-up steps write their KV here.
@@ -24,6 +25,19 @@ class Join(Message):
     rank: int
     ranks: int
     capacity: Capacity
+    # Ranks form a replica only with those that were started with them.
+    group: str = ""
+    info: ActorInfo | None = None
+
+
+class Joined(Message):
+    """All of the replica's ranks are in, and it may be given work."""
+
+
+class Refusal(Message):
+    """The scheduler will not use this rank."""
+
+    reason: str
 
 
 class LaneStart(msgspec.Struct, array_like=True):

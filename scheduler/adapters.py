@@ -50,6 +50,9 @@ class Residency:
             self.messages.append(DropAdapter(oldest))
         return reply
 
+    def has(self, digest: str) -> bool:
+        return digest in self._slots
+
     def can_hold(self, digest: str) -> bool:
         """Ask it last. An adapter is fetched only for a request that could start, or a small cache would thrash."""
         has_room = bool(self._idle) or len(self._slots) < self._slot_count

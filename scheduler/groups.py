@@ -12,6 +12,7 @@ from octavo.scheduler.endings import Endings
 from octavo.scheduler.sources import SourcePages
 
 NO_EPOCH = -1
+STRIKES_FOR_TRIAL = 2
 _NEVER = 2**31
 
 
@@ -86,13 +87,30 @@ class Group:
         self.lanes = [Lane(self, choice, prompt[:]) for choice in range(request.lanes)]
         # The position of the first prompt token whose score is still owed.
         self.next_scored = 1 if request.score_prompt else len(prompt)
+        # The replica that it is meant for, and the same again once it runs there.
+        self.home: int | None = None
         self.replica: int | None = None
         self.started = False
+        # The queue's own notes: its place, and the lanes and tokens that were counted for it.
+        self.priority, self.rank, self.queued = request.priority, (True, 0, 0), (0, 0)
         self.overtaken = 0
-        # It was in a step that failed, so it runs alone until it has shown whether it was the cause.
-        self.suspect = False
+        # Counts the failures that it has been part of since its last token.
+        self.strikes = 0
         if len(prompt) > self.rescale_past:
             self.rescale()
+
+    @property
+    def suspect(self) -> bool:
+        """It runs alone, until it has shown whether it was the cause."""
+        return self.strikes >= STRIKES_FOR_TRIAL
+
+    @property
+    def length(self) -> int:
+        return len(self.lanes[0].tokens) + self.source_tokens
+
+    @property
+    def source_tokens(self) -> int:
+        return self.source.length if self.source else 0
 
     @property
     def owes_prompt_scores(self) -> bool:

@@ -13,7 +13,7 @@ from octavo.protocol.sockets import Peer
 from octavo.protocol.steps import NO_TOKEN, ChunkScores, StepFailed, StepResult
 from octavo.scheduler.beams import BeamSearch
 from octavo.scheduler.draft import Draft
-from octavo.scheduler.groups import Group, Lane
+from octavo.scheduler.groups import STRIKES_FOR_TRIAL, Group, Lane
 from octavo.scheduler.outbox import Outbox
 from octavo.scheduler.planner import Planner
 from octavo.scheduler.replica import Replica
@@ -25,10 +25,11 @@ End = Callable[[Group, Problem | None], None]
 
 
 class Pipeline:
-    def __init__(self, replica: Replica, ranks: list[Peer], queue: WaitingQueue, outbox: Outbox, end: End) -> None:
-        self.replica, self.ranks = replica, ranks
-        self.planner = Planner(replica, queue, outbox)
+    def __init__(self, replica: Replica, ranks: list[Peer], outbox: Outbox, end: End) -> None:
+        self.replica, self.ranks, self.queue = replica, ranks, WaitingQueue()
+        self.planner = Planner(replica, self.queue, outbox)
         self._outbox, self._end = outbox, end
+        self.left_some_waiting = False
         self._in_flight: deque[tuple[int, Draft]] = deque()
 
     def fill(self, step_ids: "itertools.count[int]") -> None:
@@ -45,6 +46,7 @@ class Pipeline:
         while len(self._in_flight) < self.replica.capacity.steps_in_flight:
             preemptions = self.planner.preemptions
             draft = self.planner.plan()
+            self.left_some_waiting = bool(self.queue)
             if not draft.lanes:
                 if self.planner.preemptions == preemptions:
                     return
@@ -89,8 +91,25 @@ class Pipeline:
             group.lanes.remove(lane)
             self._rescale_if_due(group)
 
-    def evacuate(self) -> None:
-        """Sends every running group back to the queue. Losing a replica is only a preemption of all it held."""
+    def abandon(self) -> list[Group]:
+        """Returns all its groups. Losing a replica is only a preemption of all that it held."""
+        blamed = set().union(*(self._groups_in(draft) for _, draft in self._in_flight))
+        self._evacuate()
+        for group in blamed:
+            if group.suspect:
+                log.warning("a request has failed, since workers kept dying while they ran it")
+                self._end(group, Problem("failed", "workers kept dying while they ran this request, even alone"))
+            group.strikes += 1
+        for group in (groups := list(self.queue))[::-1]:
+            self.queue.remove(group)
+        return groups
+
+    def _groups_in(self, draft: Draft) -> set[Group]:
+        """Those that are still placed as they were then."""
+        rows = zip(draft.lanes, draft.epochs, strict=True)
+        return {lane.group for lane, epoch in rows if lane.epoch == epoch and lane.group.replica == self.replica.index}
+
+    def _evacuate(self) -> None:
         while self.replica.running:
             self.planner.preempt(self.replica.running[-1])
 
@@ -99,7 +118,7 @@ class Pipeline:
         if NO_TOKEN in token_ids:
             self._fail_unfinite(lane)
             return
-        group.suspect = False
+        group.strikes = 0
         reason = lane.commit(token_ids)
         if token_ids:
             self._outbox.tell(group.owner, Tokens(group.id, lane.choice, token_ids, scores[: len(token_ids)], reason))
@@ -115,7 +134,7 @@ class Pipeline:
         if search.broken:
             self._fail_unfinite(group.lanes[0])
             return
-        group.suspect, over = False, search.over
+        group.strikes, over = 0, search.over
         for tokens in search.results() if over else search.settled():
             self._outbox.tell(group.owner, tokens)
         if over:
@@ -145,13 +164,13 @@ class Pipeline:
 
     def _recover(self, draft: Draft, reason: str) -> None:
         involved = {lane.group for lane in draft.lanes}
-        live = {lane.group for lane, epoch in zip(draft.lanes, draft.epochs, strict=True) if lane.epoch == epoch}
+        live = self._groups_in(draft)
         log.warning("a step with %d requests failed: %s", len(involved), reason)
         self._in_flight.clear()  # the steps behind it built on it, so their replies mean nothing
         self.replica.pool.unpublish(range(self.replica.pool.pages + 1))
-        self.evacuate()
+        self._evacuate()
         self.replica.adapters.forget_slots()
         for group in live:
             if group.suspect and len(involved) == 1:
                 self._end(group, Problem("failed", f"the engine failed twice on this request: {reason}"))
-            group.suspect = True
+            group.strikes = STRIKES_FOR_TRIAL  # a failed step costs little, so there is no second chance in company

@@ -37,6 +37,17 @@ class Replica:
     def running_lanes(self) -> int:
         return self.capacity.slots - len(self._free_slots)
 
+    def could_ever_hold(self, group: Group) -> bool:
+        fits = self.capacity.can_hold(group.prompt_tokens, group.max_length, len(group.lanes), group.source_tokens)
+        return fits and (group.adapter is None or self.capacity.adapter_slots > 0)
+
+    def cached_tokens(self, group: Group) -> int:
+        if source := group.source:
+            return source.length if source.find(self.pool, self.capacity.pages_for(source.length)) else 0
+        lane, page_tokens = group.lanes[0], self.capacity.page_tokens
+        end = 0 if group.owes_prompt_scores else self._public_pages(group, len(lane.tokens) - 1)
+        return len(self.pool.find(lane.page_keys(0, end, page_tokens))) * page_tokens
+
     def find_room(self, group: Group) -> Placement | None:
         if len(group.lanes) > len(self._free_slots):
             return None

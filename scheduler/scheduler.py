@@ -1,46 +1,55 @@
 """The scheduler's logic: messages in through `handle`, messages out through `flush`."""
 
 import itertools
+import logging
+import math
 
 from octavo.protocol import limits
 from octavo.protocol.adapters import AdapterFetched, FetchAdapter
 from octavo.protocol.codec import Message
-from octavo.protocol.control import AskStatus, Load, Status
+from octavo.protocol.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.errors import Problem
 from octavo.protocol.requests import Abort, Accepted
-from octavo.protocol.sequences import Capacity, Ended, StopLane, Submit
+from octavo.protocol.sequences import Capacity, Ended, Expect, StopLane, Submit
 from octavo.protocol.sockets import Hello, Lost, Peer
-from octavo.protocol.steps import Join, StepFailed, StepResult
+from octavo.protocol.steps import Join, Joined, Refusal, StepFailed, StepResult
 from octavo.scheduler.groups import Group
+from octavo.scheduler.members import Members
 from octavo.scheduler.outbox import Outbox
 from octavo.scheduler.pipeline import Pipeline
+from octavo.scheduler.placement import Placement
 from octavo.scheduler.replica import Replica
-from octavo.scheduler.waiting import WaitingQueue
 
-Inbound = Submit | Abort | StopLane | AskStatus | Join | StepResult | StepFailed | FetchAdapter | AdapterFetched
+log = logging.getLogger(__name__)
+
+FromTokenizer = Submit | Abort | StopLane | AskStatus | FetchAdapter | Expect
+Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched
 
 
 class Scheduler:
-    def __init__(self, max_waiting: int) -> None:
+    def __init__(self, max_waiting: int, recovery_timeout_s: float = math.inf) -> None:
+        # That of the roomiest replica. It outlasts that replica, so that requests are taken while it restarts.
         self.capacity: Capacity | None = None
         self.dropped_frames = 0
-        self._max_waiting = max_waiting
-        self._queue = WaitingQueue()
-        self._outbox = Outbox()
+        self.now_s = 0.0
+        self.roster: list[ActorInfo] = []
+        self._max_waiting, self._recovery_timeout_s = max_waiting, recovery_timeout_s
+        self._outbox, self._placement, self._members = Outbox(), Placement(), Members()
         self._groups: dict[tuple[Peer, int], Group] = {}
         self._tokenizers: set[Peer] = set()
-        self._joined: dict[Peer, Join] = {}
-        self._pipelines: dict[int, Pipeline] = {}
+        self._by_rank: dict[Peer, Pipeline] = {}
         # By digest, the tokenizers that wait to hear whether an adapter is usable.
         self._checks: dict[str, set[Peer]] = {}
-        self._arrivals = itertools.count()
-        self._step_ids = itertools.count()
+        self._arrivals, self._replica_numbers = itertools.count(), itertools.count()
+        self._past_preemptions = 0
+        self._last_loss_s = 0.0
 
     def handle(self, peer: Peer, message: Message) -> None:
         match message:
             case StepResult() | StepFailed():
-                if pipeline := self._pipeline_of(peer):
+                if pipeline := self._by_rank.get(peer):
                     pipeline.apply(message)
+                    self._placement.stir(pipeline)
             case Submit():
                 self._submit(peer, message)
             case Abort():
@@ -50,45 +59,58 @@ class Scheduler:
                 if group := self._groups.get((peer, message.id)):
                     self._stop_lane(group, message.lane)
             case AskStatus():
-                self._outbox.tell(peer, Status(message.id, self.load()))
+                self._outbox.tell(peer, status := Status(message.id, self.load(), self._members.actors))
+                status.add_actors(self.roster)
             case FetchAdapter():
                 self._checks.setdefault(message.digest, set()).add(peer)
                 self._check_adapter(message.digest)
-            case AdapterFetched():
-                if (pipeline := self._pipeline_of(peer)) and (answer := pipeline.replica.adapters.note(message)):
+            case AdapterFetched() if pipeline := self._by_rank.get(peer):
+                self._placement.stir(pipeline)
+                if answer := pipeline.replica.adapters.note(message):
                     self._settle_adapter(answer)
             case Hello(name="tokenizer"):
                 self._tokenizers.add(peer)
                 if self.capacity:
                     self._outbox.send(peer, self.capacity)
-            case Join():
+            case Expect():
+                self._members.config_digest = message.config_digest
+                for rank, join in list(self._members.joined.items()):
+                    self._turn_away(rank, join)
+            case Join() if not self._turn_away(peer, message):
                 self._join(peer, message)
             case Lost():
                 self._lose(peer)
 
     def flush(self) -> list[tuple[Peer, Message]]:
-        for pipeline in self._pipelines.values():
-            pipeline.fill(self._step_ids)
+        homeless = self._placement.homeless
+        while homeless and self.now_s - homeless[group := next(iter(homeless))] > self._recovery_timeout_s:
+            self._end(group, self._outage())
+        self._placement.plan()
         return self._outbox.drain()
 
     def load(self) -> Load:
-        pipelines = self._pipelines.values()
+        pipelines, waiting = self._placement.pipelines.values(), self._placement.waiting
         return Load(
-            running=len(self._groups) - len(self._queue),
-            waiting=len(self._queue),
+            running=len(self._groups) - waiting,
+            waiting=waiting,
             kv_pages_in_use=sum(pipeline.replica.pool.in_use for pipeline in pipelines),
             kv_pages=sum(pipeline.replica.pool.pages for pipeline in pipelines),
-            preemptions=sum(pipeline.planner.preemptions for pipeline in pipelines),
+            preemptions=self._past_preemptions + sum(pipeline.planner.preemptions for pipeline in pipelines),
             dropped_frames=self.dropped_frames,
+            replicas=len(pipelines),
         )
 
-    def _pipeline_of(self, rank: Peer) -> Pipeline | None:
-        return self._pipelines.get(join.replica) if (join := self._joined.get(rank)) else None
+    def _outage(self) -> Problem:
+        wait = f"{self._recovery_timeout_s:g} s (--recovery-timeout-s)"
+        return Problem("unavailable", f"there has been no replica that can run this request for {wait}")
 
     def _check_adapter(self, digest: str) -> None:
         """With no replica at hand, it is asked again when one joins."""
-        if (pipeline := next(iter(self._pipelines.values()), None)) and pipeline.replica.adapters.fetch(digest):
-            self._settle_adapter(AdapterFetched(digest, 0))
+        able = (one for one in self._placement.pipelines.values() if one.replica.capacity.adapter_slots)
+        if pipeline := next(able, None):
+            self._placement.stir(pipeline)
+            if pipeline.replica.adapters.fetch(digest):
+                self._settle_adapter(AdapterFetched(digest, 0))
 
     def _settle_adapter(self, answer: AdapterFetched) -> None:
         for tokenizer in self._checks.pop(answer.digest, set()) & self._tokenizers:
@@ -105,12 +127,14 @@ class Scheduler:
         elif (peer, request.id) not in self._groups:
             group = Group(peer, request, next(self._arrivals), self.capacity.rescale_past)
             self._groups[peer, request.id] = group
-            self._queue.add(group)
+            self._placement.place(group, self.now_s)
             self._outbox.tell(peer, Accepted(request.id))
 
     def _refusal(self, request: Submit, capacity: Capacity) -> Problem | None:
-        if len(self._queue) >= self._max_waiting:
+        if len(self._groups) >= self._max_waiting and self._placement.waiting >= self._max_waiting:
             return Problem("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
+        if not self._placement.pipelines and self.now_s - self._last_loss_s > self._recovery_timeout_s:
+            return self._outage()
         if request.adapter and not capacity.adapter_slots:
             return Problem("invalid", "this deployment has no adapter slots")
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
@@ -119,9 +143,11 @@ class Scheduler:
             len(request.prompt) % 4
             or len(request.source) % 4
             or min(prompt_tokens, request.max_new_tokens) < 1
-            or not (1 <= source_tokens <= capacity.max_length if capacity.has_encoder else source_tokens == 0)
-            or not 1 <= request.lanes <= min(capacity.slots, limits.BEAMS if request.beams else capacity.slots)
-            or prompt_tokens + request.max_new_tokens > capacity.longest(prompt_tokens, request.lanes, source_tokens)
+            or bool(source_tokens) != capacity.has_encoder
+            or (request.beams and request.lanes > limits.BEAMS)
+            or not capacity.can_hold(
+                prompt_tokens, prompt_tokens + request.max_new_tokens, request.lanes, source_tokens
+            )
         ):
             return Problem("invalid", "the request can never fit in this deployment's KV cache")
         return None
@@ -135,37 +161,52 @@ class Scheduler:
         elif group.replica is None:
             group.lanes.remove(lane)
         else:
-            self._pipelines[group.replica].stop_lane(lane)
+            self._placement.stir(pipeline := self._placement.pipelines[group.replica])
+            pipeline.stop_lane(lane)
 
     def _end(self, group: Group, problem: Problem | None) -> None:
         del self._groups[group.owner, group.id]
-        if group.replica is None:
-            self._queue.remove(group)
-        else:
-            self._pipelines[group.replica].replica.remove(group)
+        self._placement.withdraw(group)
         group.lanes.clear()  # breaks the cycle, so that the tokens are freed now
         self._outbox.tell(group.owner, Ended(group.id, problem))
 
+    def _turn_away(self, peer: Peer, join: Join) -> bool:
+        if reason := self._members.objection(join):
+            log.warning("turned a rank away: %s", reason)
+            self._lose(peer)
+            self._outbox.send(peer, Refusal(reason))
+        return bool(reason)
+
     def _join(self, peer: Peer, join: Join) -> None:
-        # A restarted rank can arrive before the news that its predecessor died.
-        for other, earlier in list(self._joined.items()):
-            if (earlier.replica, earlier.rank) == (join.replica, join.rank):
+        # A rank can come back before the news that its last connection was lost.
+        for other, earlier in self._members.companions(join).items():
+            if earlier.rank == join.rank:
                 self._lose(other)
-        self._joined[peer] = join
-        ranks = [other for other, joined in self._joined.items() if joined.replica == join.replica]
-        if len(ranks) < join.ranks:
+        self._members.joined[peer] = join
+        if len(ranks := list(self._members.companions(join))) < join.ranks:
             return
-        replica = Replica(join.replica, join.capacity, join.ranks)
-        self._pipelines[join.replica] = Pipeline(replica, ranks, self._queue, self._outbox, self._end)
-        self.capacity = join.capacity
+        replica = Replica(next(self._replica_numbers), join.capacity, join.ranks)
+        self._placement.add(pipeline := Pipeline(replica, ranks, self._outbox, self._end))
+        for rank in ranks:
+            self._by_rank[rank] = pipeline
+            self._outbox.send(rank, Joined())
+        capacities = (one.replica.capacity for one in self._placement.pipelines.values())
+        self.capacity = max(capacities, key=lambda capacity: (capacity.max_length, capacity.pages))
         for tokenizer in self._tokenizers:
-            self._outbox.send(tokenizer, join.capacity)
+            self._outbox.send(tokenizer, self.capacity)
         for digest in list(self._checks):
             self._check_adapter(digest)
 
     def _lose(self, peer: Peer) -> None:
-        if (join := self._joined.pop(peer, None)) and (pipeline := self._pipelines.pop(join.replica, None)):
-            pipeline.evacuate()
+        self._members.joined.pop(peer, None)
+        if pipeline := self._by_rank.get(peer):
+            for rank in pipeline.ranks:
+                del self._by_rank[rank]
+            self._placement.remove(pipeline, self.now_s)
+            self._past_preemptions, self._last_loss_s = (
+                self._past_preemptions + pipeline.planner.preemptions,
+                self.now_s,
+            )
             for digest in list(self._checks):
                 self._check_adapter(digest)
         self._tokenizers.discard(peer)

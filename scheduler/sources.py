@@ -14,6 +14,7 @@ class SourcePages:
         self._tokens, self.length = tokens, len(tokens) // 4
         self.key = hashlib.sha256(b"source" + scope_key + tokens).digest()
         self.pages: list[int] = []
+        self._page_keys: list[bytes] = []
 
     def find(self, pool: PagePool, count: int) -> list[int]:
         """All `count` pages, or none."""
@@ -35,4 +36,6 @@ class SourcePages:
         self.pages = []
 
     def _keys(self, count: int) -> list[bytes]:
-        return [self.key + index.to_bytes(4, "little") for index in range(count)]
+        if len(self._page_keys) != count:
+            self._page_keys = [self.key + index.to_bytes(4, "little") for index in range(count)]
+        return self._page_keys

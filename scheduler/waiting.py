@@ -1,7 +1,9 @@
-"""The queue: first come, first served, with a bounded amount of overtaking."""
+"""A replica's queue: by priority and then by arrival, with a bounded amount of overtaking."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
+from operator import attrgetter
 
 from octavo.scheduler.groups import Group
 
@@ -9,32 +11,53 @@ from octavo.scheduler.groups import Group
 LOOKAHEAD = 16
 # How many later requests may start before one that does not fit yet. After that, all wait for it.
 OVERTAKES = 32
+# How many requests in a row may start ahead of the oldest by their priority. Then it is first in line.
+JUMPS = 3
+
+_by_arrival, _by_rank = attrgetter("arrival"), attrgetter("rank")
 
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self._groups: list[Group] = []
+        self.lanes = self.tokens = 0
+        self._ranked: list[Group] = []
+        self._oldest_first: list[Group] = []
+        self._jumps = 0
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return len(self._ranked)
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._ranked)
 
     def add(self, group: Group) -> None:
-        """A preempted group gets back the place that its arrival gave it."""
-        bisect.insort(self._groups, group)
+        """A group that has run before has a client in mid-stream, so it goes ahead of any priority."""
+        group.rank = (not group.started, 0 if group.started else group.priority, group.arrival)
+        group.queued = len(group.lanes), group.length
+        bisect.insort(self._ranked, group, key=_by_rank)
+        bisect.insort(self._oldest_first, group, key=_by_arrival)
+        self.lanes, self.tokens = self.lanes + group.queued[0], self.tokens + group.queued[1]
 
     def remove(self, group: Group) -> None:
-        del self._groups[bisect.bisect_left(self._groups, group)]
+        if group is self._oldest_first[0]:
+            self._jumps = 0
+        del self._ranked[bisect.bisect_left(self._ranked, group.rank, key=_by_rank)]
+        del self._oldest_first[bisect.bisect_left(self._oldest_first, group.arrival, key=_by_arrival)]
+        self.lanes, self.tokens = self.lanes - group.queued[0], self.tokens - group.queued[1]
 
     def candidates(self) -> Iterator[Group]:
-        """Offers groups in order. The caller passes one over, or takes it with `remove`."""
+        """Offers groups in order. The caller passes one over, or takes it with `remove` and starts it."""
         passed: list[Group] = []
-        while len(passed) < min(LOOKAHEAD, len(self._groups)):
+        while len(passed) < min(LOOKAHEAD, len(self._ranked)):
             if any(earlier.overtaken >= OVERTAKES for earlier in passed):
                 return
-            group = self._groups[len(passed)]
+            oldest = self._oldest_first[0]
+            in_line = itertools.chain([oldest] if self._jumps >= JUMPS else [], self._ranked)
+            group = next(one for one in in_line if one not in passed)
             yield group
             if group.replica is None:
                 passed.append(group)
-            else:
-                for earlier in passed:
-                    earlier.overtaken += 1
+                continue
+            self._jumps += group is not oldest
+            for earlier in passed:
+                earlier.overtaken += 1

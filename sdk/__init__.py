@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from octavo.deployment import connect_async as connect_async
     from octavo.deployment import serve as serve
     from octavo.deployment import serve_async as serve_async
+    from octavo.protocol.errors import DeadlineError as DeadlineError
     from octavo.protocol.errors import DeploymentNotFoundError as DeploymentNotFoundError
     from octavo.protocol.errors import GenerationError as GenerationError
     from octavo.protocol.errors import OctavoError as OctavoError
@@ -28,6 +29,7 @@ _NAMES = {
     "client": ["Client"],
     "deployment": ["connect", "connect_async", "serve", "serve_async"],
     "protocol.errors": [
+        "DeadlineError",
         "DeploymentNotFoundError",
         "GenerationError",
         "OctavoError",
@@ -46,6 +48,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("octavo")
+        if name == "mii":
+            return importlib.import_module("octavo.mii")
         for module, names in _NAMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"octavo.{module}"), name)

@@ -16,12 +16,11 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import Upload
 from octavo.protocol.deployments import Deployment
 from octavo.protocol.errors import RequestError, ServingError
-from octavo.protocol.requests import Delta, Finished
+from octavo.protocol.requests import Delta
+from octavo.protocol.settings import Settings
 from octavo.results import Piece, Result, make_piece, make_result
 from octavo.uploads import Weights, stage_weights, staged
 
-# Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
-_MOST_OPEN_PROMPTS = 1024
 _CONNECT_TIMEOUT_S = 30
 
 
@@ -43,8 +42,8 @@ class AsyncClient:
     def __init__(self, deployment: Deployment, stops_on_exit: bool) -> None:
         self.name, self.url, self.grpc_address = deployment.name, deployment.url, deployment.grpc_address
         self._deployment, self._stops_on_exit = deployment, stops_on_exit
-        self._connection = Connection(RunFolder(Path(deployment.folder)).address("tokenizer"), "sdk")
-        self._store = AdapterStore(Path(deployment.folder))
+        commons = RunFolder(Path(deployment.commons or deployment.folder))
+        self._connection, self._store = Connection(commons.address("tokenizer"), "sdk"), AdapterStore(commons.path)
         self.model = ""
         self.max_length = self.vocab_size = 0
         self.has_chat_template = False
@@ -62,24 +61,10 @@ class AsyncClient:
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         """Results come in prompt order, `num_return_sequences` of them for each prompt."""
-        options, unsent = make_options(keywords), make_prompts(prompts)[::-1]
-        window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
-        deltas: dict[int, list[Delta]] = {}
-        endings: dict[int, Finished] = {}
-        async with self._exchange(keywords, len(unsent)) as (exchange, upload):
-            while unsent or not exchange.over:
-                while unsent and len(exchange.open_ids) < window:
-                    deltas[exchange.submit(unsent.pop(), options, False, upload)] = []
-                for update in await exchange.receive():
-                    if isinstance(update, Delta):
-                        deltas[update.id].append(update)
-                    elif isinstance(update, Finished):
-                        endings[update.id] = update
-        return [
-            make_result(delta, endings[request_id])
-            for request_id, choices in deltas.items()
-            for delta in sorted(choices, key=lambda delta: delta.choice)
-        ]
+        options, listed = make_options(keywords), make_prompts(prompts)
+        async with self._exchange(keywords, len(listed)) as (exchange, upload):
+            answers = await exchange.gather(listed, options, upload)
+        return [make_result(delta, finished) for choices, finished in answers for delta in choices]
 
     async def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> AsyncGenerator[Piece, None]:
         """Closing the generator, or cancelling its task, aborts the request."""
@@ -115,16 +100,19 @@ class AsyncClient:
         """Aborts this client's requests, and leaves the deployment running."""
         self._connection.close()
 
-    async def stop(self) -> None:
-        """Stops the deployment, and returns once its processes are gone."""
+    async def stop(self, *, drain: bool = True) -> None:
+        """Stops the deployment, once other clients' requests have ended, and returns when its processes are gone."""
         await self.close()
-        await asyncio.to_thread(deployments.stop_deployment, self._deployment)
+        await asyncio.to_thread(deployments.stop_deployment, self._deployment, drain)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await (self.stop() if self._stops_on_exit else self.close())
+
+    def _settings(self) -> Settings:
+        return RunFolder(Path(self._deployment.folder)).read_settings()
 
     async def _wait_until_serving(self) -> None:
         """For as long as the deployment is loading, and for a short while once it says that it is ready."""

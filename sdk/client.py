@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
 from octavo.async_client import AsyncClient
@@ -64,8 +65,8 @@ class Client:
     def close(self) -> None:
         self._call(self._inner.close())
 
-    def stop(self) -> None:
-        self._call(self._inner.stop())
+    def stop(self, *, drain: bool = True) -> None:
+        self._call(self._inner.stop(drain=drain))
 
     def __enter__(self) -> Self:
         return self
@@ -73,11 +74,14 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._call(self._inner.__aexit__())
 
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if os.getpid() != self._pid:
             coroutine.close()
             raise UnavailableError(f"a client does not survive a fork; call octavo.connect({self.name!r}) in the child")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self._start(coroutine)
         try:
             return future.result()
         finally:

@@ -1,8 +1,11 @@
 """One socket to a tokenizer, shared by any number of requests on one event loop. The SDK and the gateway use it."""
 
 import asyncio
+import contextvars
 import itertools
-from collections.abc import Callable
+import math
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import zmq
@@ -12,11 +15,12 @@ from octavo.protocol import codec
 from octavo.protocol.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.codec import Message
 from octavo.protocol.control import AskStatus, Status
-from octavo.protocol.errors import Problem, RequestError, UnavailableError, check_integer
+from octavo.protocol.errors import STOPPING, Problem, RequestError, UnavailableError, check_integer
 from octavo.protocol.requests import (
     Abort,
     Accepted,
     Chat,
+    Delta,
     Encoding,
     Failed,
     Finished,
@@ -30,6 +34,10 @@ from octavo.protocol.requests import (
 )
 from octavo.protocol.sockets import BEAT_S, Link, Lost
 
+# Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
+_MOST_OPEN_PROMPTS = 1024
+# Names, in logs, the requests that the current task sends.
+REQUEST_ID = contextvars.ContextVar("request_id", default="")
 _checker = codec.Decoder(Generate | Tokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
 
 
@@ -72,6 +80,10 @@ class LinkDriver:
 class Connection:
     def __init__(self, address: str, name: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.serving: Serving | None = None
+        # How many tokens of a stream may lie unread before it is ended.
+        self.most_unread_tokens = math.inf
+        # New requests are refused, and open ones go on.
+        self.draining = False
         self._closed_because = ""
         self._on_change = on_change
         self.loop = asyncio.get_running_loop()
@@ -100,8 +112,12 @@ class Connection:
             raise UnavailableError(self._closed_because or f"the deployment is not serving: {trouble}")
         return self.serving
 
-    async def status(self) -> Status:
-        status = await self._ask(AskStatus)
+    @property
+    def idle(self) -> bool:
+        return not self._exchanges
+
+    async def status(self, with_figures: bool = False) -> Status:
+        status = await self._ask(lambda request_id: AskStatus(request_id, with_figures))
         assert isinstance(status, Status)
         return status
 
@@ -192,12 +208,17 @@ class Exchange:
         self._several = prompts > 1
         self.places: dict[int, int] = {}  # by request id, in the order of submission
         self._failure: Problem | None = None
+        self._streams = self._receiving = False
+        self._unread_tokens = 0
         self._arrived = asyncio.Event()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._abort()
+
+    def _abort(self) -> None:
         while self.open_ids:
             self._connection.abort(self.open_ids.pop())
 
@@ -211,7 +232,10 @@ class Exchange:
         check_integer(options.seed or 0, "seed")
         for token_id in options.logit_bias:
             check_integer(token_id, "logit_bias")
-        request_id = self._connection.open(self, lambda own_id: Generate(own_id, prompt, options, stream, upload))
+        if self._connection.draining:
+            raise UnavailableError(STOPPING)
+        self._streams, label = stream, REQUEST_ID.get() or secrets.token_hex(16)
+        request_id = self._connection.open(self, lambda own: Generate(own, prompt, options, stream, upload, label))
         self.places[request_id] = len(self.places)
         return request_id
 
@@ -223,7 +247,33 @@ class Exchange:
             self._failure = self._failure or problem
         elif self._failure is None:
             self._updates.append(update)
+            if self._streams and isinstance(update, Delta):
+                self._count_unread(update)
         self._arrived.set()
+
+    def _count_unread(self, delta: Delta) -> None:
+        """A reader that is merely waiting its turn has not fallen behind, however much one frame brings it."""
+        self._unread_tokens += len(delta.token_ids) * (1 + len(delta.logprobs[0].top) if delta.logprobs else 1)
+        if self._unread_tokens > (most := self._connection.most_unread_tokens) and not self._receiving:
+            self._abort()
+            self._failure = Problem("overloaded", f"the client left over {most} tokens unread (--max-unread-tokens)")
+
+    async def gather(
+        self, prompts: Sequence[str | list[int] | Chat], options: Options, upload: Upload | None = None
+    ) -> list[tuple[list[Delta], Finished]]:
+        """Submits any number of prompts, and returns each one's whole choices, in order."""
+        window, unsent = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting), [*prompts][::-1]
+        deltas: dict[int, list[Delta]] = {}
+        endings: dict[int, Finished] = {}
+        while unsent or not self.over:
+            while unsent and len(self.open_ids) < window:
+                deltas[self.submit(unsent.pop(), options, False, upload)] = []
+            for update in await self.receive():
+                if isinstance(update, Delta):
+                    deltas[update.id].append(update)
+                elif isinstance(update, Finished):
+                    endings[update.id] = update
+        return [(sorted(own, key=lambda delta: delta.choice), endings[key]) for key, own in deltas.items()]
 
     async def accepted(self) -> list[Update]:
         """Waits until every request has passed its checks, and returns all that has come. Call it first."""
@@ -240,6 +290,10 @@ class Exchange:
             if self._failure:
                 raise self._failure.exception()
             self._arrived.clear()
-            await self._arrived.wait()
-        updates, self._updates = self._updates, []
+            self._receiving = True
+            try:
+                await self._arrived.wait()
+            finally:
+                self._receiving = False
+        updates, self._updates, self._unread_tokens = self._updates, [], 0
         return updates

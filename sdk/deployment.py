@@ -6,6 +6,7 @@ from typing import Any
 
 from octavo.async_client import AsyncClient
 from octavo.client import Client
+from octavo.protocol.config import read_config
 from octavo.protocol.deployments import find_deployment
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import parse_settings
@@ -31,7 +32,13 @@ async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **
     """Cancelling it stops the deployment."""
     from octavo.services.supervisor.launch import Launch
 
-    for name, ports in (("host", ("port", "grpc_port")), ("lora_folder", ("port",))):
+    if config := settings.pop("config", None):
+        settings = {name: value for name, value in read_config(config).items() if name != "model"} | settings
+    for name in ("join", "only"):
+        if settings.get(name) is not None:
+            raise StartupError(f"bad setting: {name} runs only part of a deployment, so use `octavo serve` for it")
+    either = [(name, ("port", "grpc_port")) for name in ("host", "api_key", "api_key_file", "tls_cert")]
+    for name, ports in (*either, ("lora_folder", ("port",)), ("cors_origin", ("port",))):
         if settings.get(name) is not None and all(settings.get(port) is None for port in ports):
             raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
     with Launch(parse_settings(_without_paths({"model": model, **settings})), detach) as launch:

@@ -44,6 +44,8 @@ class Keywords(TypedDict, total=False):
     prompt_logprobs: bool | None
     cache_salt: str | None
     skip_special_tokens: bool | None
+    priority: int | None
+    timeout_s: float | None
     adapter: str | None
     adapter_weights: Weights | None
 

@@ -9,7 +9,7 @@ from octavo.keywords import Keywords
 from octavo.protocol.settings import Settings
 
 ROOT = Path(__file__).parents[1]
-SDK_MODULES = [f"octavo.{path.stem}" for path in (ROOT / "sdk").glob("*.py")]
+SDK_MODULES = [f"octavo.{path.stem}" for path in (ROOT / "sdk").iterdir()]
 MAY_IMPORT = {
     "protocol": ["octavo.protocol"],
     "scheduler": ["octavo.protocol", "octavo.scheduler"],

@@ -2,55 +2,94 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapters import DropAdapter, FetchAdapter
-from octavo.protocol.errors import OctavoError
-from octavo.protocol.sockets import Link, Waiter, Welcome
-from octavo.protocol.steps import Join, Step
-from octavo.worker.engines import start_engine
+from octavo.protocol.codec import Message
+from octavo.protocol.errors import OctavoError, StartupError
+from octavo.protocol.sockets import Lost, Waiter, Welcome
+from octavo.protocol.steps import Join, Joined, Refusal, Step
+from octavo.worker import contact
+from octavo.worker.engines import Engine, start_engine
 from octavo.worker.loop import StepLoop
+
+log = logging.getLogger("octavo.worker")
+
+# A CPU's encoder pass, or a large model's prefill there, can rightly take minutes.
+_STEP_TIMEOUTS_S = {"cuda": 120.0, "cpu": 1800.0}
+
+
+class _Worker:
+    def __init__(self, actor: Actor, engine: Engine) -> None:
+        self._actor, self._engine, self._ranks = actor, engine, actor.settings.tensor_parallel
+        self._loop = StepLoop(engine.runner, alone=self._ranks == 1)
+        self._link = contact.scheduler_link(actor, Step | FetchAdapter | DropAdapter | Joined | Refusal)
+        self._step_timeout_s = actor.settings.step_timeout_s or _STEP_TIMEOUTS_S[engine.capacity.device_type]
+
+    def run(self) -> None:
+        actor, link, adapters = self._actor, self._link, self._engine.adapters
+        waiter = Waiter(link, actor.control, *([adapters.wake_fd] if adapters else []))
+        while True:
+            for message in link.receive():
+                if isinstance(message, Step):
+                    actor.note_work()
+                    if not self._loop.busy:
+                        actor.expect_progress(self._step_timeout_s)
+                    self._loop.launch(message)
+                    self._answer(may_wait=False)
+                else:
+                    self._handle(message)
+            self._answer(may_wait=True)
+            if adapters:
+                adapters.collect()
+            actor.tend()
+            contact.check_keys(link, actor.settings)
+            if not self._loop.busy:
+                actor.expect_progress()
+                if not waiter.wait() and actor.info.state == "ready":
+                    self._report()
+
+    def _answer(self, may_wait: bool) -> None:
+        for reply in self._loop.replies(may_wait):
+            self._actor.expect_progress(self._step_timeout_s)
+            if self._actor.rank == 0:
+                self._link.send(reply)
+
+    def _handle(self, message: Message) -> None:
+        actor, adapters = self._actor, self._engine.adapters
+        match message:
+            case FetchAdapter() if adapters:
+                adapters.fetch(message.digest, self._link.send)
+            case DropAdapter() if adapters:
+                adapters.drop(message.digest)
+            case Welcome():
+                if adapters:
+                    adapters.forget()
+                info = replace(actor.info, state="ready", weight_bytes=self._engine.weight_bytes)
+                self._link.send(Join(actor.replica, actor.rank, self._ranks, self._engine.capacity, actor.group, info))
+            case Joined():
+                self._report()
+            case Refusal():
+                raise StartupError(f"the scheduler refused this replica: {message.reason}")
+            case Lost() if self._ranks > 1:
+                raise OctavoError("it lost the scheduler, so the ranks may no longer agree on the next step")
+            case Lost():
+                log.warning("lost the scheduler, and will join again: %s", message.reason)
+                while self._loop.busy:  # replies to a lost session must not reach the next one
+                    self._answer(may_wait=True)
+
+    def _report(self) -> None:
+        self._actor.report_ready(self._engine.peak_device_bytes(), self._engine.weight_bytes)
 
 
 def main(actor: Actor) -> None:
     settings = actor.settings
     if actor.rank:  # the other ranks would only repeat what the first says
         logging.getLogger("octavo").setLevel(logging.DEBUG if settings.log_level == "debug" else logging.ERROR)
-    engine = start_engine(settings, actor.rank, actor.folder.path)
-    loop = StepLoop(engine.runner, alone=settings.tensor_parallel == 1)
-    link = Link(actor.folder.address("scheduler"), actor.name, Step | FetchAdapter | DropAdapter)
-    adapters = engine.adapters
-    waiter = Waiter(link, actor.control, *([adapters.wake_fd] if adapters else []))
-
-    def answer(may_wait: bool) -> None:
-        for reply in loop.replies(may_wait):
-            if actor.rank == 0:
-                link.send(reply)
-
-    while True:
-        for message in link.receive():
-            if isinstance(message, Step):
-                loop.launch(message)
-                answer(may_wait=False)
-            elif isinstance(message, FetchAdapter) and adapters:
-                adapters.fetch(message.digest, link.send)
-            elif isinstance(message, DropAdapter) and adapters:
-                adapters.images.pop(message.digest, None)
-            elif isinstance(message, Welcome):
-                if adapters:
-                    adapters.forget()
-                link.send(Join(0, actor.rank, settings.tensor_parallel, engine.capacity))
-                actor.report_ready(engine.peak_device_bytes(), engine.weight_bytes)
-            elif settings.tensor_parallel > 1:
-                raise OctavoError("it lost the scheduler, so the ranks may no longer agree on the next step")
-            else:
-                while loop.busy:  # replies to a lost session must not reach the next one
-                    answer(may_wait=True)
-        answer(may_wait=True)
-        if adapters:
-            adapters.collect()
-        actor.tend()
-        if not loop.busy and not waiter.wait() and link.up:
-            actor.report_ready(engine.peak_device_bytes(), engine.weight_bytes)
+    if settings.join:
+        contact.try_keys(actor)
+    _Worker(actor, start_engine(actor)).run()
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def assemble(
     sizes = (pages, PAGE_TOKENS, slot_count, step_tokens, defaults.steps_in_flight)
     capacity = Capacity(family.vocab_size, max_length, advice, *sizes)
     capacity.has_encoder, capacity.rescale_past = has_encoder, network.turns.rescale_past
+    capacity.device_type, capacity.dtype = device.type, str(dtype).removeprefix("torch.")
     if adapters.count:
         capacity.adapter_slots, capacity.adapter_cache_bytes = adapters.count, int(settings.lora_cache_gb * 1e9)
         linears = {

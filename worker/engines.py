@@ -1,16 +1,21 @@
 """What a worker's process runs: the real engine, or the fake one."""
 
 import logging
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from octavo.protocol.actor import Actor
+from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.sequences import Capacity
-from octavo.protocol.settings import Settings
 from octavo.worker import host
+from octavo.worker.adapters.remote import download
+from octavo.worker.identity import weights_digest
 from octavo.worker.instant import InstantRunner, fake_capacity
 from octavo.worker.loop import StepRunner
 
@@ -29,17 +34,34 @@ class Engine:
     peak_device_bytes: Callable[[], int | None] = lambda: None
 
 
-def start_engine(settings: Settings, rank: int, run_folder: Path) -> Engine:
+def start_engine(actor: Actor) -> Engine:
+    settings = actor.settings
+    files = ModelFiles(settings.model, settings.revision)
     if settings.fake_workers:
-        log.warning("the workers are fake, so answers are made up")
-        capacity = fake_capacity(settings)
-        return Engine(InstantRunner(capacity.vocab_size, settings.fake_step_ms / 1000), capacity)
-    began_s = time.monotonic()
-    host.limit_threads(settings.tensor_parallel)
+        log.info("the workers are fake, so answers are made up")
+        capacity = fake_capacity(settings, files)
+        engine = Engine(InstantRunner(capacity.vocab_size, settings.fake_step_ms / 1000), capacity)
+    else:
+        engine = _start_real(actor)
+    engine.capacity.config_digest = files.config_digest(settings.hf_overrides)
+    engine.capacity.weights_digest = weights_digest(settings, files)
+    return engine
+
+
+def _start_real(actor: Actor) -> Engine:
+    settings, began_s = (
+        replace(actor.settings, only="replica", replica=actor.replica, name=actor.name),
+        time.monotonic(),
+    )
+    host.limit_threads(settings.tensor_parallel * settings.replicas)
     from octavo.worker.memory import peak_device_bytes
     from octavo.worker.startup import start_runner
 
     log.info("importing torch took %.2f s", time.monotonic() - began_s)
-    runner, capacity, weight_bytes = start_runner(settings, rank, run_folder)
-    peak = partial(peak_device_bytes, runner.device)
-    return Engine(runner, capacity, weight_bytes, runner.network.adapters.cache, peak)
+    store = actor.commons.path
+    if settings.join:  # the deployment's store is on another host
+        shutil.rmtree(store := actor.folder.path / actor.name, ignore_errors=True)
+    runner, capacity, weight_bytes = start_runner(settings, actor.rank, store, actor.folder.ranks_file(actor.group))
+    adapters = runner.network.adapters.cache
+    adapters.download = partial(download, settings) if settings.join else None
+    return Engine(runner, capacity, weight_bytes, adapters, partial(peak_device_bytes, runner.device))

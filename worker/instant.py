@@ -34,9 +34,9 @@ class _Sequence:
     scores: list[Scores] | None
 
 
-def fake_capacity(settings: Settings) -> Capacity:
+def fake_capacity(settings: Settings, files: ModelFiles) -> Capacity:
     """That of a GPU, unless the settings say otherwise."""
-    config = ModelFiles(settings.model, settings.revision).read_json("config.json") | settings.hf_overrides
+    config = files.read_json("config.json") | settings.hf_overrides
     if not isinstance(vocab_size := config.get("vocab_size"), int) or config.get("is_encoder_decoder"):
         raise StartupError("--fake-workers needs a decoder whose config.json has a vocab_size")
     slots = min(settings.max_sequences or 256, settings.step_tokens or 2**31)

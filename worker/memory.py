@@ -21,7 +21,7 @@ class Memory:
     def __init__(self, settings: Settings, device: torch.device, ranks: Ranks) -> None:
         self._device, self._ranks = device, ranks
         on_gpu = device.type == "cuda"
-        self._sharers = settings.cards.count(device.index) if on_gpu else settings.tensor_parallel
+        self._sharers = settings.all_cards.count(device.index) if on_gpu else len(settings.all_cards)
         self._untouchable_bytes = int(self._free_bytes() * (1 - settings.memory_fraction))
 
     def spare_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
+import logging
 import sys
 import time
 from pathlib import Path
@@ -12,12 +13,17 @@ from typer import Argument, Option
 import octavo
 from octavo.protocol import deployments
 from octavo.protocol.errors import OctavoError
+from octavo.services.cli import vllm
 from octavo.services.cli.flags import with_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Model = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.", envvar="OCTAVO_MODEL")]
-_HTTP_SETTINGS = ("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder")
+_SERVER_SETTINGS = (
+    *("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder", "join", "only", "replica"),
+    *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
+    "keep_alive_s",
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,7 +38,7 @@ def _root(version: Annotated[bool, Option("--version", callback=_print_version, 
 
 
 @app.command()
-@with_settings(without=_HTTP_SETTINGS)
+@with_settings(without=_SERVER_SETTINGS)
 def generate(
     model: Model,
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
@@ -68,16 +74,40 @@ def generate(
 
 
 @app.command()
-@with_settings(port=8000)
-def serve(model: Model, **settings: Any) -> None:
-    """Serve a model over HTTP and to the SDK, until stopped."""
-    from octavo.protocol.actor import configure_logging
+@with_settings()
+def serve(context: typer.Context, model: Model = "", **settings: Any) -> None:
+    """Serve a model over HTTP and to the SDK, until stopped. vLLM's spelling of the common flags works too."""
+    from octavo.protocol.logs import configure_logging
     from octavo.protocol.settings import parse_settings
     from octavo.services.supervisor.supervisor import Supervisor
 
-    checked = parse_settings({"model": model, **settings})
-    configure_logging("supervisor", checked.log_level)
-    Supervisor(checked, on_ready=lambda _: None, owner_pid=None).run()
+    checked = parse_settings({"port": 8000} | (context.obj or {}) | {"model": model, **settings})
+    configure_logging("supervisor", checked)
+    try:
+        Supervisor(checked, on_ready=lambda _: None, owner_pid=None).run()
+    except OctavoError as error:
+        if checked.log_format != "json":
+            raise
+        logging.getLogger("octavo").error("%s", error)
+        raise typer.Exit(1) from None
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def tgi(context: typer.Context) -> None:
+    """Serve with the flags and variables of text-generation-launcher."""
+    from octavo.services.cli.tgi import translate
+
+    settings, others = translate(context.args)
+    app(["serve", settings.pop("model"), *others], prog_name="octavo", obj=settings)
+
+
+@app.command()
+def keygen(folder: Annotated[Path, Argument(help="Where to write scheduler.key and worker.key.")]) -> None:
+    """Make the keys with which replicas on other hosts join a deployment."""
+    from octavo.protocol.keys import write_keys
+
+    for path in write_keys(folder):
+        print(path)
 
 
 @app.command()
@@ -103,13 +133,16 @@ def ps(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -
 
 
 @app.command()
-def stop(name: Annotated[str, Argument(help="As `octavo ps` lists it.")]) -> None:
-    """Stop a deployment, and wait until its processes are gone."""
-    deployments.stop_deployment(deployments.find_deployment(name))
+def stop(
+    name: Annotated[str, Argument(help="As `octavo ps` lists it.")],
+    now: Annotated[bool, Option("--now", help="End open requests with an error.")] = False,
+) -> None:
+    """Stop a deployment once its open requests have ended, and wait until its processes are gone."""
+    deployments.stop_deployment(deployments.find_deployment(name), drain=not now)
 
 
 @app.command()
-@with_settings(without=_HTTP_SETTINGS, log_level="warning", model_defaults=False, max_lora_rank=None)
+@with_settings(without=_SERVER_SETTINGS, log_level="warning", model_defaults=False)
 def bench(
     model: Model,
     workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,
@@ -149,7 +182,8 @@ def _print_columns(rows: list[list[str]]) -> None:
 
 def main() -> None:
     try:
-        app(prog_name="octavo")
+        arguments = sys.argv[1:]
+        app(["serve", *vllm.translate(arguments[1:])] if arguments[:1] == ["serve"] else arguments, prog_name="octavo")
     except (OctavoError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""Gives a command one flag, and one `OCTAVO_*` variable, for each field of `Settings`."""
+"""Gives a command one flag, and one `OCTAVO_*` variable, for each field of `Settings`, and `--config` for them all."""
 
 import functools
 import inspect
@@ -6,19 +6,24 @@ import json
 import os
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from octavo.protocol.config import read_config
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import DESCRIPTIONS, Settings
 
-_OTHER_VARIABLES = {"OCTAVO_RUN_DIR"}
+_OTHER_VARIABLES = {"OCTAVO_RUN_DIR", "OCTAVO_CONFIG"}
 _PANEL = "Deployment"
-_REPEATED = ("lora", "model_alias")
-# MODEL is an argument, and the other two are set by `octavo tgi` and `octavo.mii`.
+_REPEATED = ("lora", "model_alias", "cors_origin")
+# MODEL is an argument, and the other two are tables in a file.
 _NOT_FLAGS = ("model", "tgi", "mii")
+_CONFIG = typer.Option(
+    help="A TOML file of settings. Flags override it.", envvar="OCTAVO_CONFIG", rich_help_panel=_PANEL
+)
 
 
 def _variable(field: str) -> str:
@@ -32,37 +37,54 @@ def _plain_type(annotation: Any) -> type:
     return annotation if annotation in (int, float, bool) else str
 
 
-def _parameter(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
-    option = typer.Option(help=DESCRIPTIONS[field.name], envvar=_variable(field.name), rich_help_panel=_PANEL)
-    parsed_as: Any = list[str] if field.name in _REPEATED else _plain_type(field.type)
+def _parameter(name: str, parsed_as: Any, option: object) -> inspect.Parameter:
     annotation: Any = Annotated[parsed_as | None, option]
-    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _setting(field: msgspec.structs.FieldInfo, default: object) -> inspect.Parameter:
+    """The default is only shown, so that a flag which was given can be told from one which was not."""
+    shown = str(default).lower() if isinstance(default, str | int | float) else False
+    option = typer.Option(
+        help=DESCRIPTIONS[field.name], envvar=_variable(field.name), show_default=shown, rich_help_panel=_PANEL
+    )
+    return _parameter(field.name, list[str] if field.name in _REPEATED else _plain_type(field.type), option)
 
 
 def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Callable[..., Callable[..., None]]:
     """The command receives them as `**settings`, less those that are unset."""
     fields = [field for field in msgspec.structs.fields(Settings) if field.name not in (*_NOT_FLAGS, *without)]
-    own_defaults = {field.name: None if field.default is msgspec.NODEFAULT else field.default for field in fields}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
+        def wrapper(config: Path | None, **values: Any) -> None:
             _warn_of_unknown_variables()
-            if values["hf_overrides"] is not None:
-                try:
-                    values["hf_overrides"] = json.loads(values["hf_overrides"])
-                except ValueError as error:
-                    raise StartupError(f"--hf-overrides is not valid JSON: {error}") from None
-            values["lora"] = _named_paths(values["lora"]) if values["lora"] else None
-            command(**{name: value for name, value in values.items() if value is not None or name not in own_defaults})
+            flags = {field.name: value for field in fields if (value := values.pop(field.name)) not in (None, [])}
+            stored = (
+                {name: value for name, value in read_config(config).items() if name not in without} if config else {}
+            )
+            model = stored.pop("model", None)
+            if not values["model"] and not model:
+                raise StartupError("MODEL is required: a Hugging Face hub id, or a folder")
+            command(**values | {"model": values["model"] or model}, **defaults | stored | _parsed(flags))
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-        added = [_parameter(field, (own_defaults | defaults)[field.name]) for field in fields]
-        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
+        added = [_setting(field, defaults.get(field.name, field.default)) for field in fields]
+        parameters = [*own, _parameter("config", Path, _CONFIG), *added]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {one.name: one.annotation for one in parameters}
         return wrapper
 
     return decorate
+
+
+def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
+    if "hf_overrides" in flags:
+        try:
+            flags["hf_overrides"] = json.loads(flags["hf_overrides"])
+        except ValueError as error:
+            raise StartupError(f"--hf-overrides is not valid JSON: {error}") from None
+    return flags | ({"lora": _named_paths(flags["lora"])} if "lora" in flags else {})
 
 
 def _named_paths(pairs: list[str]) -> dict[str, str]:
@@ -76,6 +98,6 @@ def _named_paths(pairs: list[str]) -> dict[str, str]:
 
 
 def _warn_of_unknown_variables() -> None:
-    known = {*map(_variable, Settings.__struct_fields__), *_OTHER_VARIABLES}
+    known = {*(_variable(name) for name in Settings.__struct_fields__ if name not in _NOT_FLAGS[1:]), *_OTHER_VARIABLES}
     for name in sorted(name for name in os.environ if name.startswith("OCTAVO_") and name not in known):
         typer.echo(f"warning: {name} is not a setting of Octavo's, and has no effect", err=True)

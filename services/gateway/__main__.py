@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import math
 import resource
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import uvloop
@@ -16,14 +18,16 @@ from octavo.connection import Connection, LinkDriver
 from octavo.protocol import limits
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapter_store import AdapterStore
-from octavo.protocol.errors import StartupError
-from octavo.services.gateway import probes
-from octavo.services.gateway.dialects import shape_errors
-from octavo.services.gateway.openai import routes as openai
-from octavo.services.gateway.state import CLUSTER, Cluster
+from octavo.protocol.errors import STOPPING, StartupError
+from octavo.services.gateway import access
+from octavo.services.gateway.application import make_application
+from octavo.services.gateway.state import Cluster
 
-DIALECTS = [openai.DIALECT]
+log = logging.getLogger(__name__)
 
+_DRAIN_POLL_S = 0.02
+# After a restart, clients are already waiting at the port, and should not be refused for want of a handshake.
+_FIRST_CONTACT_S = 0.2
 # Time for open streams to send their error events. The supervisor allows a second.
 _FAREWELL_S = 0.3
 
@@ -40,29 +44,54 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
 
+def _listener(actor: Actor) -> socket.socket | None:
+    settings = actor.settings
+    if actor.listen_fd is not None:
+        listener = socket.socket(fileno=actor.listen_fd)
+    elif settings.port is not None:
+        listener = socket.create_server((settings.host, settings.port))
+    else:
+        return None
+    if sys.platform == "linux":  # connections inherit it, and the kernel drops one whose reader takes nothing
+        timeout_ms = min(math.ceil(settings.send_timeout_s * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    return listener
+
+
 async def serve(actor: Actor) -> None:
-    stopping = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    settings, loop = actor.settings, asyncio.get_running_loop()
+    listening, stopping = asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    key, tls = access.ApiKey(settings), access.tls_context(settings)
+    if not key and settings.host not in ("localhost", "::1") and not settings.host.startswith("127."):
+        log.warning("listening on %s without --api-key, so anyone who can reach it can use it", settings.host)
+    connection = Connection(actor.commons.address("tokenizer"), actor.name, on_change=lambda: control.poke())
+    connection.most_unread_tokens = settings.max_unread_tokens
+    cluster = Cluster(actor, connection, AdapterStore(actor.commons.path))
+    app, traffic = make_application(cluster, key)
 
     def tend() -> None:
-        if connection.serving:
-            actor.report_ready()
         actor.tend()
+        connection.draining = actor.draining
+        if not actor.draining:
+            if connection.serving and listening.is_set():
+                actor.report_ready()
+        elif connection.idle and runner.server and traffic.is_idle(runner.server):
+            actor.report_drained()
+        else:
+            loop.call_later(_DRAIN_POLL_S, control.poke)
 
-    control = LinkDriver(actor.control, tend)
-    connection = Connection(actor.folder.address("tokenizer"), actor.name, on_change=control.poke)
-    app = web.Application(middlewares=[shape_errors(DIALECTS)])
-    app[CLUSTER] = Cluster(actor, connection, AdapterStore(actor.folder.path))
-    app.add_routes([*probes.routes, *(route for dialect in DIALECTS for route in dialect.routes)])
     # Cancelling a handler when its client hangs up is what aborts a request, streamed or not.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_S)
+    control = LinkDriver(actor.control, tend)
     await runner.setup()
-    if actor.listen_fd is not None:
-        await web.SockSite(runner, socket.socket(fileno=actor.listen_fd), backlog=limits.LISTEN_BACKLOG).start()
-    elif actor.settings.port is not None:
-        await web.TCPSite(runner, actor.settings.host, actor.settings.port, backlog=limits.LISTEN_BACKLOG).start()
+    await connection.wait_until_serving(_FIRST_CONTACT_S)
+    if listener := _listener(actor):
+        await web.SockSite(runner, listener, backlog=limits.LISTEN_BACKLOG, ssl_context=tls).start()
+    listening.set()
+    control.poke()
     await stopping.wait()
-    connection.close("the server is stopping")
+    connection.close(STOPPING)
     await runner.cleanup()
 
 

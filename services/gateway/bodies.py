@@ -1,4 +1,4 @@
-"""Reading JSON bodies and writing JSON replies and event streams, for any dialect."""
+"""Reading JSON bodies and writing JSON replies, for any dialect."""
 
 import json
 from collections.abc import Collection
@@ -12,8 +12,6 @@ from octavo.protocol.errors import RequestError, check_integer
 from octavo.services.gateway.dialects import StatusError
 
 _encoder = msgspec.json.Encoder()
-# Some clients split lines at these, as Python's `splitlines` does, which would cut an event in two.
-_LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
 
 
 async def read_bytes(request: web.Request, most_bytes: int = limits.BODY_BYTES) -> bytearray:
@@ -76,22 +74,3 @@ def _check_value(value: object, field: str, depth: int, budget: int) -> int:
 
 def json_reply(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(body=_encoder.encode(content), status=status, headers=headers, content_type="application/json")
-
-
-def event(content: object) -> bytes:
-    data = _encoder.encode(content)
-    if not data.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
-    return b"data: " + data + b"\n\n"
-
-
-async def start_events(request: web.Request) -> web.StreamResponse:
-    headers = {
-        "Content-Type": "text/event-stream; charset=utf-8",
-        "Cache-Control": "no-cache",
-        "X-Accel-Buffering": "no",
-    }
-    response = web.StreamResponse(headers=headers)
-    await response.prepare(request)
-    return response

@@ -13,15 +13,15 @@ log = logging.getLogger(__name__)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-STATUSES = {"invalid": 400, "unknown": 404, "overloaded": 429, "unavailable": 503, "failed": 500}
+STATUSES = {"invalid": 400, "unknown": 404, "overloaded": 429, "unavailable": 503, "failed": 500, "expired": 504}
 
 
 class StatusError(RequestError):
     """A refusal that has the same HTTP status in every dialect."""
 
-    def __init__(self, reason: str, status: int) -> None:
+    def __init__(self, reason: str, status: int, headers: dict[str, str] | None = None) -> None:
         super().__init__(reason)
-        self.status = status
+        self.status, self.headers = status, headers or {}
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,23 @@ def shape_errors(dialects: Sequence[Dialect]) -> Middleware:
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        headers = {}
         try:
             return await handler(request)
         except ServingError as caught:
             error = caught
         except web.HTTPException as caught:
-            error = StatusError(f"{caught.reason}: {request.method} {request.raw_path[:200]}", caught.status)
-            headers = {"Allow": caught.headers["Allow"]} if "Allow" in caught.headers else {}
+            allowed = {"Allow": caught.headers["Allow"]} if "Allow" in caught.headers else {}
+            error = StatusError(f"{caught.reason}: {request.method} {request.raw_path[:200]}", caught.status, allowed)
         except ConnectionError:
             return web.Response(status=499)  # the client hung up, so no one reads this
         except Exception as caught:
             log.exception("a request failed in the gateway")
             error = GenerationError(f"internal error: {type(caught).__name__}")
         dialect = next((one for one in dialects if one.owns(request.path)), dialects[0])
-        reply = dialect.error_reply(error, error.status if isinstance(error, StatusError) else STATUSES[error.kind])
+        status, headers = (
+            (error.status, error.headers) if isinstance(error, StatusError) else (STATUSES[error.kind], {})
+        )
+        reply = dialect.error_reply(error, status)
         reply.headers.update(headers | ({"Retry-After": "1"} if reply.status in (429, 503) else {}))
         return reply
 

@@ -2,7 +2,6 @@
 
 from aiohttp import web
 
-from octavo.protocol.control import Load, Status
 from octavo.services.gateway.bodies import json_reply
 from octavo.services.gateway.state import CLUSTER
 
@@ -24,5 +23,4 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/status")
 async def status(request: web.Request) -> web.Response:
-    cluster = request.app[CLUSTER]
-    return json_reply((await cluster.status() or Status(0, Load(), cluster.actor.roster)).as_json())
+    return json_reply((await request.app[CLUSTER].status()).as_json())

@@ -8,7 +8,7 @@ from aiohttp import web
 from octavo.connection import Connection
 from octavo.protocol.actor import Actor
 from octavo.protocol.adapter_store import AdapterStore
-from octavo.protocol.control import Status
+from octavo.protocol.control import Load, Status
 from octavo.protocol.errors import UnavailableError
 
 _ANSWER_TIMEOUT_S = 5
@@ -20,18 +20,20 @@ class Cluster:
     connection: Connection
     store: AdapterStore
 
-    async def status(self) -> Status | None:
+    async def status(self, with_figures: bool = False) -> Status:
         """It travels as a request does, through the tokenizer and the scheduler, so an answer shows that both work."""
         try:
             async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                return await self.connection.status()
+                status = await self.connection.status(with_figures)
         except (UnavailableError, TimeoutError):
-            return None
+            status = Status(0, Load())
+        status.add_actors(self.actor.roster or [self.actor.info])
+        return status
 
     async def is_healthy(self) -> bool:
         """Whether a request could be served now."""
         status = await self.status()
-        return bool(status and status.load.kv_pages)
+        return bool(status.load.replicas) and not (status.draining or self.actor.draining)
 
 
 CLUSTER = web.AppKey("cluster", Cluster)

@@ -8,9 +8,9 @@ import sys
 
 import msgspec
 
-from octavo.protocol.actor import configure_logging
 from octavo.protocol.deployments import Deployment
 from octavo.protocol.errors import OctavoError, StartupError
+from octavo.protocol.logs import configure_logging
 from octavo.protocol.settings import Settings
 from octavo.services.supervisor.supervisor import Supervisor
 
@@ -25,7 +25,7 @@ def main() -> int:
     parser.add_argument("--owner", type=int, help="stop when this process, the parent, ends")
     owner_pid = parser.parse_args().owner
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
-    configure_logging("supervisor", settings.log_level)
+    configure_logging("supervisor", settings)
     try:
         Supervisor(settings, _announce, owner_pid).run()
     except StartupError as error:

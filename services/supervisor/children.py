@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 
 from octavo.protocol.actor import RunFolder, actor_name
 from octavo.protocol.control import ActorInfo, Role
@@ -17,51 +18,82 @@ _MODULES = {
     "tokenizer": "octavo.services.tokenizer",
     "gateway": "octavo.services.gateway",
 }
+# These are for the supervisor alone.
+_WITHHELD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "OCTAVO_API_KEY", "API_KEY")
 _TERMINATE_GRACE_S = 1.0
+# A process that is stuck in a driver outlives SIGKILL, and must not take the supervisor with it.
+_KILL_GRACE_S = 5.0
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: " (the kernel does this when memory runs out)",
+    signal.SIGALRM: " (it made no progress in time; for a worker, see --step-timeout-s)",
+}
 
 
 class Child:
-    def __init__(self, role: Role, folder: RunFolder, rank: int = 0, listener: socket.socket | None = None) -> None:
-        self.name = actor_name(role, rank)
-        self._cause_file = folder.cause_file(self.name)
+    def __init__(
+        self,
+        role: Role,
+        folder: RunFolder,
+        commons: RunFolder,
+        group: str,
+        place: tuple[int, int] | None = None,
+        listener: socket.socket | None = None,
+    ) -> None:
+        """`place` is a worker's replica and rank."""
+        self.name = actor_name(role, *place or ())
+        self.greeting = f"{self.name}/{group}"
+        self._label = f"{self.name} (replica {place[0]}, rank {place[1]})" if place else self.name
+        self._cause_file, self._work_file = folder.cause_file(self.name), folder.work_file(self.name)
+        for path in (self._cause_file, self._work_file):
+            path.unlink(missing_ok=True)
         # -P keeps the working directory, where a folder may be named `octavo`, off the import path.
         command = [sys.executable, "-P", "-m", _MODULES[role], str(folder.path), f"--parent={os.getpid()}"]
-        command += [f"--rank={rank}"] if role == "worker" else []
+        command += [f"--group={group}", *([f"--commons={commons.path}"] if commons != folder else [])]
+        command += [f"--replica={place[0]}", f"--rank={place[1]}"] if place else []
         command += [f"--listen-fd={listener.fileno()}"] if listener else []
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=2,  # standard output belongs to the command's answer
             pass_fds=[listener.fileno()] if listener else [],
+            env={name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES},
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the rest
         )
-        self.info = ActorInfo(role, self.process.pid, "starting")
-        if role == "worker":
-            self.info.replica, self.info.rank = 0, rank
-        self.has_made_contact = False
+        self.info = ActorInfo(role, self.process.pid, "starting", host=socket.gethostname())
+        self.info.replica, self.info.rank = place or (None, None)
+        # On the monotonic clock, or None while it is in contact.
+        self.silent_since_s: float | None = time.monotonic()
+
+    @property
+    def has_worked(self) -> bool:
+        return self._work_file.exists()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
 
     def failure(self) -> tuple[float, str] | None:
         """When and why it failed. A death without a word sorts first, as the likely cause of any other."""
         code = self.process.poll()
         with contextlib.suppress(FileNotFoundError):
             if cause := self._cause_file.read_text(encoding="utf-8"):
-                return self._cause_file.stat().st_mtime, f"{self.name} failed: {cause}"
+                return self._cause_file.stat().st_mtime, f"{self._label} failed: {cause}"
         if code is None:
             return None
         if code >= 0:
-            return 0.0, f"{self.name} exited with status {code}"
-        hint = " (the kernel does this when memory runs out)" if code == -signal.SIGKILL else ""
-        return 0.0, f"{self.name} was killed by signal {-code}, {signal.strsignal(-code)}{hint}"
+            return 0.0, f"{self._label} exited with status {code}"
+        return 0.0, f"{self._label} was killed by signal {-code}, {signal.strsignal(-code)}{_HINTS.get(-code, '')}"
+
+    def silence(self, timeout_s: float, flag: str) -> str:
+        return f"{self._label} made no contact within {timeout_s:g} s ({flag})"
 
 
-def stop_children(children: list[Child]) -> None:
-    for child in children:
-        child.process.terminate()
-    deadline_s = time.monotonic() + _TERMINATE_GRACE_S
-    for child in children:
-        try:
-            child.process.wait(max(deadline_s - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            child.process.kill()
-    for child in children:
-        child.process.wait()
+def stop_children(children: Iterable[Child], politely: bool = True) -> None:
+    processes = [child.process for child in children]
+    for number, grace_s in [(signal.SIGTERM, _TERMINATE_GRACE_S)] * politely + [(signal.SIGKILL, _KILL_GRACE_S)]:
+        for process in processes:
+            process.send_signal(number)
+        deadline_s = time.monotonic() + grace_s
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline_s - time.monotonic(), 0))

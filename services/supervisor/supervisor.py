@@ -2,123 +2,134 @@
 
 import contextlib
 import logging
+import math
 import os
-import signal
+import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from octavo.protocol.actor import RunFolder
 from octavo.protocol.codec import Message
-from octavo.protocol.control import ActorInfo, Report, Roster
-from octavo.protocol.deployments import Claim, Deployment
-from octavo.protocol.errors import OctavoError, StartupError
+from octavo.protocol.control import ActorInfo, CloseHttp, Report, Roster
+from octavo.protocol.deployments import Deployment
+from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Hello, Hub, Lost, Peer, Waiter
-from octavo.services.supervisor import ports
 from octavo.services.supervisor.children import Child, stop_children
+from octavo.services.supervisor.layout import Layout
+from octavo.services.supervisor.signals import Signals
+from octavo.services.supervisor.systemd import Notifier
+from octavo.services.supervisor.units import Unit
 
 log = logging.getLogger(__name__)
+
+# Between looks at a unit that is not ready, or has fallen silent.
+_UNSETTLED_S = 0.05
 
 
 class Supervisor:
     def __init__(self, settings: Settings, on_ready: Callable[[Deployment], None], owner_pid: int | None) -> None:
         """With `owner_pid`, the deployment stops when that process, the parent, ends."""
         self._settings, self._on_ready, self._owner_pid = settings, on_ready, owner_pid
-        self._children: list[Child] = []
+        self._units: list[Unit] = []
         self._by_peer: dict[Peer, Child] = {}
-        self._info = ActorInfo("supervisor", os.getpid(), "starting")
-        self._stopping = False
-        self._began_s = time.monotonic()
+        self._info = ActorInfo("supervisor", os.getpid(), "starting", host=socket.gethostname())
+        self._signals, self._systemd = Signals(), Notifier()
+        self._began_s, self._drain_until_s = time.monotonic(), math.inf
+        self._last_roster = b""
 
     def run(self) -> None:
-        """Returns after a stop, and raises with the cause if an actor fails."""
-        wake_fd = self._catch_signals()
+        """Returns after a stop. Raises with the cause if start-up fails, or an actor keeps failing."""
         with contextlib.ExitStack() as cleanup:
-            claim = Claim(self._settings.name, self._settings.model)
-            cleanup.callback(claim.release)
-            folder = RunFolder(Path(claim.record.folder))
-            settings, listener = replace(self._settings, name=claim.record.name), None
-            if settings.port is not None:
-                listener = cleanup.enter_context(ports.listen(settings.host, settings.port))
-                claim.record.url = f"http://{ports.address_of(listener)}"
-            if settings.grpc_port is not None:
-                claim.record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
-                settings = replace(settings, grpc_port=int(claim.record.grpc_address.rpartition(":")[2]))
-            claim.save()
-            folder.settings_file.write_bytes(msgspec.json.encode(settings))
-            hub = Hub(folder.address("supervisor"), Report)
+            layout = Layout(self._settings, cleanup)
+            hub = Hub(layout.folder.address("supervisor"), Report | CloseHttp, self._settings.stall_timeout_s)
             cleanup.callback(hub.close)
-            cleanup.callback(stop_children, self._children)
-            for rank in range(self._settings.tensor_parallel):  # first, since they take longest
-                self._children.append(Child("worker", folder, rank))
-            self._children.append(Child("tokenizer", folder))
-            self._children.append(Child("scheduler", folder))
-            if settings.has_gateway:
-                self._children.append(Child("gateway", folder, listener=listener))
-            self._watch(hub, claim, wake_fd)
+            cleanup.callback(lambda: stop_children(self._children))
+            self._units = layout.units()
+            for unit in self._units:
+                unit.start()
+            self._watch(hub, layout)
         log.info("stopped")
 
-    def _catch_signals(self) -> int:
-        def stop(*_: object) -> None:
-            self._stopping = True
+    @property
+    def _children(self) -> list[Child]:
+        return [child for unit in self._units for child in unit.children]
 
-        reader, writer = os.pipe()
-        os.set_blocking(reader, False)
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer)
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # only to wake the loop
-        signal.signal(signal.SIGTERM, stop)
-        signal.signal(signal.SIGINT, stop)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(signal.SIGHUP, stop)
-        return reader
+    def _watch(self, hub: Hub, layout: Layout) -> None:
+        waiter = Waiter(hub, self._signals.wake_fd)
+        while not self._is_over():
+            for peer, message in hub.receive():
+                self._note(peer, message, layout)
+            for unit in self._units:
+                if cause := unit.tend():
+                    self._recover(unit, cause)
+            if self._info.state == "starting" and all(unit.ready for unit in self._units):
+                self._announce(layout)
+            self._publish(hub)
+            self._systemd.feed_watchdog()
+            settled = all(child.info.state == "ready" and child.silent_since_s is None for child in self._children)
+            waiter.wait(min(math.inf if settled and not self._signals.stop else _UNSETTLED_S, self._systemd.interval_s))
+            self._signals.clear()
 
-    def _watch(self, hub: Hub, claim: Claim, wake_fd: int) -> None:
-        waiter = Waiter(hub, wake_fd)
-        while not self._stopping and self._owner_pid in (None, os.getppid()):
-            self._check_children()
-            news = list(hub.receive())
-            for peer, message in news:
-                self._note(peer, message)
-            if all(child.info.state == "ready" for child in self._children):
-                self._info.state = "ready"
-            if news:
-                roster = Roster([self._info, *(child.info for child in self._children)])
-                for peer in self._by_peer:
-                    hub.send(peer, roster)
-            if self._info.state == "ready" and not claim.record.ready:
-                claim.record.ready = True
-                claim.save()
-                where = f" at {claim.record.url}" if claim.record.url else ""
-                log.info("%r is ready%s, after %.1f s", claim.record.name, where, time.monotonic() - self._began_s)
-                self._on_ready(claim.record)
-            waiter.wait()
-            with contextlib.suppress(BlockingIOError):
-                os.read(wake_fd, 4096)
+    def _is_over(self) -> bool:
+        if self._signals.stop_now or self._owner_pid not in (None, os.getppid()):
+            return True
+        if not self._signals.stop:
+            return False
+        if self._info.state != "draining":
+            self._systemd.say(STOPPING=1, STATUS="draining")
+            if self._info.state == "starting":
+                return True
+            timeout_s = self._settings.drain_timeout_s
+            self._info.state, self._drain_until_s = "draining", time.monotonic() + timeout_s
+            log.info("draining for up to %g s; a second signal stops at once", timeout_s)
+        holders = [child.info for child in self._children if child.info.role in ("gateway", "tokenizer")]
+        return all(info.state != "ready" for info in holders) or time.monotonic() >= self._drain_until_s
 
-    def _note(self, peer: Peer, message: Message) -> None:
+    def _recover(self, unit: Unit, cause: str) -> None:
+        if self._signals.stop and unit.children[0].info.role != "worker":
+            for child in unit.children:  # its requests have ended, and there will be no more
+                child.info.state = "drained"
+        elif self._info.state != "starting":
+            unit.restart(cause)
+        elif not self._signals.stop:
+            raise StartupError(cause)
+
+    def _note(self, peer: Peer, message: Message, layout: Layout) -> None:
         if isinstance(message, Hello):
-            for child in self._children:
-                if child.name == message.name:
-                    self._by_peer[peer], child.has_made_contact = child, True
+            if child := next((child for child in self._children if child.greeting == message.name), None):
+                self._by_peer[peer], child.silent_since_s, self._last_roster = child, None, b""
+        elif (child := self._by_peer.get(peer)) is None:
+            return
         elif isinstance(message, Lost):
-            self._by_peer.pop(peer, None)
-        elif isinstance(message, Report) and peer in self._by_peer:
-            info = self._by_peer[peer].info
-            info.state, info.peak_device_bytes = message.state, message.peak_device_bytes
-            info.weight_bytes = message.weight_bytes
+            del self._by_peer[peer]
+            if child not in self._by_peer.values():
+                child.silent_since_s = time.monotonic()
+        elif isinstance(message, Report) and child.info.state != "restarting":
+            child.info = message.info
+        elif isinstance(message, CloseHttp):
+            self._units = [unit for unit in self._units if child not in unit.children]
+            stop_children([child])
+            layout.close_port()
+            layout.claim.record.url = None
+            layout.claim.save()
 
-    def _check_children(self) -> None:
-        error_class = OctavoError if self._info.state == "ready" else StartupError
-        if any(child.process.poll() is not None for child in self._children):
-            if self._stopping:  # a service manager signals every process at once
-                return
-            raise error_class(min(filter(None, (child.failure() for child in self._children)))[1])
-        timeout_s = self._settings.handshake_timeout_s
-        for child in self._children:
-            if not child.has_made_contact and time.monotonic() > self._began_s + timeout_s:
-                raise StartupError(f"{child.name} made no contact within {timeout_s:g} s (--handshake-timeout-s)")
+    def _announce(self, layout: Layout) -> None:
+        record, self._info.state = layout.claim.record, "ready"
+        record.ready = True
+        layout.claim.save()
+        where = f" at {record.url}" if record.url else ""
+        where += f" (gRPC at {record.grpc_address})" if record.grpc_address else ""
+        log.info("%r is ready%s, after %.1f s", record.name, where, time.monotonic() - self._began_s)
+        self._systemd.say(READY=1, STATUS=f"ready{where}")
+        self._on_ready(record)
+
+    def _publish(self, hub: Hub) -> None:
+        actors = [self._info, *(actor for unit in self._units for actor in unit.actors)]
+        roster = Roster(actors, draining=self._info.state == "draining")
+        if (encoded := msgspec.msgpack.encode(roster)) != self._last_roster:
+            self._last_roster = encoded
+            for peer, child in self._by_peer.items():
+                if child.info.role != "worker":  # they have no use for it, and do not read while they load
+                    hub.send(peer, roster)

@@ -15,6 +15,7 @@ from octavo.protocol.sockets import Hub, Link, Waiter
 from octavo.services.tokenizer.defaults import read_defaults
 from octavo.services.tokenizer.delivery import deliver
 from octavo.services.tokenizer.encoders import Encoders
+from octavo.services.tokenizer.texts import TextModel
 from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Tokenizer
 from octavo.services.tokenizer.vocabulary import load_vocabulary
 
@@ -37,13 +38,15 @@ def main(actor: Actor) -> None:
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     encoders = Encoders()
-    tokenizer = Tokenizer(settings, vocabulary, defaults, encoders, AdapterStore(actor.folder.path), files.commit)
-    hub = Hub(actor.folder.address("tokenizer"), FromClient)
-    link = Link(actor.folder.address("scheduler"), actor.name, FromScheduler)
+    model = TextModel(settings, vocabulary, defaults, files.config_digest(settings.hf_overrides), files.commit)
+    tokenizer = Tokenizer(model, encoders, AdapterStore(actor.commons.path))
+    hub = Hub(actor.commons.address("tokenizer"), FromClient)
+    link = Link(actor.commons.address("scheduler"), actor.name, FromScheduler)
     waiter = Waiter(hub, link, actor.control, encoders.wake_fd)
     while True:
         actor.tend()
-        tokenizer.roster = actor.roster
+        tokenizer.roster, tokenizer.draining = actor.roster or [actor.info], actor.draining
+        tokenizer.now_s = time.monotonic()
         for message in link.receive():
             tokenizer.handle_scheduler(message)
         for client, message in hub.receive():
@@ -55,9 +58,11 @@ def main(actor: Actor) -> None:
             link.send(message)
         for client, message in to_clients:
             deliver(partial(hub.send, client), message)
-        if tokenizer.ready:
+        if actor.draining and tokenizer.idle:
+            actor.report_drained()
+        elif tokenizer.ready:
             actor.report_ready()
-        waiter.wait()
+        waiter.wait(tokenizer.deadlines.next_s - time.monotonic())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.errors import Problem, ServingError, StartupError
 from octavo.protocol.requests import Failed, Update
@@ -32,24 +31,27 @@ def run_command(adapters: Adapters, command: Command, reply: Callable[[Update], 
 class Preload:
     """Copies the adapters that the settings name at once, and has them checked when there are workers."""
 
-    def __init__(self, paths: dict[str, str], store: AdapterStore) -> None:
+    def __init__(self, paths: dict[str, str], adapters: Adapters) -> None:
+        self._adapters = adapters
         self._staged: dict[str, Upload] = {}
-        self.unfinished = set(paths)
-        for name, path in paths.items():
+        # After a restart the store is what counts: the files may have changed, or a client may have unloaded one.
+        done = adapters.journal.read("preloaded")
+        self.unfinished = {name: path for name, path in paths.items() if done.get(name) != path}
+        for name, path in self.unfinished.items():
             try:
-                self._staged[name] = store.stage_model(path)
+                self._staged[name] = adapters.store.stage_model(path)
             except ServingError as error:
                 self._finish(name, error.problem())
 
-    def start(self, adapters: Adapters) -> None:
+    def start(self) -> None:
         staged, self._staged = self._staged, {}
         for name, upload in staged.items():
             try:
-                adapters.load(name, upload, False, partial(self._finish, name))
+                self._adapters.load(name, upload, True, partial(self._finish, name))
             except ServingError as error:
                 self._finish(name, error.problem())
 
     def _finish(self, name: str, problem: Problem | None) -> None:
         if problem:
             raise StartupError(f"--lora {name!r}: {problem.exception()}")
-        self.unfinished.remove(name)
+        self._adapters.journal.write("preloaded", name, self.unfinished.pop(name))

@@ -11,6 +11,7 @@ from octavo.protocol.adapters import AdapterFetched, FetchAdapter, Upload
 from octavo.protocol.codec import Message
 from octavo.protocol.errors import Problem, RequestError, UnknownModelError
 from octavo.protocol.settings import Settings
+from octavo.services.tokenizer.adapter_names import Kind, NameJournal
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Adapters:
         self._sent: OrderedDict[str, str] = OrderedDict()
         # Sent, and not yet passed. A request may name one at once.
         self._arriving: dict[str, str] = {}
+        self.journal = NameJournal(store.root)
+        self._restore()
 
     @property
     def names(self) -> list[str]:
@@ -58,8 +61,7 @@ class Adapters:
             if not problem and (clash := taken()):
                 problem = clash.problem()
             if not problem:
-                self._unbind(name)
-                self._loaded[name] = self._hold(digest)
+                self._bind("loaded", name, digest)
                 log.info("loaded the adapter %r", name)
             self.release(digest)
             then(problem)
@@ -119,8 +121,7 @@ class Adapters:
             if self._arriving.get(name) == digest:
                 del self._arriving[name]
                 if not problem and name not in self._loaded:
-                    self._unbind(name)
-                    self._sent[name] = self._hold(digest)
+                    self._bind("sent", name, digest)
             self.release(digest)
 
         digest, clash = upload.digest, None
@@ -165,6 +166,28 @@ class Adapters:
         self._stored[digest].holds += 1
         return digest
 
+    def _names(self) -> dict[Kind, dict[str, str]]:
+        return {"loaded": self._loaded, "sent": self._sent}
+
+    def _bind(self, kind: Kind, name: str, digest: str) -> None:
+        self._unbind(name)
+        self._names()[kind][name] = self._hold(digest)
+        self.journal.write(kind, name, digest)
+
     def _unbind(self, name: str) -> None:
-        if digest := self._loaded.pop(name, None) or self._sent.pop(name, None):
-            self.release(digest)
+        for kind, names in self._names().items():
+            if digest := names.pop(name, None):
+                self.journal.erase(kind, name)
+                self.release(digest)
+
+    def _restore(self) -> None:
+        """The workers check each one again when it is first used, since they too may be new."""
+        for kind, names in self._names().items() if self._settings.adapter_slots else ():
+            for name, digest in self.journal.read(kind).items():
+                if digest not in self._stored and (size_bytes := self.store.size_bytes(digest)):
+                    self._stored[digest] = _Stored(size_bytes)
+                    self._stored_bytes += size_bytes
+                if digest in self._stored:
+                    names[name] = self._hold(digest)
+        for digest in set(self.store.digests()) - self._stored.keys():
+            self.store.remove(digest)

@@ -14,6 +14,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "typical_p": (0, 1),
+    "timeout_s": (0.001, 1e7),
+    "priority": (-(2**63), 2**63 - 1),
     "max_length": (2, 2**63 - 1),
     "usual_new_tokens": (1, 2**63 - 1),
     "repetition_penalty": (0.001, 1000),

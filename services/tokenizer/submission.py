@@ -33,7 +33,7 @@ def build_submit(
         check_token_ids([options.decoder_start_token_id], capacity.vocab_size, "decoder_start_token_id")
     source, prompt = (prompt, [model.start_token_id]) if capacity.has_encoder else ([], prompt)
     lanes = search.width if search else options.choices
-    max_new_tokens = _output_budget(len(prompt), len(source), options, search, model.options, capacity)
+    max_new_tokens = _output_budget(len(prompt), len(source), lanes, options, search, model.options, capacity)
     if (options.min_new_tokens or 0) > max_new_tokens:
         reason = f"is {options.min_new_tokens}, and at most {max_new_tokens} tokens are to be generated"
         raise RequestError(reason, "min_new_tokens")
@@ -41,7 +41,7 @@ def build_submit(
     _check_ids(options, sampling, model, capacity.vocab_size)
     scope = b"" if options.cache_salt is None else hashlib.sha256(options.cache_salt.encode()).digest()
     submit = Submit(request_id, codec.pack(prompt), lanes, max_new_tokens, sampling, scope, options.prompt_logprobs)
-    submit.source = codec.pack(source)
+    submit.source, submit.priority = codec.pack(source), options.priority
     if search and search.width > 1:
         submit.sampling, submit.beams = replace(sampling, temperature=0.0), search.rules
     elif search:  # its score is summed from these
@@ -63,12 +63,13 @@ def _check_ids(options: Options, sampling: Sampling, model: ModelDefaults, vocab
 def _output_budget(
     prompt_tokens: int,
     source_tokens: int,
+    lanes: int,
     options: Options,
     search: Search | None,
     defaults: Options,
     capacity: Capacity,
 ) -> int:
-    asked, lanes = options.max_new_tokens, search.width if search else options.choices
+    asked = options.max_new_tokens
     if asked and asked > (context_room := capacity.max_length - prompt_tokens):
         taker = "the decoder's start token leaves" if source_tokens else f"the prompt's {prompt_tokens} tokens leave"
         reason = f"is {asked}, but {taker} room for {context_room}: {length_limit(capacity)}"

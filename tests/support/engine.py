@@ -12,7 +12,7 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import DropAdapter
 from octavo.protocol.sequences import BeamRules, Ended, PromptScores, Sampling, Started, Submit, Tokens
 from octavo.protocol.settings import Settings
-from octavo.protocol.steps import Join, Step
+from octavo.protocol.steps import Join, Joined, Step
 from octavo.scheduler.scheduler import Scheduler
 from octavo.worker.loop import StepLoop
 from octavo.worker.startup import start_runner
@@ -54,6 +54,7 @@ class Requests:
         beams=None,
         start=(0,),
         adapter=None,
+        priority=0,
         **sampling,
     ):
         """`beams` holds the fields of `BeamRules`. An encoder takes the prompt, and its decoder takes `start`."""
@@ -65,7 +66,7 @@ class Requests:
         request = Submit(
             outcome.id, prompt, lanes, new_tokens, Sampling(**sampling), scope, score_prompt, rules, source
         )
-        request.adapter = adapter
+        request.adapter, request.priority = adapter, priority
         self.scheduler.handle(CLIENT, request)
         return outcome
 
@@ -86,7 +87,7 @@ class Requests:
                 outcome.cached_tokens = event.cached_tokens
             elif isinstance(event, Ended):
                 outcome.endings.append(event.problem)
-        return [(peer, message) for peer, message in messages if peer != CLIENT]
+        return [(peer, message) for peer, message in messages if peer != CLIENT and message != Joined()]
 
 
 class Engine(Requests):

@@ -1,6 +1,7 @@
 """The adapters in this rank's host memory. They are read on threads, so that no step waits for one."""
 
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,7 +32,10 @@ class HostCache(Background):
         super().__init__()
         self.images: dict[str, Image] = {}
         self._store, self._updates, self._site_count = store, updates, len(loader.sites)
-        self._device, self._dtype, self._file = loader.device, loader.dtype, f"rank-{loader.shard.rank}.safetensors"
+        self._device, self._dtype = loader.device, loader.dtype
+        self._file = f"rank-{loader.shard.rank}-of-{loader.shard.ranks}-{loader.dtype}.safetensors"
+        # Set where the store is this rank's own, to bring a digest's files into a folder there.
+        self.download: Callable[[str, Path], None] | None = None
         # A first conversion can take seconds, and must not hold up the reading of those that are converted.
         self._converter, self._reader = (ThreadPoolExecutor(1, initializer=self._prepare_thread) for _ in range(2))
 
@@ -57,8 +61,15 @@ class HostCache(Background):
         thread = self._reader if (folder / self._file).exists() else self._converter
         self.start(thread, partial(self._read, folder), then)
 
+    def drop(self, digest: str) -> None:
+        self.images.pop(digest, None)
+        if self.download:
+            self._store.remove(digest)
+
     def forget(self) -> None:
         """For a new session, whose scheduler knows of no adapter here, nor of any on its way."""
+        for digest in list(self.images):
+            self.drop(digest)
         self.images = {}
 
     def _prepare_thread(self) -> None:
@@ -68,12 +79,15 @@ class HostCache(Background):
             torch.cuda.set_device(self._device)
 
     def _read(self, folder: Path) -> Image:
+        if self.download and not folder.exists():
+            self.download(folder.name, folder)
         if not (path := folder / self._file).exists():
             weights = next(
                 (folder / name for name in WEIGHT_FILES if (folder / name).exists()), folder / WEIGHT_FILES[0]
             )
             updates = self._updates.of(map_file(weights), read_options(folder / CONFIG_FILE))
-            save_file(make_image(updates, self._site_count, self._dtype)._asdict(), draft := path.with_suffix(".draft"))
+            draft = path.with_suffix(f".{os.getpid()}")  # another replica may be converting it too
+            save_file(make_image(updates, self._site_count, self._dtype)._asdict(), draft)
             draft.rename(path)
         mapped = map_file(path)
         keep = torch.Tensor.pin_memory if self._device.type == "cuda" else torch.clone

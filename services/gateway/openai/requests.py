@@ -84,6 +84,8 @@ class Body(msgspec.Struct, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     cache_salt: str | None = None
     skip_special_tokens: bool = True
+    priority: int = 0
+    timeout_s: float | None = None
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -149,6 +151,8 @@ class Body(msgspec.Struct, kw_only=True):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
             cache_salt=self.cache_salt,
+            priority=self.priority,
+            timeout_s=self.timeout_s,
             skip_special_tokens=self.skip_special_tokens,
         )
 

@@ -10,13 +10,14 @@ from octavo.connection import Exchange
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, ServingError, UnknownModelError
 from octavo.protocol.requests import Delta, Finished, Update
-from octavo.services.gateway.bodies import event, json_reply, read_object, start_events
+from octavo.services.gateway.bodies import json_reply, read_object
 from octavo.services.gateway.dialects import Dialect
 from octavo.services.gateway.openai import adapters
 from octavo.services.gateway.openai.errors import error_body, error_reply
 from octavo.services.gateway.openai.replies import ChatReply, CompletionReply, Json, Reply
 from octavo.services.gateway.openai.requests import Body, ChatBody, CompletionBody
 from octavo.services.gateway.state import CLUSTER
+from octavo.services.gateway.streams import event, start_events
 from octavo.uploads import staged
 
 routes = web.RouteTableDef()

@@ -1,0 +1,41 @@
+"""Running totals about requests. The tokenizer keeps them, since every client's requests pass through it."""
+
+import bisect
+
+import msgspec
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+
+
+class Histogram(msgspec.Struct, array_like=True):
+    bounds: tuple[float, ...]
+    # One for each bound, and a last for what passes them all.
+    counts: list[int]
+    total: float = 0.0
+
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+def _seconds() -> Histogram:
+    return Histogram(SECONDS, [0] * (len(SECONDS) + 1))
+
+
+def _tokens() -> Histogram:
+    return Histogram(TOKENS, [0] * (len(TOKENS) + 1))
+
+
+class Figures(msgspec.Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    # By outcome: "stop", "length", "abort", or a problem's kind.
+    endings: dict[str, int] = {}
+    first_token_s: Histogram = msgspec.field(default_factory=_seconds)
+    inter_token_s: Histogram = msgspec.field(default_factory=_seconds)
+    queued_s: Histogram = msgspec.field(default_factory=_seconds)
+    request_s: Histogram = msgspec.field(default_factory=_seconds)
+    request_prompt_tokens: Histogram = msgspec.field(default_factory=_tokens)
+    request_generated_tokens: Histogram = msgspec.field(default_factory=_tokens)

@@ -1,0 +1,174 @@
+"""`octavo tgi`: from the flags and variables of `text-generation-launcher` to Octavo's settings."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from octavo.protocol import limits
+from octavo.protocol.errors import StartupError
+from octavo.protocol.model_files import ModelFiles
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1")
+
+
+# Each flag's type, its default, and the setting that it is, if it is simply one.
+_FLAGS: dict[str, tuple[Callable[[str], Any], Any, str | None]] = {
+    "model-id": (str, None, "model"),
+    "revision": (str, None, "revision"),
+    "dtype": (str, None, "dtype"),
+    "num-shard": (int, None, "tensor_parallel"),
+    "sharded": (_boolean, None, None),
+    "cuda-memory-fraction": (float, None, "memory_fraction"),
+    "hostname": (str, "0.0.0.0", "host"),
+    "port": (int, 3000, "port"),
+    "api-key": (str, None, "api_key"),
+    "max-total-tokens": (int, None, "max_length"),
+    "max-input-length": (int, None, "max_prompt_tokens"),
+    "max-input-tokens": (int, None, "max_prompt_tokens"),
+    "max-batch-prefill-tokens": (int, None, "step_tokens"),
+    "max-batch-total-tokens": (int, None, "kv_cache_tokens"),
+    "max-batch-size": (int, None, "max_sequences"),
+    "graceful-termination-timeout": (float, 90, "drain_timeout_s"),
+    "max-concurrent-requests": (int, 128, None),
+    "max-best-of": (int, 2, None),
+    "max-stop-sequences": (int, 4, None),
+    "max-top-n-tokens": (int, 5, None),
+    "payload-limit": (int, 2_000_000, None),
+    **dict.fromkeys(("quantize", "kv-cache-dtype", "rope-scaling", "lora-adapters"), (str, None, None)),
+    **dict.fromkeys(("tokenizer-config-path", "huggingface-hub-cache", "weights-cache-override"), (str, None, None)),
+    "speculate": (int, None, None),
+    "rope-factor": (float, None, None),
+}
+_WITHOUT_MEANING = {
+    "waiting-served-ratio": "requests join the batch at every step",
+    "max-waiting-tokens": "requests join the batch at every step",
+    "max-client-batch-size": f"a request may hold {limits.PROMPTS_PER_REQUEST} prompts",
+    "cuda-graphs": "graphs are captured for every batch size",
+    "validation-workers": "one process encodes, on several threads",
+    "prometheus-port": "/metrics is on the main port",
+    **dict.fromkeys(("shard-uds-path", "master-addr", "master-port"), "ranks meet through a private folder"),
+    **dict.fromkeys(("otlp-endpoint", "otlp-service-name"), "no traces are sent"),
+    **dict.fromkeys(("watermark-gamma", "watermark-delta"), "watermarks are refused"),
+    **dict.fromkeys(("ngrok-authtoken", "ngrok-edge"), "no tunnel is opened"),
+    "usage-stats": "no statistics are sent",
+    "prefix-caching": "prefixes are always cached",
+    "attention": "the kernels are chosen for the card",
+}
+_SWITCHES_WITHOUT_MEANING = {
+    "trust-remote-code": "a repository's code is never run",
+    "disable-custom-kernels": "the kernels are chosen for the card",
+    "disable-grammar-support": "grammars are refused",
+    "enable-prefill-logprobs": "decoder_input_details always works",
+    "ngrok": "no tunnel is opened",
+    "env": "the log describes the device",
+}
+_RULES = ("max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_n_tokens", "payload_limit")
+_SHORT = {"port": ["-p"], "env": ["-e"], "graceful-termination-timeout": ["-g"]}
+_READ_FROM_CHECKPOINT = ("awq", "gptq", "marlin", "compressed-tensors", "fp8")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def _variable(flag: str) -> str | None:
+    return os.environ.get(flag.upper().replace("-", "_")) or None
+
+
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    about = "Serves with text-generation-launcher's flags, each also a variable. Those of `octavo serve` may follow."
+    parser = _Parser("octavo tgi", description=about, allow_abbrev=False)
+    for flag, (kind, default, _) in _FLAGS.items():
+        parser.add_argument(f"--{flag}", *_SHORT.get(flag, []), type=kind, default=_variable(flag) or default)
+    for flag, why in _WITHOUT_MEANING.items():
+        parser.add_argument(f"--{flag}", default=_variable(flag), help=f"No meaning here: {why}.")
+    for flag in ("json-output", *_SWITCHES_WITHOUT_MEANING):
+        on = flag != "env" and (_variable(flag) or "").lower() in ("true", "1")
+        meaning = f"No meaning here: {why}." if (why := _SWITCHES_WITHOUT_MEANING.get(flag, "")) else None
+        parser.add_argument(f"--{flag}", *_SHORT.get(flag, []), action="store_true", default=on, help=meaning)
+    parser.add_argument("--cors-allow-origin", action="append")
+    return parser.parse_known_args(arguments)
+
+
+def translate(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the settings, and the arguments that are not the launcher's. It also sets the hub's variables."""
+    given, others = _parse(arguments)
+    values = {name.replace("_", "-"): value for name, value in vars(given).items()}
+    for flag, why in (_WITHOUT_MEANING | _SWITCHES_WITHOUT_MEANING).items():
+        if values[flag]:
+            print(f"note: --{flag} has no meaning here: {why}", file=sys.stderr)
+    if not given.model_id:
+        raise StartupError("--model-id, or MODEL_ID, is required")
+    if given.max_input_length and given.max_input_tokens not in (None, given.max_input_length):
+        raise StartupError("--max-input-length is the old name of --max-input-tokens, so give only one")
+    for variable, value in (
+        ("HF_HUB_CACHE", given.weights_cache_override or given.huggingface_hub_cache),
+        ("HF_TOKEN", os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN")),
+    ):
+        os.environ.update({variable: value} if value else {})
+    settings = {name: values[flag] for flag, (_, _, name) in _FLAGS.items() if name and values[flag] is not None}
+    settings |= {"tgi": {name: getattr(given, name) for name in _RULES}, "model_alias": ["tgi"]}
+    settings["tgi"]["payload_limit"] = min(given.payload_limit, limits.BODY_BYTES)
+    settings["cors_origin"] = given.cors_allow_origin or [*filter(None, [_variable("cors-allow-origin")])]
+    settings["log_format"] = "json" if given.json_output else "text"
+    if given.hostname == _variable("hostname") and not re.fullmatch(r"localhost|[\d.]+|.*:.*", given.hostname):
+        settings["host"] = "0.0.0.0"  # shells and containers set HOSTNAME to a name, which TGI passes over too
+    return settings | _ranks(given) | _model(given), others
+
+
+def _ranks(given: argparse.Namespace) -> dict[str, Any]:
+    """Without --num-shard, TGI takes every GPU that CUDA_VISIBLE_DEVICES lists."""
+    if given.sharded is False and (given.num_shard or 1) > 1:
+        raise StartupError(f"--sharded is false, but --num-shard is {given.num_shard}")
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("NVIDIA_VISIBLE_DEVICES") or ""
+    ranks = given.num_shard or (1 if given.sharded is False else listed.count(",") + 1)
+    if given.sharded and ranks == 1:
+        raise StartupError("--sharded is true, so give --num-shard, or list the GPUs in CUDA_VISIBLE_DEVICES")
+    return {"tensor_parallel": ranks}
+
+
+def _model(given: argparse.Namespace) -> dict[str, Any]:
+    for flag in ("speculate", "kv_cache_dtype"):
+        if getattr(given, flag):
+            raise StartupError(f"--{flag.replace('_', '-')} is not supported")
+    settings: dict[str, Any] = {}
+    if given.quantize:
+        stored = ModelFiles(given.model_id, given.revision).read_json("config.json").get("quantization_config")
+        if given.quantize not in _READ_FROM_CHECKPOINT or not stored:
+            advice = "Give a checkpoint that is already in AWQ, GPTQ, compressed-tensors or FP8"
+            raise StartupError(f"--quantize {given.quantize} is not supported for {given.model_id}. {advice}")
+    if given.rope_scaling not in (None, "linear"):
+        raise StartupError(f"--rope-scaling {given.rope_scaling} is not supported. Use linear, or --hf-overrides")
+    if given.rope_scaling or given.rope_factor:
+        settings["hf_overrides"] = {"rope_scaling": {"rope_type": "linear", "factor": given.rope_factor or 1.0}}
+    if given.tokenizer_config_path:
+        settings["chat_template"] = _template(given.tokenizer_config_path)
+    if given.lora_adapters:
+        settings["lora"] = dict(map(_adapter, filter(None, map(str.strip, given.lora_adapters.split(",")))))
+    return settings
+
+
+def _template(path: str) -> str:
+    folder, name = os.path.split(os.path.abspath(path))
+    if not isinstance(template := ModelFiles(folder, anchor=name).read_json(name).get("chat_template"), str):
+        raise StartupError(f"--tokenizer-config-path: {path} has no chat_template, which is all that is taken from it")
+    return template
+
+
+def _adapter(entry: str) -> tuple[str, str]:
+    """`id[=path][@revision]`"""
+    entry, _, revision = entry.partition("@")
+    name, _, path = entry.partition("=")
+    if revision and not path:
+        files = ModelFiles(name, revision, anchor="adapter_config.json")
+        files.fetch("adapter_model.safetensors") or files.fetch("adapter_model.bin")
+        path = str(files.folder)
+    return name, path or name

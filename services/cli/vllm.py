@@ -1,0 +1,118 @@
+"""Rewrites vLLM's spelling of the flags of `serve` as Octavo's."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+from octavo.protocol.errors import StartupError
+
+_RENAMED = {
+    "--tensor-parallel-size": "--tensor-parallel",
+    "-tp": "--tensor-parallel",
+    "--data-parallel-size": "--replicas",
+    "-dp": "--replicas",
+    "--max-model-len": "--max-length",
+    "--gpu-memory-utilization": "--memory-fraction",
+    "--max-num-seqs": "--max-sequences",
+    "--max-num-batched-tokens": "--step-tokens",
+    "--max-loras": "--lora-slots",
+    "--ssl-certfile": "--tls-cert",
+    "--ssl-keyfile": "--tls-key",
+    "-q": "--quantization",
+}
+_DTYPES = {"half": "float16", "float": "float32"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+# Each is refused with any value but these, with which it asks for what Octavo does anyway.
+_ALWAYS = {
+    "--quantization": ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"),
+    "--pipeline-parallel-size": ("1",),
+    "--kv-cache-dtype": ("auto",),
+    "--block-size": ("16",),
+    "--tokenizer-mode": ("auto",),
+    "--distributed-executor-backend": ("mp",),
+}
+_WITHOUT_MEANING = {
+    "--enable-prefix-caching": "prefixes are always cached",
+    "--enable-chunked-prefill": "prompts are always computed in chunks",
+    "--disable-log-requests": "prompts are never logged",
+    "--disable-log-stats": "figures are at /metrics, and never in the log",
+    "--trust-remote-code": "a repository's code is never run",
+    "--enforce-eager": "graphs are used wherever they can be",
+}
+
+
+def _choice(flag: str, choices: dict[str, list[str]]) -> Callable[[list[str]], list[str]]:
+    def choose(values: list[str]) -> list[str]:
+        if values[0] not in choices:
+            raise StartupError(f"{flag} {values[0]} is not supported. These are: {', '.join(choices)}")
+        return choices[values[0]]
+
+    return choose
+
+
+def _from_json(flag: str, text: str, read: Callable[..., list[str]]) -> list[str]:
+    try:
+        return read(json.loads(text))
+    except (ValueError, TypeError, KeyError) as error:
+        raise StartupError(f"{flag} cannot be read: {error!r}") from None
+
+
+def _adapter(value: str) -> str:
+    return (
+        _from_json("--lora-modules", value, lambda one: [f"{one['name']}={one['path']}"])[0] if "{" in value else value
+    )
+
+
+def _count(value: str) -> str:
+    try:
+        return str(int(float(value[:-1]) * _MULTIPLES[value[-1]]))
+    except (ValueError, LookupError, OverflowError):
+        return value
+
+
+_REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
+    "--model": lambda values: values,
+    "--dtype": lambda values: [f"--dtype={_DTYPES.get(values[0], values[0])}"],
+    "--max-length": lambda values: [] if values[0] in ("-1", "auto") else [f"--max-length={_count(values[0])}"],
+    "--step-tokens": lambda values: [f"--step-tokens={_count(values[0])}"],
+    "--served-model-name": lambda names: [
+        f"--served-model-name={names[0]}",
+        *(f"--model-alias={one}" for one in names[1:]),
+    ],
+    "--lora-modules": lambda values: [f"--lora={_adapter(value)}" for value in values],
+    "--allowed-origins": lambda values: _from_json(
+        "--allowed-origins", values[0], lambda origins: [f"--cors-origin={origin}" for origin in origins]
+    ),
+    "--load-format": _choice("--load-format", {"auto": [], "safetensors": [], "dummy": ["--random-weights"]}),
+    "--generation-config": _choice("--generation-config", {"auto": [], "vllm": ["--no-model-defaults"]}),
+    **{flag: _choice(flag, {value: [] for value in values}) for flag, values in _ALWAYS.items()},
+}
+_TAKE_SEVERAL = ("--served-model-name", "--lora-modules")
+
+
+def translate(arguments: list[str]) -> list[str]:
+    """`arguments` are those after `serve`."""
+    translated = list(_translate(arguments[::-1], model_came=bool(arguments) and not arguments[0].startswith("-")))
+    if "--enable-lora" in translated:  # it comes first, so that --max-loras overrides it
+        translated = ["--lora-slots=8", *(argument for argument in translated if argument != "--enable-lora")]
+    return translated
+
+
+def _translate(unread: list[str], model_came: bool) -> Iterator[str]:
+    while unread:
+        if not (argument := unread.pop()).startswith("-"):
+            yield argument
+            continue
+        flag, equals, value = argument.partition("=")
+        flag = _RENAMED.get(flag := flag.replace("_", "-"), flag)
+        if flag in _WITHOUT_MEANING:
+            print(f"note: {flag} has no meaning here: {_WITHOUT_MEANING[flag]}", file=sys.stderr)
+        elif flag in _REWRITTEN and (equals or unread):
+            values = [value if equals else unread.pop()]
+            # Until MODEL has come, a further word may be MODEL.
+            while flag in _TAKE_SEVERAL and model_came and unread and not unread[-1].startswith("-"):
+                values.append(unread.pop())
+            model_came |= flag == "--model"
+            yield from _REWRITTEN[flag](values)
+        else:
+            yield flag + equals + value

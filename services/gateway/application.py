@@ -1,0 +1,22 @@
+"""Puts the routes, and what stands before them, together."""
+
+from aiohttp import web
+
+from octavo.services.gateway import access, metrics, mii, probes
+from octavo.services.gateway.dialects import shape_errors
+from octavo.services.gateway.openai import routes as openai
+from octavo.services.gateway.state import CLUSTER, Cluster
+from octavo.services.gateway.tgi import routes as tgi
+from octavo.services.gateway.traffic import Traffic
+
+DIALECTS = [openai.DIALECT, tgi.DIALECT, mii.DIALECT]
+ROUTES = [*probes.routes, *metrics.routes, *(route for dialect in DIALECTS for route in dialect.routes)]
+
+
+def make_application(cluster: Cluster, key: access.ApiKey) -> tuple[web.Application, Traffic]:
+    app = web.Application(middlewares=[shape_errors(DIALECTS), *([access.require_key(key)] if key else [])])
+    app[CLUSTER] = cluster
+    app.add_routes(ROUTES)
+    if origins := cluster.actor.settings.cors_origin:
+        access.allow_origins(app, origins)
+    return app, Traffic(app)

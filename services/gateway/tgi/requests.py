@@ -1,0 +1,140 @@
+"""TGI's body, its checks in its own words, and the options that it comes to."""
+
+from typing import Any, Self
+
+import msgspec
+
+from octavo.protocol.errors import RequestError, ServingError, blame_field
+from octavo.protocol.requests import Options, Serving
+from octavo.protocol.settings import TgiRules
+
+_SPELLING = {
+    "adapter": "adapter_id",
+    "prompt": "inputs",
+    "stop_strings": "stop",
+    "truncate_prompt_tokens": "truncate",
+    "logprobs": "top_n_tokens",
+}
+
+
+def most_best_of(rules: TgiRules, serving: Serving) -> int:
+    return min(rules.max_best_of or serving.max_sequences, serving.max_waiting)
+
+
+class Parameters(msgspec.Struct, kw_only=True):
+    do_sample: bool = False
+    max_new_tokens: int | None = None
+    temperature: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    stop: list[str] = []
+    truncate: int | None = None
+    seed: int | None = None
+    best_of: int = 1
+    top_n_tokens: int = 0
+    details: bool = False
+    decoder_input_details: bool = False
+    return_full_text: bool | None = None
+    watermark: bool = False
+    grammar: Any = None
+    adapter_id: str | None = None
+
+    @property
+    def samples(self) -> bool:
+        filters = (self.top_k, self.top_p, self.typical_p)
+        return self.do_sample or self.temperature != 1 or any(value is not None for value in filters)
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.decoder_input_details
+
+
+class Body(msgspec.Struct, kw_only=True):
+    inputs: str
+    parameters: Parameters = msgspec.field(default_factory=lambda: Parameters(do_sample=True))
+    stream: bool = False
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> tuple[Self, list[str]]:
+        """Also returns the keys that TGI does not have. It passes over them, so its clients send some."""
+        given = _without_nulls(given)
+        unknown = given.keys() - set(cls.__struct_fields__)
+        if isinstance(parameters := given.get("parameters"), dict):
+            given["parameters"] = _without_nulls(parameters)
+            unknown |= given["parameters"].keys() - set(Parameters.__struct_fields__)
+        try:
+            return msgspec.convert(given, cls), sorted(unknown)
+        except msgspec.ValidationError as error:
+            raise blame_field(error) from None
+
+    def check(self, rules: TgiRules, serving: Serving) -> None:
+        """Each test is written so that NaN fails it."""
+        given, best_of = self.parameters, most_best_of(rules, serving)
+        for name in ("max_new_tokens", "temperature", "repetition_penalty", "top_k"):
+            _require((value := getattr(given, name)) is None or value > 0, f"`{name}` must be strictly positive")
+        for name in ("top_p", "typical_p"):
+            _require((value := getattr(given, name)) is None or 0 < value < 1, f"`{name}` must be > 0.0 and < 1.0")
+        _require(-2 <= given.frequency_penalty <= 2, "`frequency_penalty` must be >= -2.0 and <= 2.0")
+        for name, value, least, most, wanted in (
+            ("stop", len(given.stop), 0, rules.max_stop_sequences, "supports up to {} stop sequences"),
+            ("truncate", given.truncate, 1, serving.max_prompt_tokens, "must be strictly positive and less than {}"),
+            ("best_of", given.best_of, 1, best_of, "must be > 0 and <= {}"),
+            ("top_n_tokens", given.top_n_tokens, 0, rules.max_top_n_tokens, "must be >= 0 and <= {}"),
+        ):
+            _require(value is None or least <= value <= most, f"`{name}` {wanted.format(most)}. Given: {value}")
+        if given.best_of > 1:
+            _require(not self.stream, "`best_of` != 1 is not supported when streaming tokens")
+            _require(given.samples, "you must use sampling when `best_of` is > 1")
+            _require(given.seed is None, "`seed` must not be set when `best_of` > 1")
+        _require((given.seed or 0) >= 0, "`seed` must not be negative")
+        streams_prompt = self.stream and given.decoder_input_details
+        _require(not streams_prompt, "`decoder_input_details` == true is not supported when streaming tokens")
+        _require(bool(self.inputs), "`inputs` cannot be empty")
+        _require(not given.watermark, "`watermark` is not supported")
+        _require(given.grammar is None, "grammar is not supported")
+
+    def options(self, serving: Serving) -> Options:
+        given = self.parameters
+        scored = self.stream or given.wants_details or given.best_of > 1
+        return Options(
+            model_defaults=False,
+            max_new_tokens=given.max_new_tokens,
+            temperature=given.temperature if given.samples else 0.0,
+            top_k=given.top_k,
+            top_p=given.top_p,
+            typical_p=given.typical_p,
+            repetition_penalty=given.repetition_penalty,
+            frequency_penalty=given.frequency_penalty,
+            seed=given.seed,
+            stop_strings=[stop for stop in given.stop if stop],
+            keep_stop_strings=True,
+            truncate_prompt_tokens=given.truncate,
+            truncation_side="left" if given.truncate else None,
+            logprobs=given.top_n_tokens if scored else None,
+            describe_prompt=given.decoder_input_details,
+            prompt_logprobs=given.decoder_input_details and not serving.has_encoder,
+            adapter=given.adapter_id,
+        )
+
+    def reword(self, error: ServingError, serving: Serving) -> ServingError:
+        """Clients match on TGI's words for the two limits of length."""
+        prompt_tokens, new_tokens = error.prompt_tokens, self.parameters.max_new_tokens
+        if prompt_tokens and new_tokens and prompt_tokens + new_tokens > serving.max_length and not serving.has_encoder:
+            given = f"Given: {prompt_tokens} `inputs` tokens and {new_tokens} `max_new_tokens`"
+            return RequestError(f"`inputs` tokens + `max_new_tokens` must be <= {serving.max_length}. {given}")
+        if prompt_tokens > serving.max_prompt_tokens:
+            most = serving.max_prompt_tokens
+            return RequestError(f"`inputs` must have less than {most} tokens. Given: {prompt_tokens}")
+        return error.respelled(_SPELLING)
+
+
+def _without_nulls(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RequestError(message)

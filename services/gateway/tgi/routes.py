@@ -1,0 +1,156 @@
+"""`/`, `/generate`, `/generate_stream`, `/tokenize`, `/info` and `/ping`."""
+
+import functools
+import importlib.metadata
+from urllib.parse import quote
+
+from aiohttp import web
+
+from octavo.connection import Exchange
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError, ServingError
+from octavo.protocol.requests import Update
+from octavo.services.gateway.bodies import json_reply, parse_object, read_bytes
+from octavo.services.gateway.dialects import Dialect, StatusError
+from octavo.services.gateway.state import CLUSTER
+from octavo.services.gateway.streams import event, start_events
+from octavo.services.gateway.tgi.accounts import Account
+from octavo.services.gateway.tgi.errors import error_body, error_reply
+from octavo.services.gateway.tgi.replies import Json, Sample
+from octavo.services.gateway.tgi.requests import Body, most_best_of
+
+routes = web.RouteTableDef()
+
+_IGNORED_HEADER_CHARS = 1000
+_version = functools.cache(importlib.metadata.version)
+
+
+async def _read(request: web.Request) -> tuple[Body, dict[str, str]]:
+    """Also returns headers for the reply."""
+    content = await read_bytes(request, request.app[CLUSTER].actor.settings.tgi.payload_limit)
+    try:
+        given = parse_object(content)
+    except RequestError as error:
+        raise StatusError(str(error), 400) from None
+    body, unknown = Body.parse(given)
+    ignored = ",".join(quote(name[:100], safe="") for name in unknown[:100])[:_IGNORED_HEADER_CHARS]
+    return body, {"x-ignored-parameters": ignored} if unknown else {}
+
+
+@routes.post("/")
+@routes.post("/generate")
+@routes.post("/generate_stream")
+async def generate(request: web.Request) -> web.StreamResponse:
+    cluster, is_root = request.app[CLUSTER], request.path == "/"
+    rules, (body, headers) = cluster.actor.settings.tgi, await _read(request)
+    with Account(rules.max_concurrent_requests) as account, Exchange(cluster.connection) as exchange:
+        serving = cluster.connection.require_serving()
+        if not is_root:
+            body.stream = request.path == "/generate_stream"
+        elif body.parameters.return_full_text is None:
+            body.parameters.return_full_text = not serving.has_encoder
+        body.check(rules, serving)
+        headers |= {"x-compute-type": serving.device_type, "x-compute-characters": str(len(body.inputs))}
+        try:
+            # Each is a request of its own, so that the seed reported for it gives it again.
+            options, count = body.options(serving), body.parameters.best_of
+            samples = {exchange.submit(body.inputs, options, body.stream): Sample(body) for _ in range(count)}
+            updates = await exchange.accepted()
+        except ServingError as error:
+            raise body.reword(error, serving) from None
+        account.accept()
+        if body.stream:
+            [sample] = samples.values()
+            return await _stream(await start_events(request, headers), exchange, sample, updates, account)
+        while updates:
+            for update in updates:
+                samples[update.id].note(update)
+            updates = [] if exchange.over else await exchange.receive()
+        ranked = sorted(samples.values(), key=lambda sample: -sample.mean_logprob)
+        answer = _whole(ranked, body.parameters.wants_details)
+        return json_reply([answer] if is_root else answer, headers=headers | account.succeed(ranked[0]))
+
+
+def _whole(ranked: list[Sample], with_details: bool) -> Json:
+    best, *others = ranked
+    if not with_details:
+        return {"generated_text": best.text}
+    losers = [{"generated_text": other.text, **other.details()} for other in others]
+    return {"generated_text": best.text, "details": best.details() | ({"best_of_sequences": losers} if losers else {})}
+
+
+async def _stream(
+    response: web.StreamResponse, exchange: Exchange, sample: Sample, updates: list[Update], account: Account
+) -> web.StreamResponse:
+    try:
+        while True:
+            if events := b"".join(map(event, sample.events(updates))):
+                await response.write(events)
+            if exchange.over:
+                break
+            updates = await exchange.receive()
+        account.succeed(sample)
+    except ServingError as error:
+        account.fail(error)
+        await response.write(event(error_body(error)))
+    await response.write_eof()
+    return response
+
+
+@routes.post("/tokenize")
+async def tokenize(request: web.Request) -> web.Response:
+    body, headers = await _read(request)
+    try:
+        [found] = await request.app[CLUSTER].connection.tokenize([body.inputs], add_special_tokens=True)
+    except ServingError as error:
+        raise error.respelled({"prompt": "inputs"}) from None
+    utf8 = body.inputs.encode()
+    tokens = [
+        {"id": token_id, "text": utf8[start:stop].decode(), "start": start, "stop": stop}
+        for token_id, start, stop in zip(found.token_ids, found.starts, found.stops, strict=True)
+    ]
+    return json_reply(tokens, headers=headers)
+
+
+@routes.get("/")
+@routes.get("/ping")
+async def ping(request: web.Request) -> web.Response:
+    if await request.app[CLUSTER].is_healthy():
+        return web.Response()
+    return json_reply({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+
+
+@routes.get("/info")
+async def info(request: web.Request) -> web.Response:
+    cluster = request.app[CLUSTER]
+    rules, serving = cluster.actor.settings.tgi, cluster.connection.require_serving()
+    return json_reply(
+        {
+            "model_id": serving.model,
+            "model_sha": serving.commit,
+            "model_pipeline_tag": "text2text-generation" if serving.has_encoder else "text-generation",
+            "max_concurrent_requests": rules.max_concurrent_requests or serving.max_sequences + serving.max_waiting,
+            "max_best_of": most_best_of(rules, serving),
+            "max_stop_sequences": rules.max_stop_sequences,
+            "max_top_n_tokens": rules.max_top_n_tokens,
+            "max_input_tokens": serving.max_prompt_tokens,
+            "max_total_tokens": serving.max_length,
+            "validation_workers": 1,
+            "max_client_batch_size": min(limits.PROMPTS_PER_REQUEST, serving.max_waiting),
+            "router": "octavo",
+            "version": _version("octavo"),
+            "sha": None,
+            "docker_label": None,
+            # Version 1's keys.
+            "max_input_length": serving.max_prompt_tokens,
+            "model_dtype": f"torch.{serving.dtype}",
+            "model_device_type": serving.device_type,
+            "max_batch_size": serving.max_sequences,
+            "max_batch_total_tokens": serving.cache_tokens,
+            "waiting_served_ratio": 0.0,
+            "max_waiting_tokens": 0,
+        }
+    )
+
+
+DIALECT = Dialect(routes, ("/", "/generate", "/generate_stream", "/tokenize", "/info", "/ping"), error_reply)

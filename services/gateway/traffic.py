@@ -1,0 +1,55 @@
+"""Follows each HTTP request: gives it an id, logs it, and knows when none is open."""
+
+import re
+import secrets
+import time
+
+from aiohttp import web
+
+from octavo.connection import REQUEST_ID
+from octavo.protocol.logs import REQUESTS
+from octavo.services.gateway.access import PROBES
+from octavo.services.gateway.dialects import Handler
+
+_PLAIN_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+
+
+class Traffic:
+    def __init__(self, app: web.Application) -> None:
+        self.open_requests = 0
+        app.middlewares.insert(0, self._follow)
+        app.on_response_prepare.append(self._mark)
+
+    def is_idle(self, server: web.Server) -> bool:
+        """Every reply has also been handed to the kernel, which sends it even after this process has gone."""
+        unsent = (one.transport.get_write_buffer_size() for one in server.connections if one.transport)
+        return not self.open_requests and not any(unsent)
+
+    @web.middleware
+    async def _follow(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given, began_s, status = request.headers.get("X-Request-Id", ""), time.monotonic(), 499
+        REQUEST_ID.set(given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16))
+        self.open_requests += 1
+        try:
+            response = await handler(request)
+            status = response.status
+            # Otherwise aiohttp sends it after this returns, when a drain may think that all is done.
+            await response.prepare(request)
+            await response.write_eof()
+            return response
+        except ConnectionError:
+            return web.Response(status=499)
+        finally:
+            self.open_requests -= 1
+            if not REQUESTS.disabled and not (request.method == "GET" and request.path in (*PROBES, "/metrics")):
+                _log(request, status, time.monotonic() - began_s)
+
+    async def _mark(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Request-Id"] = REQUEST_ID.get()
+
+
+def _log(request: web.Request, status: int, duration_s: float) -> None:
+    """The route's pattern stands in for the path, which is a client's own text."""
+    resource = request.match_info.route.resource
+    fields = {"request_id": REQUEST_ID.get(), "method": request.method, "route": resource and resource.canonical}
+    REQUESTS.info("http", extra={"fields": fields | {"status": status, "duration_s": round(duration_s, 4)}})

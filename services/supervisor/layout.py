@@ -1,0 +1,86 @@
+"""What one supervisor holds: its name, its ports and the units that it runs."""
+
+import contextlib
+import logging
+import os
+import socket
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from octavo.protocol import deployments
+from octavo.protocol.actor import RunFolder
+from octavo.protocol.control import Role
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings
+from octavo.services.supervisor import ports
+from octavo.services.supervisor.children import Child
+from octavo.services.supervisor.units import Unit
+
+log = logging.getLogger(__name__)
+
+
+class Layout:
+    def __init__(self, settings: Settings, cleanup: contextlib.ExitStack) -> None:
+        self.claim = deployments.Claim(_record_name(settings), settings.model)
+        cleanup.callback(self.claim.release)
+        record = self.claim.record
+        self.folder = self._commons = RunFolder(Path(record.folder))
+        self.settings = replace(settings, name=settings.name or record.name)
+        self._listener: socket.socket | None = None
+        cleanup.callback(self.close_port)
+        if settings.only and settings.name:
+            self._commons = RunFolder(deployments.commons_of(settings.name))
+            record.commons = str(self._commons.path)
+        if "gateway" in settings.parts:
+            self._take_ports()
+        record.drain_timeout_s = settings.drain_timeout_s
+        self.claim.save()
+        with open(os.open(self.folder.settings_file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(msgspec.json.encode(self.settings))
+
+    def units(self) -> list[Unit]:
+        settings, spawns = self.settings, []
+        for part in settings.parts:
+            if part != "replica":
+                spawns.append(partial(self._spawn_actor, part))
+            else:
+                numbers = range(settings.replicas) if settings.replica is None else [settings.replica]
+                spawns += [partial(self._spawn_replica, number) for number in numbers]
+        return [Unit(settings, self.folder, spawn) for spawn in spawns]
+
+    def close_port(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    def _take_ports(self) -> None:
+        """The supervisor keeps the HTTP port, so that clients wait, and are not refused, while a gateway restarts."""
+        settings, record = self.settings, self.claim.record
+        if settings.port is not None:
+            try:
+                self._listener = ports.listen(settings.host, settings.port)
+            except StartupError as error:
+                if not settings.mii.any_port:
+                    raise
+                self._listener = ports.listen(settings.host, 0)
+                log.warning("%s, so this one takes %s", str(error).partition(". ")[0], ports.address_of(self._listener))
+            record.url = f"{'https' if settings.tls_cert else 'http'}://{ports.address_of(self._listener)}"
+        if settings.grpc_port is not None:
+            record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
+            self.settings = replace(settings, grpc_port=int(record.grpc_address.rpartition(":")[2]))
+
+    def _spawn_actor(self, role: Role, group: str) -> list[Child]:
+        return [Child(role, self.folder, self._commons, group, listener=self._listener if role == "gateway" else None)]
+
+    def _spawn_replica(self, replica: int, group: str) -> list[Child]:
+        ranks = range(self.settings.tensor_parallel)
+        return [Child("worker", self.folder, self._commons, group, (replica, rank)) for rank in ranks]
+
+
+def _record_name(settings: Settings) -> str | None:
+    """Among separate services, the tokenizer's has the deployment's name, since it is what the SDK connects to."""
+    if settings.only in (None, "tokenizer") or not settings.name:
+        return settings.name
+    return f"{settings.name}.{settings.only}" + ("" if settings.replica is None else f"-{settings.replica}")
