@@ -34,5 +34,5 @@ def private_run_dir():
     os.environ["OCTAVO_RUN_DIR"] = folder = tempfile.mkdtemp(prefix="octavo-tests-", dir="/tmp")
     yield
     for record in deployments.list_deployments():
-        deployments.stop_deployment(record)
+        deployments.stop_deployment(record, drain=False)
     shutil.rmtree(folder)

@@ -100,7 +100,7 @@ def translate(arguments: list[str]) -> list[str]:
 
 def _translate(unread: list[str], model_came: bool) -> Iterator[str]:
     while unread:
-        if not (argument := unread.pop()).startswith("-"):
+        if not (argument := unread.pop()).startswith("--") and argument.partition("=")[0] not in _RENAMED:
             yield argument
             continue
         flag, equals, value = argument.partition("=")

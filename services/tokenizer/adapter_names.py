@@ -14,8 +14,8 @@ Kind = Literal["loaded", "sent", "preloaded"]
 
 
 class NameJournal:
-    def __init__(self, store_root: Path) -> None:
-        self._folder = store_root / "names"
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / "adapter-names"
 
     def read(self, kind: Kind) -> dict[str, str]:
         """In the order of writing."""

@@ -39,7 +39,7 @@ class Adapters:
         self._sent: OrderedDict[str, str] = OrderedDict()
         # Sent, and not yet passed. A request may name one at once.
         self._arriving: dict[str, str] = {}
-        self.journal = NameJournal(store.root)
+        self.journal = NameJournal(store.root.parent)
         self._restore()
 
     @property

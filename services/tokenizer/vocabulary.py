@@ -109,10 +109,10 @@ class Vocabulary:
 
 
 def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary | None:
-    """None for random weights without a tokenizer, which serve token ids only."""
+    """None for random weights or fake workers without a tokenizer, which serve token ids only."""
     files = ModelFiles(settings.tokenizer, anchor="tokenizer_config.json") if settings.tokenizer else model_files
     if not files.fetch("tokenizer.json") and not [name for name in _OLDER_FILES if files.fetch(name)]:
-        if settings.random_weights and not (settings.tokenizer or settings.chat_template):
+        if (settings.random_weights or settings.fake_workers) and not (settings.tokenizer or settings.chat_template):
             return None
         raise StartupError(f"{files.model} has no tokenizer files. Name a model that has with --tokenizer")
     for name in _SETTINGS_FILES:

@@ -14,10 +14,15 @@ from octavo.services.tokenizer.adapters import Adapters
 class World:
     def __init__(self, seed, folder):
         self.pick, self.store, self.fetches, self.held = random.Random(seed), AdapterStore(folder), [], []
-        self.adapters = Adapters(
-            Settings(model="m", lora_slots=1, lora_store_gb=400e-9), self.store, self.fetches.append
-        )
-        self.owed = 0
+        self.settings = Settings(model="m", lora_slots=1, lora_store_gb=400e-9)
+        self.adapters, self.owed = Adapters(self.settings, self.store, self.fetches.append), 0
+
+    def restart(self):
+        names, self.owed = set(self.adapters.names), 0
+        self.fetches.clear()
+        self.held.clear()
+        self.adapters = Adapters(self.settings, self.store, self.fetches.append)
+        assert set(self.adapters.names) == names
 
     def upload(self):
         """The client may give up, and take its files back, before the tokenizer has seen them."""
@@ -63,7 +68,7 @@ class World:
 def test_everything_is_answered_once_the_store_keeps_its_bound_and_every_file_goes(seed, tmp_path):
     world, refusals = World(seed, tmp_path), 0
     actions = [world.load, world.unload, world.request, world.end_request, world.answer, world.lose_the_scheduler]
-    for action in world.pick.choices(actions, [3, 3, 4, 5, 5, 0.2], k=200):
+    for action in world.pick.choices([*actions, world.restart], [3, 3, 4, 5, 5, 0.2, 0.3], k=200):
         try:
             action()
         except ServingError:

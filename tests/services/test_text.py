@@ -76,12 +76,14 @@ def test_an_unfinished_character_is_held_back_until_the_end():
 
 
 @given(
-    pieces=st.lists(st.text("ab\n", max_size=4)), stops=st.lists(st.text("ab\n", min_size=1, max_size=5), max_size=3)
+    pieces=st.lists(st.text("ab\n", max_size=4)),
+    stops=st.lists(st.text("ab\n", min_size=1, max_size=5), max_size=3),
+    keep=st.booleans(),
 )
-def test_stops_are_found_however_the_text_is_cut(pieces, stops):
-    text, matcher, sent = "".join(pieces), StopMatcher(stops), ""
+def test_stops_are_found_however_the_text_is_cut(pieces, stops, keep):
+    text, matcher, sent = "".join(pieces), StopMatcher(stops, keep), ""
     ends = ((end, stop) for end in range(len(text) + 1) for stop in sorted(stops, key=len, reverse=True))
-    expected = next((text[: end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), None)
+    expected = next((text[: end if keep else end - len(stop)] for end, stop in ends if text[:end].endswith(stop)), None)
     for piece, so_far in zip(pieces, itertools.accumulate(pieces), strict=True):
         safe, stopped = matcher.feed(piece)
         sent += safe
@@ -89,7 +91,7 @@ def test_stops_are_found_however_the_text_is_cut(pieces, stops):
             assert sent == expected
             return
         held = so_far[len(sent) :]
-        assert not held or any(stop.startswith(held) for stop in stops)
+        assert not held or (not keep and any(stop.startswith(held) for stop in stops))
     assert (expected, sent + matcher.flush()) == (None, text)
 
 
@@ -99,6 +101,14 @@ def test_stops_are_found_however_the_text_is_cut(pieces, stops):
         (["hello", " world", "!"], {"stop_strings": ["lo wor"]}, "hel", 2, "stop_string"),
         (["a", "\n\n", "b"], {"stop_strings": ["\n\n"]}, "a", 2, "stop_string"),
         (["a", "\n", "\n", "b"], {"stop_strings": ["\n\n"]}, "a", 3, "stop_string"),
+        (
+            ["hello", " world", "!"],
+            {"stop_strings": ["lo wor"], "keep_stop_strings": True},
+            "hello wor",
+            2,
+            "stop_string",
+        ),
+        (["a", "<|endoftext|>", "b"], {"stop_strings": ["<|endoftext|>"]}, "a", 2, "stop_string"),
         (["hello", " wo"], {"stop_strings": ["lo wor"]}, "hello wo", 2, "length"),
         (["a", ".", "b", ".", "c"], {"stop_strings": ["."], "min_new_tokens": 2}, "a.b", 4, "stop_string"),
     ],

@@ -11,6 +11,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def bare(tmp_path_factory):
+    """Only a configuration. With `--fake-workers` it starts in under a second, and takes token ids."""
+    folder = tmp_path_factory.mktemp("bare")
+    (folder / "config.json").write_text('{"vocab_size": 1000, "max_position_embeddings": 1000000}')
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def _tiny_server(tiny):
     with Server(tiny) as server:
         yield server.ready()

@@ -10,6 +10,11 @@ from support.observing import VOCAB
 from support.observing import random_ids as random_ids
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# SmolLM2 answers it in seven tokens, and then EOS.
+QUESTION = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+)
 GPT2 = "openai-community/gpt2"
 T5, FLAN, BART = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"
 

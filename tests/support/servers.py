@@ -1,8 +1,10 @@
 """Real deployments, started as a user starts them."""
 
 import http.client
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,13 +31,24 @@ def wait_until(condition, timeout_s=90):
 
 
 def alive(processes):
-    def runs(process):
+    def lives(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    return [process for process in processes if runs(process)]
+    return [process for process in processes if lives(process)]
+
+
+def runs(pid):
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def streamed_tokens(chunks):
+    return [token for chunk in chunks for token in chunk.choices[0].token_ids]
 
 
 def command(*arguments, env=None, **options):
@@ -46,11 +59,12 @@ def command(*arguments, env=None, **options):
 class Server:
     """`octavo serve`, on the CPU unless the flags say otherwise."""
 
-    def __init__(self, model, *flags, env=None, name=None, port=0):
+    def __init__(self, model, *flags, env=None, name=None, port=0, verb="serve"):
         self.model, self.name = str(model), name or f"test-{uuid.uuid4().hex[:8]}"
         descriptor, path = tempfile.mkstemp(suffix=".log", dir=deployments.home())
         self._log = Path(path)
-        arguments = ["serve", self.model, "--name", self.name, "--port", port, "--device", "cpu", *flags]
+        where = [self.model, "--port", port] if model else []
+        arguments = [verb, *where, "--name", self.name, "--device", "cpu", *flags]
         self.process = subprocess.Popen(
             [*OCTAVO, *map(str, arguments)], stdout=descriptor, stderr=descriptor, env=os.environ | (env or {})
         )
@@ -60,7 +74,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
         print(self.log)
 
@@ -107,6 +121,22 @@ class Server:
 
     def status(self):
         return self.call("/status")[1]
+
+    def pids(self, role, **wanted):
+        actors = self.status()["actors"]
+        return [one["pid"] for one in actors if one["role"] == role and wanted.items() <= one.items()]
+
+    def wait_until_whole(self):
+        """Every actor is back."""
+        wait_until(lambda: all(one["state"] == "ready" and runs(one["pid"]) for one in self.status()["actors"]))
+        wait_until(lambda: self.call("/health")[0] == 200)
+
+    def open_stream(self, **body):
+        """Returns its chunks, once the first has come."""
+        chunks = self.openai.completions.create(
+            model=self.model, prompt=body.pop("prompt", [1]), stream=True, extra_body={"return_token_ids": True} | body
+        )
+        return itertools.chain([next(chunks)], chunks)
 
     def complete(self, prompt, **body):
         code, reply = self.call(

@@ -1,0 +1,91 @@
+"""vLLM's and TGI's command lines, and the folders that other servers' tools write."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.model_files import ModelFiles
+from octavo.services.cli import tgi, vllm
+
+
+@pytest.fixture(autouse=True)
+def _no_variables(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("m -tp 2 --data-parallel-size=3", "m --tensor-parallel 2 --replicas=3"),
+        ("--model m --max_model_len 8K --gpu-memory-utilization 0.8", "m --max-length=8192 --memory-fraction 0.8"),
+        (
+            "m --max-num-seqs 9 --max-num-batched-tokens 2k --dtype half",
+            "m --max-sequences 9 --step-tokens=2000 --dtype=float16",
+        ),
+        ("m --served-model-name a b --port 1", "m --served-model-name=a --model-alias=b --port 1"),
+        ("--served-model-name a m", "--served-model-name=a m"),
+        ("m --enable-lora --max-loras 2", "--lora-slots=8 m --lora-slots 2"),
+        ("""m --lora-modules a=x '{"name": "b", "path": "y"}' """, "m --lora=a=x --lora=b=y"),
+        ("m --load-format dummy --generation-config vllm -q awq", "m --random-weights --no-model-defaults"),
+        ("""m --allowed-origins '["*"]' --ssl-certfile c""", "m --cors-origin=* --tls-cert c"),
+        ("m --api-key -my_key --chat-template a_b", "m --api-key -my_key --chat-template a_b"),
+    ],
+)
+def test_vllms_spelling(theirs, ours):
+    assert vllm.translate(shlex.split(theirs)) == ours.split()
+
+
+def test_what_has_no_meaning_is_said_and_what_is_missing_is_refused(capsys):
+    assert vllm.translate(["m", "--enable-prefix-caching"]) == ["m"]
+    assert "--enable-prefix-caching has no meaning here" in capsys.readouterr().err
+    with pytest.raises(StartupError, match="--pipeline-parallel-size 2 is not supported"):
+        vllm.translate(["m", "--pipeline-parallel-size", "2"])
+
+
+def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
+    os.environ.update(MODEL_ID="a", NUM_SHARD="4", HOSTNAME="f3a9c1", JSON_OUTPUT="true", MASTER_PORT="1")
+    os.environ.update(HUGGING_FACE_HUB_TOKEN="token")
+    (tmp_path / "config").write_text(json.dumps({"chat_template": "{{ x }}"}))
+    flags = f"--model-id b -p 80 --rope-factor 2 --tokenizer-config-path {tmp_path}/config --huggingface-hub-cache /c"
+    settings, others = tgi.translate([*flags.split(), "--lora-adapters", "org/a, b=/x", "--replicas", "2"])
+    expected = {"model": "b", "port": 80, "host": "0.0.0.0", "tensor_parallel": 4, "log_format": "json"}
+    expected |= {"chat_template": "{{ x }}", "lora": {"org/a": "org/a", "b": "/x"}, "drain_timeout_s": 90}
+    assert (settings.items() >= expected.items(), others) == (True, ["--replicas", "2"])
+    assert settings["hf_overrides"] == {"rope_scaling": {"rope_type": "linear", "factor": 2}}
+    assert (os.environ["HF_HUB_CACHE"], os.environ["HF_TOKEN"]) == ("/c", "token")
+    assert "--master-port has no meaning here" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--quantize bitsandbytes", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"]
+)
+def test_what_the_launcher_had_and_octavo_lacks_is_refused_by_name(bare, flags):
+    with pytest.raises(StartupError, match=flags.split()[0]):
+        tgi.translate(["--model-id", bare, *flags.split()])
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [
+        ({"rank0.engine": "", "config.json": '{"pretrained_config": {}}'}, "TensorRT engine"),
+        ({"llama_float16_tp1_rank0.engine": ""}, "TensorRT engine"),
+        (
+            {"rank0.safetensors": "", "config.json": '{"architecture": "LlamaForCausalLM"}'},
+            "converted for TensorRT-LLM",
+        ),
+        ({"2-gpu/config.ini": ""}, "converted for FasterTransformer"),
+        ({"ensemble/config.pbtxt": ""}, "Triton model repository"),
+    ],
+)
+def test_a_converted_folder_is_refused_saying_what_to_give(tmp_path, files, kind):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    with pytest.raises(StartupError, match=f"{kind}.*Give the Hugging Face checkpoint"):
+        ModelFiles(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "model.safetensors").touch()
+    assert ModelFiles(str(tmp_path)).has("model.safetensors")
