@@ -49,3 +49,16 @@ ADAPTER_RANK = 1024
 # A key of `rank_pattern` or `alpha_pattern`, and the time for matching all of an adapter's.
 ADAPTER_PATTERN_CHARS = 512
 ADAPTER_PATTERNS_S = 10
+
+# A gRPC message, or an HTTP body with binary tensors. LoRA weights are what make one large.
+TRITON_MESSAGE_BYTES = 1 << 30
+# In a request's tensors besides LoRA weights, and in an output that is padded to a fixed width.
+TRITON_ELEMENTS = 1 << 23
+TRITON_STRINGS = 1 << 16
+TRITON_TENSORS = 256
+TRITON_DIMENSIONS = 64
+TRITON_BATCH = 1024
+TRITON_ID_CHARS = 1024
+TRITON_LORA_ROWS = 8192
+# Unanswered on one gRPC stream. Past this, the stream is not read until one ends.
+TRITON_STREAM_REQUESTS = 16_384

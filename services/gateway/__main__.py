@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 import uvloop
 from aiohttp import web
@@ -58,6 +59,14 @@ def _listener(actor: Actor) -> socket.socket | None:
     return listener
 
 
+async def _start_grpc(cluster: Cluster) -> Any:
+    try:
+        from octavo.services.gateway.triton import grpc_server
+    except ImportError as error:
+        raise StartupError(f"--grpc-port needs the extra [grpc]: pip install 'octavo[grpc]' ({error})") from None
+    return await grpc_server.start(cluster)
+
+
 async def serve(actor: Actor) -> None:
     settings, loop = actor.settings, asyncio.get_running_loop()
     listening, stopping = asyncio.Event(), asyncio.Event()
@@ -88,11 +97,12 @@ async def serve(actor: Actor) -> None:
     await connection.wait_until_serving(_FIRST_CONTACT_S)
     if listener := _listener(actor):
         await web.SockSite(runner, listener, backlog=limits.LISTEN_BACKLOG, ssl_context=tls).start()
+    grpc = None if settings.grpc_port is None else await _start_grpc(cluster)
     listening.set()
     control.poke()
     await stopping.wait()
     connection.close(STOPPING)
-    await runner.cleanup()
+    await asyncio.gather(runner.cleanup(), *([grpc.stop(_FAREWELL_S)] if grpc else []))
 
 
 def main(actor: Actor) -> None:

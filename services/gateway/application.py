@@ -8,8 +8,9 @@ from octavo.services.gateway.openai import routes as openai
 from octavo.services.gateway.state import CLUSTER, Cluster
 from octavo.services.gateway.tgi import routes as tgi
 from octavo.services.gateway.traffic import Traffic
+from octavo.services.gateway.triton import routes as triton
 
-DIALECTS = [openai.DIALECT, tgi.DIALECT, mii.DIALECT]
+DIALECTS = [openai.DIALECT, tgi.DIALECT, mii.DIALECT, triton.DIALECT]
 ROUTES = [*probes.routes, *metrics.routes, *(route for dialect in DIALECTS for route in dialect.routes)]
 
 

@@ -12,6 +12,7 @@ import torch
 import octavo
 from support.models import BART, FLAN, GPT2, T5, reference_beams, reference_model, reference_tokenizer
 from support.servers import Server, wait_until
+from support.triton import Triton
 
 TOWER = "The tower is 324 metres."
 TRANSLATE = "translate English to German: I like the house and the garden, and I want to live there."
@@ -26,8 +27,24 @@ WIDTHS = (1, 2, 3, 4, 8, 16)
 
 
 @functools.cache
-def expected_beams(name, text, new_tokens, width):
-    return reference_beams(name, reference_tokenizer(name).encode(text), new_tokens, width)
+def expected_beams(name, text, new_tokens, width, **options):
+    return reference_beams(name, reference_tokenizer(name).encode(text), new_tokens, width, **options)
+
+
+def assert_fastertransformer_takes_a_width_for_each_request(name, address):
+    prompt = reference_tokenizer(name).encode(TOWER)
+    values = {"input_ids": prompt, "sequence_length": len(prompt), "max_output_len": 16}
+    with Triton("grpc", address, "fastertransformer") as triton:
+        triton.start_stream()
+        for width in (1, 2, 4):
+            triton.send(str(width), values | {"beam_width": width})
+        replies, errors = triton.gather(3)
+    assert not errors
+    for width in (1, 2, 4):
+        rules = {"length_penalty": 0.0, "early_stopping": True} if width > 1 else {}
+        [reply], (beams, _) = replies[str(width)], expected_beams(name, TOWER, 16, width, **rules)
+        assert reply["output_ids"] == [[beam + [1] * (16 - len(beam)) for beam in beams]]
+        assert reply["sequence_length"] == [list(map(len, beams))]
 
 
 def texts_of(name, beams):
@@ -50,9 +67,14 @@ def flan(_flan_server):
 @pytest.mark.parametrize("name", [T5, FLAN, GPT2])
 def test_widths_from_1_to_16_at_once_equal_transformers_beam_for_beam(name, ranks):
     cases = [(TRANSLATE if width % 8 else TOWER, width) for width in WIDTHS] + [(TOWER, 2), (TOWER, 4)]
+    triton = {} if name == GPT2 else {"grpc_port": 0, "lora_slots": 0}
 
     async def run():
-        async with await octavo.serve_async(name, tensor_parallel=ranks, device="cpu") as client:
+        async with await octavo.serve_async(name, tensor_parallel=ranks, device="cpu", **triton) as client:
+            if triton:
+                await asyncio.to_thread(
+                    assert_fastertransformer_takes_a_width_for_each_request, name, client.grpc_address
+                )
             calls = [client.generate(text, max_new_tokens=16, num_beams=n, num_return_sequences=n) for text, n in cases]
             *searches, _ = await asyncio.gather(*calls, client.generate(TOWER, max_new_tokens=16, temperature=1.0))
             assert (await client.status())["kv_pages_in_use"] == 0

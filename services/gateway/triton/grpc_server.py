@@ -1,0 +1,180 @@
+"""The gRPC service, on the gateway's own loop. Handlers take and give bytes, so that a bad message fails alone."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from octavo.protocol import limits
+from octavo.protocol.errors import GenerationError, RequestError, ServingError, StartupError
+from octavo.services.gateway.state import Cluster
+from octavo.services.gateway.triton import models
+from octavo.services.gateway.triton.grpc_messages import MESSAGES
+from octavo.services.gateway.triton.inference import infer_once, infer_streamed, naming_request
+from octavo.services.gateway.triton.inputs import Call, check_counts, refuse_parameters
+from octavo.services.gateway.triton.models import VERSION, Json
+from octavo.services.gateway.triton.replies import Reply
+from octavo.services.gateway.triton.tensors import Tensor, pack
+
+log = logging.getLogger(__name__)
+
+_CODES = {"invalid": "INVALID_ARGUMENT", "unknown": "NOT_FOUND", "overloaded": "UNAVAILABLE"}
+_CODES |= {"unavailable": "UNAVAILABLE", "failed": "INTERNAL", "expired": "DEADLINE_EXCEEDED"}
+_CONTENTS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64", "BYTES": "bytes"}
+_CONTENTS |= {f"{kind.upper()}{bits}": kind for kind in ("int", "uint") for bits in (8, 16, 32)}
+_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": limits.TRITON_MESSAGE_BYTES,
+    "grpc.max_send_message_length": limits.TRITON_MESSAGE_BYTES,
+    "grpc.server.max_pending_requests": limits.LISTEN_BACKLOG,
+    "grpc.server.max_pending_requests_hard_limit": limits.LISTEN_BACKLOG,
+}
+
+
+async def start(cluster: Cluster) -> grpc.aio.Server:
+    host, port = cluster.actor.settings.host, cluster.actor.settings.grpc_port
+    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", _handlers(cluster))
+    server = grpc.aio.server(handlers=[service], options=list(_OPTIONS.items()))
+    try:
+        server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {host} port {port}. Choose another with --grpc-port") from None
+    await server.start()
+    return server
+
+
+def _handlers(cluster: Cluster) -> dict[str, grpc.RpcMethodHandler]:
+    """Every method is registered here."""
+    unary = dict.fromkeys(("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex"), _describe_server)
+    unary |= dict.fromkeys(("ModelReady", "ModelMetadata", "ModelConfig"), _describe_model) | {"ModelInfer": _infer}
+    handlers = {
+        method: grpc.unary_unary_rpc_method_handler(partial(_answer, cluster, method, work))
+        for method, work in unary.items()
+    }
+    return handlers | {"ModelStreamInfer": grpc.stream_stream_rpc_method_handler(partial(_serve_stream, cluster))}
+
+
+async def _answer(
+    cluster: Cluster, method: str, work: Callable[[Cluster, str, Any], Awaitable[Json]], frame: bytes, context: Any
+) -> Any:
+    try:
+        fields = await work(cluster, method, _parse(f"{method}Request", frame))
+        return MESSAGES[f"{method}Response"](**fields).SerializeToString()
+    except Exception as caught:
+        error = _as_serving_error(caught)
+    await context.abort(grpc.StatusCode[_CODES[error.kind]], str(error))
+
+
+def _parse(kind: str, frame: bytes) -> Any:
+    try:
+        return MESSAGES[kind].FromString(frame)
+    except DecodeError:
+        raise RequestError(f"the message is not a valid {kind}") from None
+
+
+def _as_serving_error(error: Exception) -> ServingError:
+    if isinstance(error, ServingError):
+        return error
+    log.error("a request failed in the gateway", exc_info=error)
+    return GenerationError(f"internal error: {type(error).__name__}")
+
+
+async def _describe_server(cluster: Cluster, method: str, request: Any) -> Json:
+    if method == "RepositoryIndex":
+        return {"models": await models.repository_index(cluster, request.ready)}
+    if method == "ServerReady":
+        return {"ready": await cluster.is_healthy()}
+    return {"live": True} if method == "ServerLive" else models.server_metadata()
+
+
+async def _describe_model(cluster: Cluster, method: str, request: Any) -> Json:
+    if method == "ModelReady":
+        return {"ready": await models.is_model_ready(cluster, request.name, request.version)}
+    model = models.find_model(cluster, request.name, request.version)
+    return {"config": models.model_config(model)} if method == "ModelConfig" else models.model_metadata(model)
+
+
+async def _infer(cluster: Cluster, method: str, request: Any) -> Json:
+    with naming_request(request.id):
+        call = _read_call(cluster, request)
+        reply = await infer_once(cluster, call)
+    return _heading(call) | {"outputs": _described(reply), "raw_output_contents": _packed(reply)}
+
+
+def _read_call(cluster: Cluster, request: Any) -> Call:
+    model, buffers = models.find_model(cluster, request.model_name, request.model_version), request.raw_input_contents
+    check_counts(len(request.inputs), len(request.outputs))
+    for named in (*request.inputs, *request.outputs):
+        refuse_parameters(named.name, named.parameters)
+    if buffers and len(buffers) != len(request.inputs):
+        raise RequestError(f"raw_input_contents has {len(buffers)} buffers for {len(request.inputs)} inputs")
+    tensors = []
+    for place, one in enumerate(request.inputs):
+        if buffers and one.contents.ListFields():
+            raise RequestError(f"input '{one.name[:100]}' has contents, which cannot go with raw_input_contents")
+        typed = getattr(one.contents, f"{_CONTENTS[one.datatype]}_contents") if one.datatype in _CONTENTS else ()
+        tensors.append(Tensor(one.name, one.datatype, one.shape, memoryview(buffers[place]) if buffers else typed))
+    return Call(model, request.id, tensors, [one.name for one in request.outputs])
+
+
+def _heading(call: Call) -> Json:
+    return {"model_name": call.model.name, "model_version": VERSION, "id": call.id}
+
+
+def _described(reply: Reply) -> list[Json]:
+    return [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape, _ in reply]
+
+
+def _packed(reply: Reply) -> list[bytes]:
+    return [pack(datatype, values) for _, datatype, _, values in reply]
+
+
+def _stream_message(fields: Json, final: bool, error: str = "") -> Any:
+    fields = fields | {"parameters": {"triton_final_response": {"bool_param": final}}}
+    return MESSAGES["ModelStreamInferResponse"](error_message=error, infer_response=fields)
+
+
+async def _serve_stream(cluster: Cluster, frames: AsyncIterator[bytes], context: Any) -> None:
+    """A deadline or a hang-up cancels this, and with it every request on the stream."""
+    writing, room = asyncio.Lock(), asyncio.Semaphore(limits.TRITON_STREAM_REQUESTS)
+
+    async def write(message: Any) -> None:
+        frame = message.SerializeToString()
+        async with writing:
+            try:
+                await context.write(frame)
+            except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                raise asyncio.CancelledError from None  # the client has gone
+
+    async with asyncio.TaskGroup() as requests:
+        async for frame in frames:
+            await room.acquire()
+            requests.create_task(_answer_on_stream(cluster, frame, write)).add_done_callback(lambda _: room.release())
+
+
+async def _answer_on_stream(cluster: Cluster, frame: bytes, write: Callable[[Any], Awaitable[None]]) -> None:
+    request_id = ""
+    # From token to token only the raw contents change, so the rest is built once and copied.
+    message: Any = None
+    layout: object = None
+
+    async def send(replies: list[Reply], last: bool) -> None:
+        nonlocal message, layout
+        for reply in replies:
+            final = last and reply is replies[-1]
+            if layout != (layout := (final, [output.shape for output in reply])):
+                message = _stream_message(_heading(call) | {"outputs": _described(reply)}, final)
+            (copy := type(message)()).CopyFrom(message)
+            copy.infer_response.raw_output_contents.extend(_packed(reply))
+            await write(copy)
+
+    try:
+        request = _parse("ModelInferRequest", frame)
+        with naming_request(request_id := request.id):
+            await infer_streamed(cluster, call := _read_call(cluster, request), send)
+    except Exception as error:
+        await write(_stream_message({"id": request_id}, True, str(_as_serving_error(error))))

@@ -1,0 +1,124 @@
+"""The routes under `/v2`."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+
+from octavo.protocol.errors import RequestError, ServingError
+from octavo.services.gateway.bodies import json_reply, parse_object, read_bytes, read_object
+from octavo.services.gateway.dialects import Dialect, Handler
+from octavo.services.gateway.state import CLUSTER
+from octavo.services.gateway.streams import event, start_events
+from octavo.services.gateway.triton import models
+from octavo.services.gateway.triton.http_bodies import InferBody, generate_call, generate_heading, generate_object
+from octavo.services.gateway.triton.inference import infer_once, infer_streamed, naming_request
+from octavo.services.gateway.triton.inputs import Call
+from octavo.services.gateway.triton.replies import Reply
+
+routes = web.RouteTableDef()
+
+
+def _for_models(method: str, ending: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        for path in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+            routes.route(method, path + ending)(handler)
+        return handler
+
+    return register
+
+
+def _model(request: web.Request) -> models.Model:
+    return models.find_model(request.app[CLUSTER], request.match_info["model"], request.match_info.get("version", ""))
+
+
+@routes.get("/v2/health/live")
+async def live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+@routes.get("/v2/health/ready")
+async def ready(request: web.Request) -> web.Response:
+    return web.Response(status=200 if await request.app[CLUSTER].is_healthy() else 400)
+
+
+@_for_models("GET", "/ready")
+async def model_ready(request: web.Request) -> web.Response:
+    name, version = request.match_info["model"], request.match_info.get("version", "")
+    return web.Response(status=200 if await models.is_model_ready(request.app[CLUSTER], name, version) else 400)
+
+
+@routes.get("/v2")
+async def server_metadata(request: web.Request) -> web.Response:
+    return json_reply(models.server_metadata())
+
+
+@_for_models("GET", "")
+async def model_metadata(request: web.Request) -> web.Response:
+    return json_reply(models.model_metadata(_model(request)))
+
+
+@_for_models("GET", "/config")
+async def model_config(request: web.Request) -> web.Response:
+    return json_reply(models.model_config(_model(request)))
+
+
+@routes.post("/v2/repository/index")
+async def repository_index(request: web.Request) -> web.Response:
+    body = parse_object(await read_bytes(request) or b"{}")
+    return json_reply(await models.repository_index(request.app[CLUSTER], bool(body.get("ready"))))
+
+
+@_for_models("POST", "/infer")
+async def infer(request: web.Request) -> web.Response:
+    body = await InferBody.read(request)
+    with naming_request(body.fields.id):
+        call = body.call(_model(request))
+        response = body.response(call, await infer_once(request.app[CLUSTER], call))
+    response.enable_compression()  # if the client accepts it
+    return response
+
+
+async def _read_generate(request: web.Request) -> Call:
+    body = await read_object(request)
+    if not isinstance(request_id := body.pop("id", None) or "", str):
+        raise RequestError("must be a string", "id")
+    with naming_request(request_id):
+        return generate_call(_model(request), request_id, body)
+
+
+@_for_models("POST", "/generate")
+async def generate(request: web.Request) -> web.Response:
+    call = await _read_generate(request)
+    with naming_request(call.id):
+        return json_reply(generate_object(generate_heading(call), await infer_once(request.app[CLUSTER], call)))
+
+
+@_for_models("POST", "/generate_stream")
+async def generate_stream(request: web.Request) -> web.StreamResponse:
+    call = await _read_generate(request)
+    heading = generate_heading(call)
+    response: web.StreamResponse | None = None
+
+    async def send(replies: list[Reply], last: bool) -> None:
+        nonlocal response
+        if response is None:
+            response = await start_events(request)
+        if events := b"".join([event(generate_object(heading, reply)) for reply in replies]):
+            await (response.write_eof(events) if last else response.write(events))
+
+    try:
+        with naming_request(call.id):
+            await infer_streamed(request.app[CLUSTER], call, send)
+    except ServingError as error:
+        if response is None:
+            raise
+        await response.write_eof(event({"error": str(error)}))
+    assert response is not None
+    return response
+
+
+def _error_reply(error: ServingError, status: int) -> web.Response:
+    return json_reply({"error": str(error)}, 503 if error.kind == "overloaded" else status)
+
+
+DIALECT = Dialect(list(routes), ("/v2",), _error_reply)

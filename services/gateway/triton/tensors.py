@@ -1,0 +1,130 @@
+"""Tensors as they cross the wire. Nothing is allocated on the word of a shape alone."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+
+# For `struct`, which has no BF16, so that one comes out as its bits.
+FORMATS = {"BOOL": "?", "FP16": "e", "FP32": "f", "FP64": "d", "BF16": "H"}
+FORMATS |= {"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"}
+FORMATS |= {"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"}
+_LENGTH = struct.Struct("<I")
+
+
+def show_shape(shape: Sequence[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input. `content` is a view of raw bytes, or a flat sequence of values. Call `check` before all else."""
+
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    content: memoryview | Sequence[Any]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def check(self, model: str) -> None:
+        where = f"for input '{self.name}' for model '{model}'"
+        if self.datatype not in FORMATS and self.datatype != "BYTES":
+            raise RequestError(f"invalid datatype '{self.datatype[:40]}' {where}")
+        if len(self.shape) > limits.TRITON_DIMENSIONS:
+            raise RequestError(f"{len(self.shape)} dimensions {where}, and the limit is {limits.TRITON_DIMENSIONS}")
+        if min(self.shape, default=0) < 0:
+            raise RequestError(f"negative dimension in shape {show_shape(self.shape)} {where}")
+        count, size = self.count, len(self.content)
+        if self.datatype == "BYTES" and min(count, size) > limits.TRITON_STRINGS < count:
+            raise RequestError(f"{count} strings {where}, and the limit is {limits.TRITON_STRINGS}")
+        if not isinstance(self.content, memoryview):
+            if size != count:
+                raise RequestError(f"input element count mismatch {where}. Expected {count}, got {size}")
+        elif size != (expected := self._expected_bytes(self.content)):
+            raise RequestError(f"input byte size mismatch {where}. Expected {expected}, got {size}")
+
+    def raw(self) -> memoryview:
+        """For numbers only."""
+        if isinstance(self.content, memoryview):
+            return self.content
+        kinds = {"BOOL": {bool}, "BF16": set()}.get(self.datatype, {int, float})
+        try:
+            if set(map(type, self.content)) <= kinds:
+                return memoryview(pack(self.datatype, self.content))
+        except (struct.error, OverflowError):
+            pass
+        raise RequestError(f"input '{self.name}' holds a value that is not a valid {self.datatype}")
+
+    def values(self) -> Sequence[Any]:
+        """Flat. The elements of BYTES come out as text."""
+        if self.datatype != "BYTES":
+            return struct.unpack(f"<{self.count}{FORMATS[self.datatype]}", self.raw())
+        content = self.content
+        items: Sequence[Any]
+        items = [content[span] for span in self._spans(content)] if isinstance(content, memoryview) else content
+        try:
+            return [item if isinstance(item, str) else str(item, "utf-8") for item in items]
+        except (UnicodeDecodeError, TypeError):
+            raise RequestError(f"input '{self.name}' holds a value that is not UTF-8 text") from None
+
+    def _expected_bytes(self, content: memoryview) -> int:
+        """For strings that the content does not reach, the least that they could take."""
+        if self.datatype != "BYTES":
+            return self.count * struct.calcsize(f"<{FORMATS[self.datatype]}")
+        spans = self._spans(content)
+        return (spans[-1].stop if spans else 0) + (self.count - len(spans)) * _LENGTH.size
+
+    def _spans(self, content: memoryview) -> list[slice]:
+        spans: list[slice] = []
+        count, start = self.count, _LENGTH.size
+        while len(spans) < count and start <= len(content):
+            spans.append(slice(start, start + _LENGTH.unpack_from(content, start - _LENGTH.size)[0]))
+            start = spans[-1].stop + _LENGTH.size
+        return spans
+
+
+class Output(NamedTuple):
+    name: str
+    datatype: str
+    shape: list[int]
+    values: list[Any]
+
+
+def pack(datatype: str, values: Sequence[Any]) -> bytes:
+    if datatype == "BYTES":
+        return b"".join([_LENGTH.pack(len(utf8)) + utf8 for utf8 in map(str.encode, values)])
+    return struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
+
+
+def flatten(name: str, data: object) -> tuple[list[int], list[Any]]:
+    """The shape that nested JSON arrays have, and their values."""
+    shape, values = [], [data]
+    while values and isinstance(values[0], list):
+        rows = [row for row in values if isinstance(row, list) and len(row) == len(values[0])]
+        if len(rows) != len(values):
+            raise RequestError(f"input '{name[:100]}' holds arrays of unequal lengths")
+        shape.append(len(rows[0]))
+        values = rows[0] if len(rows) == 1 else [value for row in rows for value in row]
+    return shape, values
+
+
+def read_words(both_rows: Sequence[int], field: str) -> list[list[int]]:
+    """A word list: a row of all the words' ids, then a row of the offsets at which they end, padded with -1."""
+    width = len(both_rows) // 2
+    words, start, padding = [], 0, False
+    for end in both_rows[width:]:
+        if end == -1:
+            padding = True
+        elif padding or not start <= end <= width:
+            raise RequestError(f"its offsets must rise to at most {width} and then be -1, but one is {end}", field)
+        elif end > start:
+            words.append(list(both_rows[start:end]))
+            start = end
+    return words
