@@ -108,7 +108,7 @@ def test_tensorrt_llms_models_serve_an_encoder_decoder_and_adapt_its_decoder(ser
     prompt, plain = prompts[0], peft_tokens(FLAN, None, prompts[0], WIDTH)
     modules = {"SelfAttention.v": 3, "EncDecAttention.q": 9, "EncDecAttention.v": 11, "EncDecAttention.o": 12}
     modules |= {"wi_0": 5, "wo": 6, "wi_1": 7}
-    adapter = save_adapter(FLAN, tmp_path, r=2, lora_alpha=2, target_modules=rf"decoder.*\.({'|'.join(modules)})")
+    adapter = save_adapter(FLAN, tmp_path, r=2, lora_alpha=16, target_modules=rf"decoder.*\.({'|'.join(modules)})")
     ids = {"input_ids": prompt, "input_lengths": len(prompt), "request_output_len": WIDTH}
     with Triton("grpc", server.record.grpc_address) as triton:
         text = triton.infer({"text_input": TEXTS[0], "max_tokens": WIDTH}, "ensemble")["text_output"]

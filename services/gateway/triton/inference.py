@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -23,6 +24,8 @@ Send = Callable[[list[Reply], bool], Awaitable[None]]
 
 # A call with more is read on a thread.
 _INLINE_ELEMENTS = 1 << 16
+# A gRPC write costs far more than a token does. A slow one shows that writes are queueing, so its request writes less.
+_SLOW_WRITE_S, _RESTS_PER_WRITE, _LONGEST_REST_S = 0.008, 8, 0.2
 # The calls that `stop` can find, by id. Both protocols share them, as they do the next.
 _stoppable: dict[str, set["_Inference"]] = {}
 # For each call whose LoRA weights have not reached the tokenizer yet, its task ids.
@@ -150,8 +153,17 @@ class _Inference:
                 replies.cut_short()
             receive = exchange.receive
             if send:
+                began_s = time.monotonic()
                 await send(replies.take_due(), replies.over)
+                if (took_s := time.monotonic() - began_s) > _SLOW_WRITE_S and not replies.over:
+                    await self._rest(min(took_s * _RESTS_PER_WRITE, _LONGEST_REST_S))
         return replies
+
+    async def _rest(self, rest_s: float) -> None:
+        """Lets tokens gather. It looks up now and then, so that the last of them do not wait."""
+        until_s = time.monotonic() + rest_s
+        while self._exchange.open_ids and (left_s := until_s - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, _LONGEST_REST_S / 4))
 
 
 def _check_one_reply(rows: list[Row]) -> None:

@@ -67,8 +67,7 @@ class Tensor:
         if self.datatype != "BYTES":
             return struct.unpack(f"<{self.count}{FORMATS[self.datatype]}", self.raw())
         content = self.content
-        items: Sequence[Any]
-        items = [content[span] for span in self._spans(content)] if isinstance(content, memoryview) else content
+        items: Any = [content[span] for span in self._spans(content)] if isinstance(content, memoryview) else content
         try:
             return [item if isinstance(item, str) else str(item, "utf-8") for item in items]
         except (UnicodeDecodeError, TypeError):
