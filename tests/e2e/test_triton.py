@@ -412,7 +412,7 @@ def test_a_broken_http_body_is_refused(server):
 
 
 def test_a_stopping_server_ends_its_streams_with_errors(floats):
-    with Server(floats, "--grpc-port", 0, "--fake-workers", "--fake-step-ms", 20) as server:
+    with Server(floats, "--grpc-port", 0, "--fake-workers", "--fake-step-ms", 20, "--drain-timeout-s", 0) as server:
         with Triton("grpc", server.ready().record.grpc_address) as triton:
             with pytest.raises(InferenceServerException, match="lora_task_id: adapters are off"):
                 triton.infer(IDS | {"lora_task_id": 1})
