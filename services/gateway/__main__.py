@@ -23,6 +23,7 @@ from octavo.protocol.errors import STOPPING, StartupError
 from octavo.services.gateway import access
 from octavo.services.gateway.application import make_application
 from octavo.services.gateway.state import Cluster
+from octavo.services.gateway.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +60,12 @@ def _listener(actor: Actor) -> socket.socket | None:
     return listener
 
 
-async def _start_grpc(cluster: Cluster) -> Any:
+async def _start_grpc(cluster: Cluster, key: access.ApiKey, traffic: Traffic) -> Any:
     try:
         from octavo.services.gateway.triton import grpc_server
     except ImportError as error:
-        raise StartupError(f"--grpc-port needs the extra [grpc]: pip install 'octavo[grpc]' ({error})") from None
-    return await grpc_server.start(cluster)
+        raise StartupError(f"--grpc-port needs the extra [grpc] ({error})") from None
+    return await grpc_server.start(cluster, key, traffic)
 
 
 async def serve(actor: Actor) -> None:
@@ -77,7 +78,7 @@ async def serve(actor: Actor) -> None:
     connection = Connection(actor.commons.address("tokenizer"), actor.name, on_change=lambda: control.poke())
     connection.most_unread_tokens = settings.max_unread_tokens
     cluster = Cluster(actor, connection, AdapterStore(actor.commons.path))
-    app, traffic = make_application(cluster, key)
+    app = make_application(cluster, key, traffic := Traffic())
 
     def tend() -> None:
         actor.tend()
@@ -97,7 +98,7 @@ async def serve(actor: Actor) -> None:
     await connection.wait_until_serving(_FIRST_CONTACT_S)
     if listener := _listener(actor):
         await web.SockSite(runner, listener, backlog=limits.LISTEN_BACKLOG, ssl_context=tls).start()
-    grpc = None if settings.grpc_port is None else await _start_grpc(cluster)
+    grpc = None if settings.grpc_port is None else await _start_grpc(cluster, key, traffic)
     listening.set()
     control.poke()
     await stopping.wait()

@@ -1,8 +1,10 @@
-"""Follows each HTTP request: gives it an id, logs it, and knows when none is open."""
+"""Follows each request: gives it an id, logs it, and knows when none is open."""
 
+import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterator
 
 from aiohttp import web
 
@@ -12,40 +14,48 @@ from octavo.services.gateway.access import PROBES
 from octavo.services.gateway.dialects import Handler
 
 _PLAIN_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
+_UNLOGGED = {*PROBES, "/metrics", "/status"}
 
 
 class Traffic:
-    def __init__(self, app: web.Application) -> None:
-        self.open_requests = 0
-        app.middlewares.insert(0, self._follow)
-        app.on_response_prepare.append(self._mark)
+    def __init__(self) -> None:
+        self._open_requests = 0
+
+    @contextlib.contextmanager
+    def following(self, given_id: str) -> Iterator[None]:
+        """A client's own id is kept if it is plain enough for a header and a log."""
+        REQUEST_ID.set(given_id if _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(16))
+        self._open_requests += 1
+        try:
+            yield
+        finally:
+            self._open_requests -= 1
 
     def is_idle(self, server: web.Server) -> bool:
         """Every reply has also been handed to the kernel, which sends it even after this process has gone."""
         unsent = (one.transport.get_write_buffer_size() for one in server.connections if one.transport)
-        return not self.open_requests and not any(unsent)
+        return not self._open_requests and not any(unsent)
 
     @web.middleware
-    async def _follow(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        given, began_s, status = request.headers.get("X-Request-Id", ""), time.monotonic(), 499
-        REQUEST_ID.set(given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(16))
-        self.open_requests += 1
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        began_s, status = time.monotonic(), 499
         try:
-            response = await handler(request)
-            status = response.status
-            # Otherwise aiohttp sends it after this returns, when a drain may think that all is done.
-            await response.prepare(request)
-            await response.write_eof()
-            return response
+            with self.following(request.headers.get("X-Request-Id", "")):
+                response = await handler(request)
+                status = response.status
+                # Otherwise aiohttp sends it after this returns, when a drain may think that all is done.
+                await response.prepare(request)
+                await response.write_eof()
+                return response
         except ConnectionError:
             return web.Response(status=499)
         finally:
-            self.open_requests -= 1
-            if not REQUESTS.disabled and not (request.method == "GET" and request.path in (*PROBES, "/metrics")):
+            if not REQUESTS.disabled and not (request.method == "GET" and request.path in _UNLOGGED):
                 _log(request, status, time.monotonic() - began_s)
 
-    async def _mark(self, request: web.Request, response: web.StreamResponse) -> None:
-        response.headers["X-Request-Id"] = REQUEST_ID.get()
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["X-Request-Id"] = REQUEST_ID.get()
 
 
 def _log(request: web.Request, status: int, duration_s: float) -> None:

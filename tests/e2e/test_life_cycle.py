@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import socket
 import stat
 import subprocess
@@ -10,7 +9,6 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import openai
 import psutil
 import pytest
 
@@ -28,8 +26,9 @@ def open_stream(server):
 
 
 @pytest.mark.parametrize("stage", ["loading", "idle", "generating"])
-def test_sigkill_of_the_top_process_leaves_nothing_and_frees_the_port_and_the_name(tiny, stage):
-    with Server(tiny, "--tensor-parallel", 2) as server:
+def test_sigkill_of_the_top_process_leaves_nothing_and_frees_the_port_and_the_name(tiny, bare, stage):
+    # Loading must last, and generating is the hardest case. Otherwise the model plays no part.
+    with Server(*([bare, "--fake-workers"] if stage == "idle" else [tiny]), "--tensor-parallel", 2) as server:
         server.child("gateway")
         if stage != "loading":
             server.ready()
@@ -41,38 +40,9 @@ def test_sigkill_of_the_top_process_leaves_nothing_and_frees_the_port_and_the_na
         if stream:
             with pytest.raises(Exception, match=r"(?i)connection|incomplete"):
                 list(stream)
-    with Server(tiny, name=record.name, port=urlsplit(record.url).port) as server:
+    with Server(bare, "--fake-workers", name=record.name, port=urlsplit(record.url).port) as server:
         server.ready().assert_healthy()
     assert not Path(record.folder).exists()
-
-
-@pytest.mark.parametrize("victim", ["worker", "scheduler", "tokenizer", "gateway"])
-def test_when_any_actor_dies_every_client_gets_an_error_and_the_server_exits_naming_it(tiny, victim):
-    with Server(tiny, "--tensor-parallel", 2 if victim == "worker" else 1) as server:
-        stream, pieces = open_stream(server.ready()), server.sdk().stream([1], max_new_tokens=16_000)
-        next(pieces)
-        processes = server.children()
-        os.kill([actor["pid"] for actor in server.status()["actors"] if actor["role"] == victim][-1], signal.SIGKILL)
-        with pytest.raises(Exception if victim == "gateway" else openai.APIError):
-            list(stream)
-        with pytest.raises(octavo.UnavailableError):
-            list(pieces)
-        assert server.process.wait(20) == 1
-        assert not alive(processes)
-        assert f"{'worker-1' if victim == 'worker' else victim} was killed by signal 9" in server.log.splitlines()[-1]
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_ends_streams_with_an_error_event_and_waits_for_no_stuck_peer(tiny, how):
-    with Server(tiny) as server:
-        stream, folder, processes = open_stream(server.ready()), Path(server.record.folder), server.children()
-        server.child("octavo.scheduler").suspend()
-        server.process.send_signal(how)
-        assert server.process.wait(10) == 0
-        with pytest.raises(openai.APIError, match="stop"):
-            list(stream)
-        assert not alive(processes)
-        assert not folder.exists()
 
 
 def test_a_worker_that_dies_before_it_is_ready_has_the_last_word(tiny, tmp_path):
@@ -96,20 +66,18 @@ def test_ready_waits_for_a_late_rank_and_the_probes_tell_loading_from_serving(ti
         wait_until(lambda: "loading the tokenizer" in server.log and "importing torch" in server.log)
         assert [server.call(path)[0] for path in ("/live", "/health", "/status")] == [200, 503, 200]
         assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
-        assert {actor["state"] for actor in server.status()["actors"]} == {"starting"}
+        assert {actor["state"] for actor in server.status()["actors"] if actor["role"] != "scheduler"} == {"starting"}
         late.resume()
         wait_until(lambda: server.call("/health")[0] == 200)
         assert server.tokens(random_ids(9), 5) == reference_tokens(tiny, random_ids(9), 5)
 
 
 def test_a_rank_that_never_arrives_is_named(tiny):
-    with Server(tiny, "--tensor-parallel", 2, "--handshake-timeout-s", 6) as server:
+    with Server(tiny, "--tensor-parallel", 2, "--handshake-timeout-s", 4, "--stall-timeout-s", 1) as server:
         (late := server.child("--rank=1")).suspend()
         assert server.process.wait(60) == 1
         assert not alive([late])
-        assert any(
-            words in server.log.splitlines()[-1] for words in ("worker-1 made no contact", "rank 1 did not join")
-        )
+        assert any(words in server.log.splitlines()[-1] for words in ("rank 1) made no contact", "rank 1 did not join"))
 
 
 def test_a_name_or_port_in_use_is_refused_naming_its_holder(tiny_server, tiny):
@@ -160,7 +128,7 @@ def test_actors_start_alone_in_any_order_and_streams_survive_a_new_worker(tiny):
     try:
         worker, _, _ = map(start, ("octavo.worker", "octavo.services.tokenizer", "octavo.scheduler"))
         with octavo.connect("by-hand") as client:
-            wish = {"max_new_tokens": 1500, "temperature": 1.0, "seed": 1, "presence_penalty": 0.5}
+            wish = {"max_new_tokens": 600, "temperature": 1.0, "seed": 1, "presence_penalty": 0.5}
             pieces = client.stream([1, 2], **wish)
             tokens = next(pieces).token_ids
             worker.kill()

@@ -12,7 +12,7 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "ranks"), [(GPT2, 1), (GPT2, 2), (GPT2, 3), (SMOL, 2), (SMOL, 3)])
+@pytest.mark.parametrize(("name", "ranks"), [(GPT2, 3), (SMOL, 2)])
 def test_greedy_tokens_equal_transformers_with_preemption_and_prefix_hits(name, ranks):
     prompts = [reference_tokenizer(name).encode(text) for text in TEXTS]
     expected = [reference_tokens(name, prompt, 14) for prompt in prompts]

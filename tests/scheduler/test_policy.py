@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from octavo.protocol import codec
@@ -6,6 +8,7 @@ from octavo.protocol.sequences import Capacity
 from octavo.protocol.sockets import Hello, Lost
 from octavo.protocol.steps import Join
 from octavo.scheduler import waiting
+from octavo.scheduler.scheduler import Scheduler
 from octavo.worker.fake import FakeRunner
 from support.engine import CLIENT, Engine, Requests
 from support.models import random_ids
@@ -159,3 +162,59 @@ def test_steps_fit_in_a_frame_however_many_long_cached_prompts_arrive():
     assert all(codec.encode(step) for step in steps)
     assert len(steps[1].admissions) > 10
     assert too_wide.endings[0].kind == "invalid"
+
+
+def test_priorities_order_the_queue_and_starve_nobody():
+    engine, order = engine_of(slots=1), []
+    outcomes = {priority: engine.submit([1], 1, priority=priority) for priority in (0, 7, -2)}
+    for _ in range(4):
+        engine.turn()
+        order += [priority for priority, outcome in outcomes.items() if outcome.endings and priority not in order]
+    assert order == [-2, 0, 7]
+    humble, urgent = engine.submit([1], 1, priority=10**9), []
+    while not humble.endings:
+        urgent += [engine.submit([1], 1, priority=-1) for _ in range(2)]
+        engine.turn()
+    assert sum(bool(outcome.endings) for outcome in urgent) == waiting.JUMPS
+
+
+def admitted(steps):
+    counts = Counter()
+    for peer, step in steps:
+        counts[peer] += len(step.admissions)
+    return counts
+
+
+def test_a_replica_that_joins_takes_its_share_of_the_backlog_and_a_small_one_only_what_fits():
+    requests = Requests()
+    requests.scheduler.handle(b"first", Join(0, 0, 1, capacity_of(slots=2)))
+    for length in (2, 2, 200, 2, 2, 2, 2):
+        requests.submit(random_ids(length), 50)
+    assert admitted(requests.flush()) == {b"first": 2}
+    requests.scheduler.handle(b"second", Join(1, 0, 1, capacity_of(pages=20)))
+    assert admitted(requests.flush()) == {b"second": 2}
+    requests.scheduler.handle(b"first", Lost("killed"))
+    requests.flush()
+    assert requests.scheduler.load().running + requests.scheduler.load().waiting == 7
+
+
+def test_requests_wait_out_an_outage_but_not_for_ever():
+    requests = Requests()
+    requests.scheduler = scheduler = Scheduler(100, recovery_timeout_s=60)
+    scheduler.handle(b"worker", Join(0, 0, 1, capacity_of()))
+    early = requests.submit([1], 5)
+    scheduler.handle(b"worker", Lost("killed"))
+    scheduler.now_s, late = 59, requests.submit([1], 5)
+    requests.flush()
+    assert (early.endings, late.endings) == ([], [])
+    scheduler.now_s = 61
+    refused = requests.submit([1], 5)
+    requests.flush()
+    assert [outcome.endings[0].kind for outcome in (early, refused)] == ["unavailable"] * 2
+
+
+def test_ranks_of_different_starts_never_form_a_replica():
+    requests = Requests()
+    requests.scheduler.handle(b"old", Join(0, 0, 2, capacity_of(), "first start"))
+    requests.scheduler.handle(b"new", Join(0, 1, 2, capacity_of(), "second start"))
+    assert requests.scheduler.load().replicas == 0

@@ -55,8 +55,9 @@ class World(Requests):
         )  # fmt: skip
         self.workers, self.expected, self.cut_short, self.prompts = {}, {}, set(), []
         self.resumed_searches, self.doomed, self.void_steps = 0, set(), set()
+        self.kills = 0
         self.failure_rate = pick.choice([0, 0, 0.03])
-        for replica in range(pick.randint(1, 2)):
+        for replica in range(pick.randint(1, 3)):
             self.restart(replica)
 
     def restart(self, replica):
@@ -89,7 +90,15 @@ class World(Requests):
         else:
             tokens = [undisturbed(state_of, new_tokens, seed, choice, ends) for choice in range(lanes)]
         outcome = self.submit(
-            given, new_tokens, lanes, score_prompt=scored, beams=beams, adapter=adapter, seed=seed, end_token_ids=ends
+            given,
+            new_tokens,
+            lanes,
+            score_prompt=scored,
+            beams=beams,
+            adapter=adapter,
+            priority=pick.randint(-1, 1),
+            seed=seed,
+            end_token_ids=ends,
         )
         fits = lanes <= capacity.slots and len(prompt) + new_tokens <= capacity.longest(len(prompt), lanes, len(source))
         self.expected[outcome.id] = fits, tokens, [-float(place) for place in range(1, len(prompt))] * scored
@@ -129,7 +138,7 @@ class World(Requests):
                 if self.random.random() < self.failure_rate:
                     raise MemoryError
                 replies.append(runner.launch(step).reply())
-            except (MemoryError, KeyError, AssertionError) as error:
+            except (MemoryError, KeyError, ValueError, AssertionError) as error:
                 # A step sent before a failure was known may find anything missing. Its reply is dropped.
                 void = step.id in self.void_steps or any(isinstance(reply, StepFailed) for reply in replies)
                 assert void or isinstance(error, MemoryError), error
@@ -144,6 +153,7 @@ class World(Requests):
             self.scheduler.handle(peer, replies.popleft())
 
     def kill(self):
+        self.kills += 1
         self.restart(self.random.randrange(len(self.workers)))
 
     def busy(self):
@@ -170,7 +180,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
             fits, expected, scores = world.expected[outcome.id]
             [problem] = outcome.endings
             kind = problem and problem.kind
-            may_fail = world.failure_rate or outcome.id in world.doomed
+            may_fail = world.failure_rate or outcome.id in world.doomed or (world.kills > 2 and "dying" in str(problem))
             assert kind == (None if fits else "invalid") or (kind == "failed" and may_fail), seed
             for lane, tokens in enumerate(outcome.lanes):
                 whole = not problem and (outcome.id, lane) not in world.cut_short

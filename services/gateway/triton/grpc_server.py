@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -11,7 +12,9 @@ from google.protobuf.message import DecodeError
 
 from octavo.protocol import limits
 from octavo.protocol.errors import GenerationError, RequestError, ServingError, StartupError
+from octavo.services.gateway.access import NO_KEY, ApiKey
 from octavo.services.gateway.state import Cluster
+from octavo.services.gateway.traffic import Traffic
 from octavo.services.gateway.triton import models
 from octavo.services.gateway.triton.grpc_messages import MESSAGES
 from octavo.services.gateway.triton.inference import infer_once, infer_streamed, naming_request
@@ -26,6 +29,7 @@ _CODES = {"invalid": "INVALID_ARGUMENT", "unknown": "NOT_FOUND", "overloaded": "
 _CODES |= {"unavailable": "UNAVAILABLE", "failed": "INTERNAL", "expired": "DEADLINE_EXCEEDED"}
 _CONTENTS = {"BOOL": "bool", "INT64": "int64", "UINT64": "uint64", "FP32": "fp32", "FP64": "fp64", "BYTES": "bytes"}
 _CONTENTS |= {f"{kind.upper()}{bits}": kind for kind in ("int", "uint") for bits in (8, 16, 32)}
+_PROBES = ("ServerLive", "ServerReady")
 _OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": limits.TRITON_MESSAGE_BYTES,
@@ -35,34 +39,60 @@ _OPTIONS = {
 }
 
 
-async def start(cluster: Cluster) -> grpc.aio.Server:
-    host, port = cluster.actor.settings.host, cluster.actor.settings.grpc_port
-    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", _handlers(cluster))
+async def start(cluster: Cluster, key: ApiKey, traffic: Traffic) -> grpc.aio.Server:
+    settings = cluster.actor.settings
+    host, port = settings.host, settings.grpc_port
+    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", _handlers(cluster, key, traffic))
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     server = grpc.aio.server(handlers=[service], options=list(_OPTIONS.items()))
     try:
-        server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        if settings.tls_cert:
+            pair = (Path(settings.tls_key or settings.tls_cert).read_bytes(), Path(settings.tls_cert).read_bytes())
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"cannot listen on {host} port {port}. Choose another with --grpc-port") from None
     await server.start()
     return server
 
 
-def _handlers(cluster: Cluster) -> dict[str, grpc.RpcMethodHandler]:
-    """Every method is registered here."""
+def _handlers(cluster: Cluster, key: ApiKey, traffic: Traffic) -> dict[str, grpc.RpcMethodHandler]:
+    """Every method is registered here, so none but the probes can miss the check of the key."""
+
+    async def guard(method: str, serve: Callable[[Any, Any], Awaitable[Any]], request: Any, context: Any) -> Any:
+        if method not in _PROBES and not key.admits(_metadata(context, "authorization")):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
+        return await serve(request, context)
+
     unary = dict.fromkeys(("ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex"), _describe_server)
     unary |= dict.fromkeys(("ModelReady", "ModelMetadata", "ModelConfig"), _describe_model) | {"ModelInfer": _infer}
     handlers = {
-        method: grpc.unary_unary_rpc_method_handler(partial(_answer, cluster, method, work))
+        method: grpc.unary_unary_rpc_method_handler(
+            partial(guard, method, partial(_answer, cluster, traffic, method, work))
+        )
         for method, work in unary.items()
     }
-    return handlers | {"ModelStreamInfer": grpc.stream_stream_rpc_method_handler(partial(_serve_stream, cluster))}
+    stream = partial(guard, "ModelStreamInfer", partial(_serve_stream, cluster, traffic))
+    return handlers | {"ModelStreamInfer": grpc.stream_stream_rpc_method_handler(stream)}
+
+
+def _metadata(context: Any, name: str) -> str:
+    return next((str(value) for key, value in context.invocation_metadata() if key == name), "")
 
 
 async def _answer(
-    cluster: Cluster, method: str, work: Callable[[Cluster, str, Any], Awaitable[Json]], frame: bytes, context: Any
+    cluster: Cluster,
+    traffic: Traffic,
+    method: str,
+    work: Callable[[Cluster, str, Any], Awaitable[Json]],
+    frame: bytes,
+    context: Any,
 ) -> Any:
     try:
-        fields = await work(cluster, method, _parse(f"{method}Request", frame))
+        request = _parse(f"{method}Request", frame)
+        with traffic.following(_metadata(context, "x-request-id") or getattr(request, "id", "")):
+            fields = await work(cluster, method, request)
         return MESSAGES[f"{method}Response"](**fields).SerializeToString()
     except Exception as caught:
         error = _as_serving_error(caught)
@@ -138,7 +168,7 @@ def _stream_message(fields: Json, final: bool, error: str = "") -> Any:
     return MESSAGES["ModelStreamInferResponse"](error_message=error, infer_response=fields)
 
 
-async def _serve_stream(cluster: Cluster, frames: AsyncIterator[bytes], context: Any) -> None:
+async def _serve_stream(cluster: Cluster, traffic: Traffic, frames: AsyncIterator[bytes], context: Any) -> None:
     """A deadline or a hang-up cancels this, and with it every request on the stream."""
     writing, room = asyncio.Lock(), asyncio.Semaphore(limits.TRITON_STREAM_REQUESTS)
 
@@ -153,10 +183,14 @@ async def _serve_stream(cluster: Cluster, frames: AsyncIterator[bytes], context:
     async with asyncio.TaskGroup() as requests:
         async for frame in frames:
             await room.acquire()
-            requests.create_task(_answer_on_stream(cluster, frame, write)).add_done_callback(lambda _: room.release())
+            requests.create_task(_answer_on_stream(cluster, traffic, frame, write)).add_done_callback(
+                lambda _: room.release()
+            )
 
 
-async def _answer_on_stream(cluster: Cluster, frame: bytes, write: Callable[[Any], Awaitable[None]]) -> None:
+async def _answer_on_stream(
+    cluster: Cluster, traffic: Traffic, frame: bytes, write: Callable[[Any], Awaitable[None]]
+) -> None:
     request_id = ""
     # From token to token only the raw contents change, so the rest is built once and copied.
     message: Any = None
@@ -174,7 +208,7 @@ async def _answer_on_stream(cluster: Cluster, frame: bytes, write: Callable[[Any
 
     try:
         request = _parse("ModelInferRequest", frame)
-        with naming_request(request_id := request.id):
+        with naming_request(request_id := request.id), traffic.following(request_id):
             await infer_streamed(cluster, call := _read_call(cluster, request), send)
     except Exception as error:
         await write(_stream_message({"id": request_id}, True, str(_as_serving_error(error))))

@@ -1,0 +1,160 @@
+"""Ranks and actors that die or freeze under open requests."""
+
+import os
+import signal
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+import octavo
+from support.adapters import save_adapter
+from support.models import random_ids
+from support.servers import Server, alive, streamed_tokens, wait_until
+
+SLOW = ("--fake-workers", "--fake-step-ms", 5)
+
+
+@pytest.mark.parametrize("shape", ["--replicas", "--tensor-parallel"])
+def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchanged(tiny, shape, tmp_path):
+    adapter = save_adapter(tiny, tmp_path, target_modules=["q_proj", "v_proj"])
+    wishes = [
+        *(
+            {"prompt": random_ids(20, seed), "temperature": 1.0, "seed": seed, "presence_penalty": 0.3}
+            for seed in range(3)
+        ),
+        {"prompt": random_ids(40), "temperature": 1.0, "seed": 9, "model": "tuned"},
+        {"prompt": random_ids(30), "num_beams": 3, "no_repeat_ngram_size": 3},
+    ]
+
+    def open_streams():
+        chunks = (
+            server.openai.completions.create(
+                model=tiny, prompt="", stream=True, max_tokens=300, extra_body=wish | {"return_token_ids": True}
+            )
+            for wish in wishes
+        )
+        return list(chunks)
+
+    with Server(tiny, shape, 2, "--lora", f"tuned={adapter}", "--stall-timeout-s", 3) as server:
+        server.ready()
+        expected = list(map(streamed_tokens, open_streams()))
+        assert {len(tokens) for tokens in expected} == {300}
+        for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
+            victim, before = psutil.Process(server.pids("worker")[-1]), server.status()["preemptions"]
+            streams = open_streams()
+            firsts = [next(stream) for stream in streams[:-1]]
+            victim.send_signal(number)
+            tokens = [streamed_tokens([*firsts[place : place + 1], *stream]) for place, stream in enumerate(streams)]
+            assert tokens == expected
+            assert server.status()["preemptions"] > before
+            server.wait_until_whole()
+            status = server.status()
+            assert (status["kv_pages_in_use"], max(one.get("restarts", 0) for one in status["actors"])) == (0, restarts)
+            assert not alive([victim])
+        named = "replica 1, rank 0" if shape == "--replicas" else "replica 0, rank 1"
+        assert f"({named}) was killed by signal 9" in server.log
+        assert f"({named}) made no contact within 3 s" in server.log
+
+
+def test_health_fails_for_a_frozen_worker_and_not_for_an_idle_or_a_slow_one(bare):
+    with Server(
+        bare, "--fake-workers", "--fake-step-ms", 2500, "--stall-timeout-s", 1, "--keep-alive-s", 0.2
+    ) as server:
+        [pid] = server.ready().pids("worker")
+        response = server.send("/v1/completions", {"prompt": [1], "max_tokens": 1, "stream": True}).getresponse()
+        lines = [(line[:6], server.call("/health")[0]) for line in response if line.strip()]
+        assert set(lines[:-2]) == {(b": keep", 200)}
+        assert (lines[-2:], server.pids("worker")) == ([(b"data: ", 200)] * 2, [pid])
+        (supervisor := psutil.Process(server.process.pid)).suspend()  # or it would mend things before we saw
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: server.call("/health")[0] == 503)
+        assert server.call("/live")[0] == 200
+        supervisor.resume()
+        server.wait_until_whole()
+
+
+@pytest.mark.parametrize("fault", ["os._exit(3)", "time.sleep(1000)"])
+def test_a_request_that_keeps_killing_or_hanging_workers_fails_alone(bare, fault, tmp_path):
+    poison = f"""
+        import os, sys, time
+        if "octavo.worker" in sys.orig_argv:
+            from octavo.worker.instant import InstantRunner
+            admit = InstantRunner._admit
+            InstantRunner._admit = lambda self, new: {fault} if new.sampling.seed == 13 else admit(self, new)
+    """
+    (tmp_path / "poison.py").write_text(textwrap.dedent(poison))
+    (tmp_path / "sitecustomize.py").write_text("import poison")
+    with Server(bare, *SLOW, "--step-timeout-s", 1, "--max-restarts", 1, env={"PYTHONPATH": str(tmp_path)}) as server:
+        expected = server.ready().tokens([1], 200)
+        innocent = server.open_stream(max_tokens=200, temperature=0)
+        code, reply = server.call("/v1/completions", {"prompt": [2], "seed": 13})
+        assert (code, "workers kept dying" in reply["error"]["message"]) == (500, True)
+        assert streamed_tokens(innocent) == expected
+        assert server.log.count("exited with status 3" if "exit" in fault else "made no progress in time") == 3
+
+
+def test_restarts_back_off_and_a_crash_loop_exits_with_the_cause(tmp_path):
+    (config := tmp_path / "config.json").write_text('{"vocab_size": 100}')
+    with Server(tmp_path, *SLOW, "--max-restarts", 3) as server:
+        stream, processes = server.ready().open_stream(max_tokens=2000), server.children()
+        config.write_text("{")
+        os.kill(*server.pids("worker"), signal.SIGKILL)
+        assert server.process.wait(60) == 1
+        with pytest.raises(openai.APIError):
+            list(stream)
+        waits = [line.rpartition("; restarting ")[2] for line in server.log.splitlines() if "; restarting" in line]
+        assert (waits, alive(processes)) == (["now", "in 0.5 s", "in 1 s"], [])
+        assert "gave up after 3 restarts in a row" in (last := server.log.splitlines()[-1])
+        assert "config.json is not valid JSON" in last
+
+
+def test_when_another_actor_dies_requests_fail_at_once_and_service_returns_with_its_adapters(tiny, tmp_path):
+    adapters = [save_adapter(tiny, tmp_path / str(seed), seed, target_modules=["q_proj"]) for seed in range(2)]
+    with Server(tiny, "--lora", f"first={adapters[0]}", "--lora", f"dropped={adapters[0]}") as server:
+        client = server.ready().sdk()
+        client.load_adapter("second", adapters[1])
+        client.unload_adapter("dropped")
+        expected = [server.tokens([1, 2], 8, model=name) for name in (tiny, "first", "second")]
+        for role in ("gateway", "scheduler", "tokenizer"):
+            stream, pieces = server.open_stream(max_tokens=16_000), client.stream([1], max_new_tokens=16_000)
+            next(pieces)
+            os.kill(*server.pids(role), signal.SIGKILL)
+            if role == "gateway":
+                with pytest.raises(Exception, match=r"(?i)connection|incomplete"):
+                    list(stream)
+                pieces.close()
+            else:
+                with pytest.raises(openai.APIError, match=r"is gone|stopped or failed"):
+                    list(stream)
+                with pytest.raises(octavo.UnavailableError):
+                    list(pieces)
+            server.wait_until_whole()
+            assert [server.tokens([1, 2], 8, model=name) for name in (tiny, "first", "second")] == expected
+            assert f"{role} was killed by signal 9" in server.log
+        assert client.adapters() == ["first", "second"]
+        server.assert_healthy()
+
+
+def test_two_ranks_come_back_after_a_frozen_scheduler_is_replaced(bare):
+    with Server(bare, *SLOW, "--tensor-parallel", 2, "--stall-timeout-s", 1) as server:
+        stream = server.ready().open_stream(max_tokens=100_000)
+        os.kill(*server.pids("scheduler"), signal.SIGSTOP)
+        with pytest.raises(openai.APIError, match="scheduler is gone"):
+            list(stream)
+        server.wait_until_whole()
+        server.assert_healthy()
+
+
+def test_work_is_spread_by_load_and_follows_its_cached_prefix(bare):
+    with octavo.serve(bare, fake_workers=True, fake_step_ms=2, replicas=3, max_sequences=2) as client:
+        prompts = [[first] * 200 for first in range(6)]
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(client.generate, prompts, max_new_tokens=100_000)
+            wait_until(lambda: client.status()["running"] == 6)
+            client.close()
+            assert running.exception()
+        with octavo.connect(client.name) as again:
+            assert [again.generate([*prompt, 7], max_new_tokens=1)[0].cached_tokens for prompt in prompts] == [192] * 6
