@@ -40,11 +40,22 @@ class Benchmark(msgspec.Struct):
     workloads: list[Figures]
 
 
-def as_json(benchmark: Benchmark) -> str:
+class Figure(msgspec.Struct):
+    """One of the control plane's."""
+
+    what: str
+    value: float
+    unit: str
+
+
+def as_json(benchmark: Benchmark | list[Figure]) -> str:
     return msgspec.json.format(msgspec.json.encode(benchmark)).decode()
 
 
-def as_rows(benchmark: Benchmark) -> list[list[str]]:
+def as_rows(benchmark: Benchmark | list[Figure]) -> list[list[str]]:
+    if isinstance(benchmark, list):
+        return [[figure.what, f"{figure.value:,}", figure.unit] for figure in benchmark]
+
     def spread(times: Percentiles | None) -> str:
         return f"{times.p50:.1f} / {times.p90:.1f} / {times.p99:.1f}" if times else "-"
 

@@ -15,8 +15,8 @@ from octavo.async_client import AsyncClient
 from octavo.deployment import serve_async
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.sockets import BEAT_S
-from octavo.services.bench import senders
-from octavo.services.bench.report import Benchmark, Figures, percentiles_ms
+from octavo.services.bench import control_plane, senders
+from octavo.services.bench.report import Benchmark, Figure, Figures, percentiles_ms
 from octavo.services.bench.variations import Variation, with_adapters
 from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS, Request, Workload
 
@@ -37,6 +37,13 @@ def run_benchmark(
     return uvloop.run(
         _run(model, variation.settings(settings), [WORKLOADS[name] for name in names], via, repeats, variation)
     )
+
+
+def run_control_plane(model: str, settings: dict[str, Any], scale: float) -> list[Figure]:
+    async def collect() -> list[Figure]:
+        return [figure async for figure in control_plane.measure(model, settings, scale)]
+
+    return uvloop.run(collect())
 
 
 async def _run(

@@ -152,6 +152,8 @@ def bench(
     adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
     adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
     random_layout: Annotated[str | None, Option(help="Quantise the random weights: awq, gptq8 or fp8.")] = None,
+    control_plane: Annotated[bool, Option("--control-plane", help="Measure all but the workers instead.")] = False,
+    scale: Annotated[float, Option(min=0.001, help="With that, multiplies the amount of work.")] = 1.0,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
     output: Annotated[Path | None, Option(help="Also write the JSON to this file.", dir_okay=False)] = None,
     **settings: Any,
@@ -160,7 +162,15 @@ def bench(
     from octavo.services.bench import report, runs, variations
 
     variation = variations.Variation(adapters, adapter_rank, adapter_layers, random_layout)
-    measured = runs.run_benchmark(model, settings, workload or [], via, repeats, variation)
+    measured: report.Benchmark | list[report.Figure]
+    if not control_plane:
+        if scale != 1:
+            raise OctavoError("--scale needs --control-plane")
+        measured = runs.run_benchmark(model, settings, workload or [], via, repeats, variation)
+    elif workload or (via, repeats, variation) != ("sdk", 2, variations.Variation()):
+        raise OctavoError("--control-plane has workloads of its own, and takes no option that shapes one")
+    else:
+        measured = runs.run_control_plane(model, settings, scale)
     if as_json:
         print(report.as_json(measured))
     else:

@@ -51,6 +51,13 @@ def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
     assert batch["peak_resident_bytes"] > 100 << 20
 
 
+def test_bench_measures_the_control_plane(bare):
+    run = command("bench", bare, "--control-plane", "--scale", 0.01, "--max-length", 256 + 384, "--json")
+    figures = {(figure["what"], figure["unit"]): figure["value"] for figure in json.loads(run.stdout)}
+    assert figures["scheduler, 2 x 256 sequences", "tokens/s"] > 0 < figures["20 HTTP streams, none lost", "tokens/s"]
+    assert figures["gateway, after 1000 more requests", "MB"] > 10
+
+
 def test_workloads_keep_their_lengths_and_change_their_ids():
     first, second = (WORKLOADS["mixed"].requests(seed) for seed in (1, 2))
     assert [len(request.prompt) for request in first] == [len(request.prompt) for request in second]

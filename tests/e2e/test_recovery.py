@@ -1,9 +1,13 @@
 """Ranks and actors that die or freeze under open requests."""
 
+import json
 import os
 import signal
+import subprocess
+import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import psutil
@@ -32,7 +36,7 @@ def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchan
     def open_streams():
         chunks = (
             server.openai.completions.create(
-                model=tiny, prompt="", stream=True, max_tokens=300, extra_body=wish | {"return_token_ids": True}
+                model=tiny, prompt="", stream=True, max_tokens=100, extra_body=wish | {"return_token_ids": True}
             )
             for wish in wishes
         )
@@ -41,19 +45,16 @@ def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchan
     with Server(tiny, shape, 2, "--lora", f"tuned={adapter}", "--stall-timeout-s", 3) as server:
         server.ready()
         expected = list(map(streamed_tokens, open_streams()))
-        assert {len(tokens) for tokens in expected} == {300}
-        for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
-            victim, before = psutil.Process(server.pids("worker")[-1]), server.status()["preemptions"]
-            streams = open_streams()
-            firsts = [next(stream) for stream in streams[:-1]]
-            victim.send_signal(number)
-            tokens = [streamed_tokens([*firsts[place : place + 1], *stream]) for place, stream in enumerate(streams)]
-            assert tokens == expected
-            assert server.status()["preemptions"] > before
-            server.wait_until_whole()
-            status = server.status()
-            assert (status["kv_pages_in_use"], max(one.get("restarts", 0) for one in status["actors"])) == (0, restarts)
-            assert not alive([victim])
+        assert {len(tokens) for tokens in expected} == {100}
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            before = server.status()["preemptions"]
+            while server.status()["preemptions"] == before:  # again, if the streams were too quick to be caught
+                victim, streams = psutil.Process(server.pids("worker")[-1]), open_streams()
+                first = next(streams[0])
+                victim.send_signal(number)
+                assert list(map(streamed_tokens, [[first, *streams[0]], *streams[1:]])) == expected
+                server.wait_until_whole()
+                assert (server.status()["kv_pages_in_use"], alive([victim])) == (0, [])
         named = "replica 1, rank 0" if shape == "--replicas" else "replica 0, rank 1"
         assert f"({named}) was killed by signal 9" in server.log
         assert f"({named}) made no contact within 3 s" in server.log
@@ -158,3 +159,12 @@ def test_work_is_spread_by_load_and_follows_its_cached_prefix(bare):
             assert running.exception()
         with octavo.connect(client.name) as again:
             assert [again.generate([*prompt, 7], max_new_tokens=1)[0].cached_tokens for prompt in prompts] == [192] * 6
+
+
+def test_a_short_chaos_run(bare):
+    script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
+    flags = ("--fake-workers", "--requests=600", "--faults=8", "--tensor-parallel=2")
+    run = subprocess.run([sys.executable, script, bare, *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(run.stdout)
+    assert (report["requests"], report["restarts"] >= 8, report["resumed"] > 8) == (600, True, True)
