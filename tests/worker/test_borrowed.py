@@ -87,6 +87,14 @@ def test_a_missing_or_misshapen_tensor_is_named_and_random_weights_need_none(tmp
     assert len(Engine.of(tmp_path, random_weights=True, dtype="bfloat16").generate(random_ids(20), 5).tokens) == 5
 
 
+def test_tied_weights_are_counted_once_and_a_spare_tensor_is_reported(tmp_path, caplog):
+    save_model(tmp_path, "olmo", tie_word_embeddings=True)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"spare": torch.zeros(1)}, tmp_path / "model.safetensors")
+    assert Engine.of(tmp_path).weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
+    assert caplog.text.count("no place for 1 tensors of its checkpoint: ['spare']") == 1
+
+
 def test_a_class_that_mixes_tokens_outside_attention_is_caught(tmp_path, monkeypatch):
     mlp = transformers.models.olmo.modeling_olmo.OlmoMLP
     monkeypatch.setattr(mlp, "forward", lambda self, x, plain=mlp.forward: plain(self, torch.cumsum(x, dim=1)))

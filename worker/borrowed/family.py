@@ -77,6 +77,7 @@ class Borrowed(Family, kw_only=True):
             *(self.config.model_type, self._class_name),
         )
         model = self._instance(loader).to(loader.device).eval()
+        loader.placed_bytes += sum(parameter.nbytes for parameter in model.parameters())
         expected = reference_logits(model, self.vocab_size, loader.device)
         borrowed = BorrowedModel(model, self.rules)
         check_against(expected, borrowed, self.vocab_size, loader.dtype, self._class_name)
@@ -97,8 +98,7 @@ class Borrowed(Family, kw_only=True):
             raise StartupError(f"the checkpoint has no tensor {missing[0]}")
         for name, stored, implied in sorted(report["mismatched_keys"]):
             raise StartupError(f"the tensor {name} has shape {list(stored)}; config.json implies {list(implied)}")
-        if unused := sorted(report["unexpected_keys"]):
-            log.warning("the model has no place for %d tensors of its checkpoint: %s", len(unused), unused[:8])
+        loader.source.give_back(report["unexpected_keys"])
         return model
 
     @property

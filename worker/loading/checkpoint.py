@@ -5,6 +5,7 @@ import pickle
 import time
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -50,6 +51,9 @@ class Source(Protocol):
     def everything(self) -> dict[str, Tensor] | None:
         """All the tensors by their stored names, for a loader other than ours. None for random weights."""
 
+    def give_back(self, names: Iterable[str]) -> None:
+        """Marks tensors that such a loader had no place for."""
+
     def finish(self) -> list[str]:
         """Unmaps the files, and returns the names of the tensors that nothing has accounted for."""
 
@@ -91,6 +95,9 @@ class Checkpoint:
         self._unread.clear()
         return dict(self._tensors)
 
+    def give_back(self, names: Iterable[str]) -> None:
+        self._unread.update(names)
+
     def finish(self) -> list[str]:
         self._tensors.clear()
         unknown = (name for name in self._unread if not name.endswith(_NOT_WEIGHTS + _ACTIVATION_SCALES))
@@ -125,6 +132,9 @@ class RandomWeights:
 
     def everything(self) -> None:
         return None
+
+    def give_back(self, names: Iterable[str]) -> None:
+        pass
 
     def finish(self) -> list[str]:
         return []

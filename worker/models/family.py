@@ -41,6 +41,8 @@ class Family(msgspec.Struct, kw_only=True):
     overflows_float16: ClassVar[bool] = False
     # Its steps can be captured in CUDA graphs.
     capturable: ClassVar[bool] = True
+    # Fields that it inherits and has no use for.
+    unused: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: Size
 
@@ -61,7 +63,7 @@ class Family(msgspec.Struct, kw_only=True):
 
     @property
     def keys_read(self) -> set[str]:
-        return set(self.__struct_fields__)
+        return set(self.__struct_fields__).difference(self.unused)
 
     @property
     def context(self) -> int | None:

@@ -11,15 +11,16 @@ from octavo.worker.loading.loader import Loader
 from octavo.worker.models.branches import Norms
 from octavo.worker.models.family import Size, activation_named
 from octavo.worker.models.layouts import AttentionLayers
-from octavo.worker.models.llama import LayerTypes, Llama, check_layer_types
+from octavo.worker.models.llama import Windowed
 from octavo.worker.models.stacks import Decoder
 
 IMAGE_MODULES = ("vision_tower.", "multi_modal_projector.")
 _NORM_NAMES = (("input", "post_attention"), ("pre_feedforward", "post_feedforward"))
 
 
-class Gemma2(Llama, kw_only=True):
+class Gemma2(Windowed, kw_only=True):
     overflows_float16: ClassVar[bool] = True
+    unused: ClassVar[tuple[str, ...]] = ("hidden_act",)
 
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
@@ -28,15 +29,12 @@ class Gemma2(Llama, kw_only=True):
     max_position_embeddings: Size = 8192
     tie_word_embeddings: bool = True
     query_pre_attn_scalar: Size = 256
-    sliding_window: Size | None = 4096
-    layer_types: LayerTypes = None
     final_logit_softcapping: float | None = 30.0
     attn_logit_softcapping: float | None = 50.0
     use_bidirectional_attention: bool | None = None
 
     def check(self) -> None:
         super().check()
-        check_layer_types(self.layer_types, self.num_hidden_layers)
         if self.use_bidirectional_attention:
             raise StartupError("the checkpoint has use_bidirectional_attention, so it does not generate text")
 
@@ -46,12 +44,11 @@ class Gemma2(Llama, kw_only=True):
         return replace(decoder, stack=stack, softcap=self.final_logit_softcapping or 0.0)
 
     def _attention(self, layers: AttentionLayers, layer: int) -> Attention:
-        rule = layers.rule(self.query_pre_attn_scalar**-0.5)
-        window = (self.sliding_window or 0) if self._slides(layer) else 0
+        rule, window = layers.rule(self.query_pre_attn_scalar**-0.5), self._window(layer)
         return Attention(layer, replace(rule, window=window, softcap=self.attn_logit_softcapping or 0), rope=self.rope)
 
-    def _slides(self, layer: int, period: int = 2) -> bool:
-        return self.layer_types[layer] == "sliding_attention" if self.layer_types else (layer + 1) % period > 0
+    def _slides_by_default(self, layer: int) -> bool:
+        return layer % 2 == 0
 
     def _norms(self, loader: Loader, name: str, branch: int) -> Norms:
         return Norms(*(self._norm(loader, f"{name}.{part}_layernorm") for part in _NORM_NAMES[branch]))
@@ -83,8 +80,8 @@ class Gemma3(Gemma2, kw_only=True):
         local = {"rope_parameters": (self.rope_parameters or {}).get("sliding_attention")}
         return replace(attention, rope=read_rope(local, self.context, {"rope_theta": self.rope_local_base_freq}))
 
-    def _slides(self, layer: int, period: int = 2) -> bool:
-        return super()._slides(layer, self.sliding_window_pattern)
+    def _slides_by_default(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern > 0
 
 
 class Gemma3WithVision(Gemma3, kw_only=True):

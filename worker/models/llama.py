@@ -13,13 +13,6 @@ from octavo.worker.models.family import Family, Size, activation_named
 from octavo.worker.models.layouts import AttentionLayers, MlpLayers
 from octavo.worker.models.stacks import Decoder, Stack
 
-LayerTypes = list[Literal["full_attention", "sliding_attention"]] | None
-
-
-def check_layer_types(layer_types: LayerTypes, layers: int) -> None:
-    if layer_types and len(layer_types) < layers:
-        raise StartupError(f"config.json: layer_types has {len(layer_types)} entries, for {layers} layers")
-
 
 class Llama(Family, kw_only=True):
     hidden_size: Size
@@ -47,7 +40,7 @@ class Llama(Family, kw_only=True):
 
     @property
     def keys_read(self) -> set[str]:
-        return super().keys_read | ROPE_KEYS
+        return (super().keys_read | ROPE_KEYS) - {"parsed_rope"}
 
     @property
     def rope(self) -> Rope:
@@ -121,15 +114,27 @@ class Llama(Family, kw_only=True):
         return 0
 
 
-class Mistral(Llama, kw_only=True):
-    num_key_value_heads: Size | None = 8
-    max_position_embeddings: Size = 131072
+class Windowed(Llama, kw_only=True):
+    """Some layers, or all, see only a window of keys."""
+
     sliding_window: Size | None = 4096
-    layer_types: LayerTypes = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def check(self) -> None:
         super().check()
-        check_layer_types(self.layer_types, self.num_hidden_layers)
+        if self.layer_types and (count := len(self.layer_types)) < self.num_hidden_layers:
+            raise StartupError(f"config.json: layer_types has {count} entries, for {self.num_hidden_layers} layers")
 
     def _window(self, layer: int) -> int:
-        return 0 if self.layer_types and self.layer_types[layer] == "full_attention" else self.sliding_window or 0
+        return (self.sliding_window or 0) if self._slides(layer) else 0
+
+    def _slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else self._slides_by_default(layer)
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return True
+
+
+class Mistral(Windowed, kw_only=True):
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072

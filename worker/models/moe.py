@@ -1,6 +1,6 @@
 """Mixtures of experts: Mixtral and Qwen3-MoE. Every rank holds a share of every expert."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.interface import Experts
@@ -38,6 +38,8 @@ def _mixture(each: MlpLayers, names: tuple[str, str, str], count: int, per_token
 
 
 class Mixtral(Mistral, kw_only=True):
+    unused: ClassVar[tuple[str, ...]] = ('mlp_bias',)
+
     rms_norm_eps: float = 1e-5
     sliding_window: Size | None = None
     num_local_experts: Size = 8
@@ -58,6 +60,8 @@ class Mixtral(Mistral, kw_only=True):
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
+    unused: ClassVar[tuple[str, ...]] = ('layer_types', 'max_window_layers')
+
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = None
     num_experts: int = 128
@@ -76,8 +80,8 @@ class Qwen3Moe(Qwen3, kw_only=True):
         super().check()
         _check_counts(self.num_experts_per_tok, self.num_experts)
 
-    def _window(self, layer: int) -> int:
-        return (self.sliding_window or 0) if self.use_sliding_window else 0
+    def _slides(self, layer: int) -> bool:
+        return self.use_sliding_window
 
     def _feed_forward(self, loader: Loader, name: str, layer: int) -> Branch:
         if self.num_experts < 1 or layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:

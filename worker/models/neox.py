@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia: part of each head turns, and attention and the MLP usually run side by side."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from octavo.worker.kernels.interface import Norm
 from octavo.worker.layers.rope import Rope, read_rope
@@ -12,6 +12,8 @@ from octavo.worker.models.stacks import Decoder, Stack
 
 
 class GptNeox(Llama, kw_only=True):
+    unused: ClassVar[tuple[str, ...]] = ('num_key_value_heads', 'rms_norm_eps')
+
     hidden_act: str = "gelu"
     attention_bias: bool = True
     mlp_bias: bool = True

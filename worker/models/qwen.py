@@ -1,30 +1,29 @@
 """Qwen2 and Qwen3."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from octavo.worker.layers.handles import Attention, Linear
 from octavo.worker.models.family import Size
 from octavo.worker.models.layouts import AttentionLayers
-from octavo.worker.models.llama import LayerTypes, Llama, check_layer_types
+from octavo.worker.models.llama import Windowed
 
 
-class _Qwen(Llama, kw_only=True):
+class _Qwen(Windowed, kw_only=True):
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
-    sliding_window: Size | None = 4096
     max_window_layers: int = 28
-    layer_types: LayerTypes = None
 
-    def check(self) -> None:
-        super().check()
-        check_layer_types(self.layer_types, self.num_hidden_layers)
+    def _slides(self, layer: int) -> bool:
+        return self.use_sliding_window and super()._slides(layer)
 
-    def _window(self, layer: int) -> int:
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return (self.sliding_window or 0) if self.use_sliding_window and slides else 0
+    def _slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
 
 class Qwen2(_Qwen, kw_only=True):
+    unused: ClassVar[tuple[str, ...]] = ("attention_bias",)
+
     def _projections(self, layers: AttentionLayers) -> tuple[Linear, Linear]:
         biased, plain = (replace(layers, has_bias=has_bias) for has_bias in (True, False))
         return biased.separate("q_proj", "k_proj", "v_proj"), plain.out("o_proj")

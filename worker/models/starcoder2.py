@@ -1,6 +1,7 @@
 """StarCoder2: LayerNorm, biases, and an MLP without a gate."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from octavo.worker.kernels.interface import Norm
 from octavo.worker.loading.loader import Loader
@@ -11,6 +12,8 @@ from octavo.worker.models.llama import Mistral
 
 
 class Starcoder2(Mistral, kw_only=True):
+    unused: ClassVar[tuple[str, ...]] = ('attention_bias', 'mlp_bias', 'rms_norm_eps')
+
     num_key_value_heads: Size | None = 2
     hidden_act: str = "gelu_pytorch_tanh"
     max_position_embeddings: Size = 4096

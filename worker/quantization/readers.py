@@ -63,12 +63,11 @@ class Reader:
         bits = self._bits("weight_packed", 1)
         words = self._words("weight_packed", (self.outputs, -(-self.inputs * bits // 32)))[rows.start : rows.stop]
         scales = self._scale_rows("weight_scale", rows)
-        zeros = torch.full_like(scales, 1 << (bits - 1), dtype=torch.uint8)
         if self._has("weight_zero_point") and self._tensor("weight_zero_point").dtype == torch.int32:
             stored = self._words("weight_zero_point", (-(-self.outputs * bits // 32), scales.shape[1]))
             zeros = self._fields(stored.T, bits, rows).T
-        elif self._has("weight_zero_point"):
-            zeros += self._scale_rows("weight_zero_point", rows).to(torch.int8).view(torch.uint8)
+        else:
+            zeros = self._signed_zeros(scales, bits, rows)
         self.source.skip(f"{self.name}.weight_shape")
         groups = self._groups("weight_g_idx", scales.shape[1], columns)
         return Codes(self._fields(words, bits, columns), scales, zeros, groups, bits)
@@ -85,10 +84,14 @@ class Reader:
             if self._has("weight_zero_point") and self._tensor("weight_zero_point").float().any():
                 raise StartupError(f"the tensor {self.name}.weight_zero_point is not zero, which FP8 needs it to be")
             return Codes(values, scales, None, groups, 8)
-        zeros = torch.full_like(scales, 128, dtype=torch.uint8)
+        return Codes(values + 128, scales, self._signed_zeros(scales, 8, rows), groups, 8)
+
+    def _signed_zeros(self, scales: Tensor, bits: int, rows: range) -> Tensor:
+        """Signed zero points, or none, moved to the middle of the unsigned range as the codes are."""
+        zeros = torch.full_like(scales, 1 << (bits - 1), dtype=torch.uint8)
         if self._has("weight_zero_point"):
             zeros += self._scale_rows("weight_zero_point", rows).to(torch.int8).view(torch.uint8)
-        return Codes(values + 128, scales, zeros, groups, 8)
+        return zeros
 
     def _made_up(self, rows: range, columns: range) -> Codes:
         weights = self.source.view(f"{self.name}.weight", (self.outputs, self.inputs))

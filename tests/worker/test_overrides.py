@@ -1,0 +1,64 @@
+"""`--hf-overrides` accepts just the keys that can change a family's model."""
+
+import msgspec
+import pytest
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.worker.configuration import read_configuration
+from octavo.worker.layers.matrices import Dense
+from octavo.worker.layers.sharding import Shard
+from octavo.worker.loading.checkpoint import RandomWeights
+from octavo.worker.loading.loader import Loader
+from octavo.worker.models import FAMILIES, read_family
+
+CPU = torch.device("cpu")
+SMALL = dict.fromkeys(["vocab_size", "hidden_size", "n_embd", "d_model", "d_kv", "head_dim"], 40)
+SMALL |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"], 8)
+SMALL |= dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "encoder_layers", "decoder_layers"], 2)
+SMALL |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "n_head", "num_heads"], 2)
+SMALL |= dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads", "num_experts_per_tok"], 2)
+SMALL |= {"num_local_experts": 2, "text_config": {}}
+# Settings without which some others do nothing.
+SMALL |= {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "sliding_window_pattern": 2}
+SMALL |= {"mlp_only_layers": [1]}
+ROPE = {"rope_type": "linear", "factor": 2.0}
+VALUES = [True, False, 4, 20, 1, 0.5, "relu", "silu", [0], ["full_attention"] * 2, ROPE, {"full_attention": ROPE}]
+# Keys that allow only one value, or that must equal another.
+ONLY_CHECKED = {"use_bidirectional_attention", "encoder_attention_heads", "decoder_attention_heads"}
+ONLY_CHECKED |= {"partial_rotary_factor", "attn_logit_softcapping"}
+
+
+def contents(thing):
+    if isinstance(thing, torch.Tensor):
+        return thing.shape, thing.numpy().tobytes()
+    if isinstance(thing, list | tuple):
+        return [contents(part) for part in thing]
+    return (type(thing), contents(list(vars(thing).values()))) if hasattr(thing, "__dict__") else thing
+
+
+def built(config):
+    """All that the model holds, or None if the configuration is refused."""
+    loader = Loader(RandomWeights(CPU, torch.float32), Shard(), CPU, torch.float32, None)
+    loader._dense = Dense  # its weights can be read back
+    try:
+        family = read_family(config)
+        return family.context, contents(family.load(loader))
+    except StartupError:
+        return None
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_key_is_accepted_only_if_it_can_change_the_model(model_type):
+    config = SMALL | {"model_type": model_type}
+    plain, accepted = built(config), read_family(config).keys_read
+    assert plain
+    for key in accepted | {field.name for field in msgspec.structs.fields(FAMILIES[model_type])}:
+        models = (built(config | {key: value}) for value in VALUES)
+        changes = any(model != plain and (model or key in ONLY_CHECKED) for model in models)
+        assert changes == (key in accepted), key
+
+
+def test_an_inherited_key_is_refused_by_name():
+    with pytest.raises(StartupError, match="'rms_norm_eps' would have no effect on a starcoder2 model"):
+        read_configuration(SMALL | {"model_type": "starcoder2"}, {"rms_norm_eps": 0.1})
