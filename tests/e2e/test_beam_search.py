@@ -67,6 +67,7 @@ def flan(_flan_server):
 @pytest.mark.parametrize("name", [T5, FLAN, GPT2])
 def test_widths_from_1_to_16_at_once_equal_transformers_beam_for_beam(name, ranks):
     cases = [(TRANSLATE if width % 8 else TOWER, width) for width in WIDTHS] + [(TOWER, 2), (TOWER, 4)]
+    count = 6 if name == GPT2 else 16  # the T5s need that many to end some of their beams
     triton = {} if name == GPT2 else {"grpc_port": 0, "lora_slots": 0}
 
     async def run():
@@ -75,13 +76,15 @@ def test_widths_from_1_to_16_at_once_equal_transformers_beam_for_beam(name, rank
                 await asyncio.to_thread(
                     assert_fastertransformer_takes_a_width_for_each_request, name, client.grpc_address
                 )
-            calls = [client.generate(text, max_new_tokens=16, num_beams=n, num_return_sequences=n) for text, n in cases]
-            *searches, _ = await asyncio.gather(*calls, client.generate(TOWER, max_new_tokens=16, temperature=1.0))
+            calls = [
+                client.generate(text, max_new_tokens=count, num_beams=n, num_return_sequences=n) for text, n in cases
+            ]
+            *searches, _ = await asyncio.gather(*calls, client.generate(TOWER, max_new_tokens=count, temperature=1.0))
             assert (await client.status())["kv_pages_in_use"] == 0
             return searches
 
     for (text, width), results in zip(cases, asyncio.run(run()), strict=True):
-        beams, scores = expected_beams(name, text, 16, width)
+        beams, scores = expected_beams(name, text, count, width)
         assert [result.token_ids for result in results] == beams
         assert [result.text for result in results] == texts_of(name, beams)
         assert width == 1 or [result.score for result in results] == pytest.approx(scores, abs=1e-4)

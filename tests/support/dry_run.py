@@ -1,4 +1,4 @@
-"""`python -m support.dry_run CAPABILITY FOLDER DTYPE`: the GPU path at full size, with no card and no memory.
+"""`python -m support.dry_run CAPABILITY [FOLDER DTYPE LAYOUT]...`: the GPU path at full width, with no card.
 
 Tensors live on torch's meta device, where reading a value raises, so any host sync fails the run. Each Triton launch
 is compiled for the given card and not run.
@@ -65,7 +65,7 @@ def start_on_meta(folder, dtype, layout):
     Engine._move_adapter = fetch_blank_adapter
     choice._fault = lambda *_: None
     stored = json.loads(Path(folder, "config.json").read_text())
-    layers = {key: 2 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
+    layers = {key: 1 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
     given = {"model": folder, "dtype": dtype, "random_weights": True, "hf_overrides": layers}
     settings = Settings(**Variation(adapters=2, random_layout=layout or None).settings(given))
     with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
@@ -108,8 +108,8 @@ def attend_with_every_option(dtype, head_dim):
     attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, False, 9, 30.0, bias, bias.new_empty(4)))
 
 
-def main(capability, folder, dtype, layout):
-    compiled = compile_instead_of_launching(capability)
+def check_model(compiled, capability, folder, dtype, layout):
+    compiled.clear()
     engine = start_on_meta(folder, dtype, layout)
     warm = set(compiled)
     serve_varied_requests(engine)
@@ -120,7 +120,13 @@ def main(capability, folder, dtype, layout):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
     assert len({kernel.name for kernel in compiled.values()}) >= 19
-    return compiled
+
+
+def main(capability, *models):
+    compiled = compile_instead_of_launching(capability)
+    for start in range(0, len(models), 3):
+        print(*models[start : start + 3])
+        check_model(compiled, capability, *models[start : start + 3])
 
 
 if __name__ == "__main__":

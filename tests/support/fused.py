@@ -13,7 +13,10 @@ HALF_TYPES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torc
 def fused_kernels():
     pytest.importorskip("triton", reason="Triton runs on Linux only")
     from octavo.worker.kernels import fused
+    from support import interpreter
 
+    if DEVICE.type == "cpu":
+        interpreter.hasten()
     return fused.KERNELS
 
 

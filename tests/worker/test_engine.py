@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.engine import Engine
-from support.models import GPT2, SMOL, random_ids, reference_tokenizer, reference_tokens
+from support.models import GPT2, SMOL, random_ids, reference_logprobs, reference_tokenizer, reference_tokens
 from support.parity import error_ratio
 
 TEXTS = [
@@ -35,21 +35,25 @@ def submit_staggered(engine, requests):
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_greedy_tokens_equal_transformers_alone_batched_cached_and_preempted(name):
     prompts = [reference_tokenizer(name).encode(text) for text in TEXTS]
-    expected = [reference_tokens(name, prompt, 32) for prompt in prompts]
-    engine = Engine.of(name, step_tokens=20)
-    assert [engine.generate(prompt, 32, scope=b"alone").tokens for prompt in prompts] == expected
+    engine = Engine.of(name, step_tokens=20, kv_cache_tokens=112)
+    crowd = [(random_ids(3 + place), 1 + place, {}) for place in range(4)]
+    requests = [*crowd[:2], *((prompt, 18, {}) for prompt in prompts), *crowd[2:]]
+    batched = [outcome.tokens for outcome in submit_staggered(engine, requests)[2:6]]
+    assert engine.scheduler.load().preemptions
+    for prompt, tokens in zip(prompts, batched, strict=True):  # one pass gives the greedy token after every prefix
+        assert tokens == reference_logprobs(name, prompt + tokens[:-1])[-18:].argmax(dim=1).tolist()
 
+    assert engine.generate(prompts[0], 12, scope=b"alone").tokens == batched[0][:12]
+    resumed = engine.generate(prompts[0] + batched[0][:12], 6, scope=b"alone")
+    assert resumed.cached_tokens >= 32 > len(prompts[0])
+    assert resumed.tokens == batched[0][12:]
+
+
+def test_a_crowd_that_comes_and_goes_changes_no_tokens(tiny):
     crowd = [(random_ids(3 + place), 1 + place % 7, {}) for place in range(28)]
-    requests = [*crowd[:14], *((prompt, 32, {}) for prompt in prompts), *crowd[14:]]
-    assert [outcome.tokens for outcome in submit_staggered(engine, requests)[14:18]] == expected
-
-    resumed = engine.generate(prompts[0] + expected[0][:20], 12)
-    assert resumed.cached_tokens >= 32
-    assert resumed.tokens == expected[0][20:]
-
-    cramped = Engine.of(name, kv_cache_tokens=128)
-    assert [one.tokens for one in submit_staggered(cramped, [(prompt, 32, {}) for prompt in prompts])] == expected
-    assert cramped.scheduler.load().preemptions
+    requests = [*crowd[:14], *((random_ids(length), 32, {}) for length in (30, 5, 22, 1)), *crowd[14:]]
+    outcomes = submit_staggered(Engine.of(tiny, step_tokens=20), requests)
+    assert [one.tokens for one in outcomes] == [reference_tokens(tiny, ids, count) for ids, count, _ in requests]
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

@@ -66,27 +66,24 @@ def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_eng
     assert [outcome.tokens for outcome in outcomes] == expected
 
 
-@pytest.mark.parametrize(
-    ("capability", "shape", "dtype", "layout"),
-    [
-        (80, "llama-3.1-8b", "float16", "awq"),
-        (89, "mixtral", "float32", "gptq8"),
-        (90, "qwen3-30b-a3b", "bfloat16", "fp8"),
-        (90, "mixtral", "bfloat16", ""),
-        (90, "flan-t5-large", "bfloat16", ""),
-    ],
-)
-def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(
-    capability, shape, dtype, layout, tmp_path
-):
+# Each is a shape, a type and a layout. One card's models share a process, and the kernels that they have in common.
+DRY_RUNS = {
+    80: [("llama-3.1-8b", "float16", "awq")],
+    89: [("mixtral", "float32", "gptq8")],
+    90: [("qwen3-30b-a3b", "bfloat16", "fp8"), ("qwen3-30b-a3b", "bfloat16", ""), ("flan-t5-large", "bfloat16", "")],
+}
+
+
+@pytest.mark.parametrize("capability", DRY_RUNS)
+def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_up(capability, tmp_path):
     fused_kernels()
-    folder = (
-        save_model(tmp_path, shape, hidden_size=384, intermediate_size=256)
-        if shape == "mixtral"
-        else ROOT / "benchmarks" / "shapes" / shape
-    )
+    arguments = [sys.executable, "-m", "support.dry_run", str(capability)]
+    for shape, dtype, layout in DRY_RUNS[capability]:
+        folder = ROOT / "benchmarks" / "shapes" / shape
+        if shape == "mixtral":
+            folder = save_model(tmp_path, shape, hidden_size=384, intermediate_size=256)
+        arguments += [folder, dtype, layout]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    arguments = [sys.executable, "-m", "support.dry_run", str(capability), folder, dtype, layout]
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 

@@ -38,7 +38,7 @@ def _mixture(each: MlpLayers, names: tuple[str, str, str], count: int, per_token
 
 
 class Mixtral(Mistral, kw_only=True):
-    unused: ClassVar[tuple[str, ...]] = ('mlp_bias',)
+    unused: ClassVar[tuple[str, ...]] = ("mlp_bias",)
 
     rms_norm_eps: float = 1e-5
     sliding_window: Size | None = None
@@ -60,7 +60,7 @@ class Mixtral(Mistral, kw_only=True):
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
-    unused: ClassVar[tuple[str, ...]] = ('layer_types', 'max_window_layers')
+    unused: ClassVar[tuple[str, ...]] = ("layer_types", "max_window_layers")
 
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = None

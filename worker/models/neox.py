@@ -12,7 +12,7 @@ from octavo.worker.models.stacks import Decoder, Stack
 
 
 class GptNeox(Llama, kw_only=True):
-    unused: ClassVar[tuple[str, ...]] = ('num_key_value_heads', 'rms_norm_eps')
+    unused: ClassVar[tuple[str, ...]] = ("num_key_value_heads", "rms_norm_eps")
 
     hidden_act: str = "gelu"
     attention_bias: bool = True

@@ -12,7 +12,7 @@ from octavo.worker.models.llama import Mistral
 
 
 class Starcoder2(Mistral, kw_only=True):
-    unused: ClassVar[tuple[str, ...]] = ('attention_bias', 'mlp_bias', 'rms_norm_eps')
+    unused: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias", "rms_norm_eps")
 
     num_key_value_heads: Size | None = 2
     hidden_act: str = "gelu_pytorch_tanh"

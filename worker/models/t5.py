@@ -124,7 +124,7 @@ class T5(Family, kw_only=True):
 
 
 class Mt5(T5, kw_only=True):
-    unused: ClassVar[tuple[str, ...]] = ('scale_decoder_outputs',)
+    unused: ClassVar[tuple[str, ...]] = ("scale_decoder_outputs",)
 
     vocab_size: Size = 250112
     d_ff: Size = 1024
