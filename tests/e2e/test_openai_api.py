@@ -1,5 +1,7 @@
 """The official client, unmodified, against SmolLM2."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -83,12 +85,11 @@ def test_seeds_repeat_and_everything_else_differs(smol_server):
     assert len({*three, *draw(seed=-43), *draw(), *draw()}) == 6
 
 
-@pytest.mark.parametrize(
-    "penalty", [{"repetition_penalty": 3}, {"presence_penalty": 2}, {"frequency_penalty": 2}], ids=str
-)
-def test_each_penalty_makes_the_text_more_varied(smol_server, penalty):
-    plain, penalised = (smol_server.tokens("I like cats. I like", 40, **wish) for wish in ({}, penalty))
-    assert len(set(penalised)) > len(set(plain))
+def test_each_penalty_makes_the_text_more_varied(smol_server):
+    wishes = [{}, {"repetition_penalty": 3}, {"presence_penalty": 2}, {"frequency_penalty": 2}]
+    with ThreadPoolExecutor(4) as pool:
+        plain, *penalised = pool.map(lambda wish: smol_server.tokens("I like cats. I like", 40, **wish), wishes)
+    assert [len(set(tokens)) > len(set(plain)) for tokens in penalised] == [True] * 3
 
 
 def test_logit_bias_stop_ids_min_tokens_and_eos(smol_server):

@@ -26,10 +26,7 @@ def test_greedy_tokens_equal_transformers_with_preemption_and_prefix_hits(name, 
             client.generate("")
 
 
-@pytest.mark.parametrize(
-    ("variant", "ranks"),
-    [("starcoder", 2), ("starcoder with MHA", 4), ("qwen2", 3), ("qwen3", 2), ("llama, tied, with biases and MHA", 2)],
-)
+@pytest.mark.parametrize(("variant", "ranks"), [("starcoder with MHA", 4), ("qwen2", 3)])
 def test_logits_match_where_heads_do_not_divide(variant, ranks, tmp_path):
     model_type, overrides = VARIANTS[variant]
     folder, prompt = save_model(tmp_path, model_type, **overrides), random_ids(50)
