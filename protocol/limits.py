@@ -7,6 +7,7 @@ BACKLOG_FRAMES = 500_000
 LISTEN_BACKLOG = 4096
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
+CONFIG_BYTES = 1 << 20
 
 PROMPTS_PER_REQUEST = 2048
 # Encoding costs about 100 bytes of memory a character, so a text that cannot fit is refused unread.

@@ -6,19 +6,19 @@ from typing import Any
 
 from octavo.async_client import AsyncClient
 from octavo.client import Client
-from octavo.protocol.config import read_config
+from octavo.protocol.config import Config
 from octavo.protocol.deployments import find_deployment
 from octavo.protocol.errors import StartupError
-from octavo.protocol.settings import parse_settings
+from octavo.protocol.settings import Settings, parse_settings
 
 _POLL_S = 0.02
 
 
-def serve(model: str | os.PathLike[str], *, detach: bool = False, **settings: Any) -> Client:
+def serve(model: str | os.PathLike[str] | None = None, *, detach: bool = False, **settings: Any) -> Client:
     """Starts a deployment, and returns once it is ready. The settings are those of `octavo serve`.
 
     It stops on leaving a `with` block or when this process ends, unless `detach` is set. It has HTTP only if
-    given a `port`.
+    given a `port`. `config` names a file of settings, which the arguments override.
     """
     return Client(serve_async(model, detach=detach, **settings))
 
@@ -28,20 +28,16 @@ def connect(name: str) -> Client:
     return Client(connect_async(name))
 
 
-async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **settings: Any) -> AsyncClient:
+async def serve_async(
+    model: str | os.PathLike[str] | None = None, *, detach: bool = False, **settings: Any
+) -> AsyncClient:
     """Cancelling it stops the deployment."""
     from octavo.services.supervisor.launch import Launch
 
-    if config := settings.pop("config", None):
-        settings = {name: value for name, value in read_config(config).items() if name != "model"} | settings
-    for name in ("join", "only"):
-        if settings.get(name) is not None:
-            raise StartupError(f"bad setting: {name} runs only part of a deployment, so use `octavo serve` for it")
-    either = [(name, ("port", "grpc_port")) for name in ("host", "api_key", "api_key_file", "tls_cert")]
-    for name, ports in (*either, ("lora_folder", ("port",)), ("cors_origin", ("port",))):
-        if settings.get(name) is not None and all(settings.get(port) is None for port in ports):
-            raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
-    with Launch(parse_settings(_without_paths({"model": model, **settings})), detach) as launch:
+    file = Config(settings.pop("config", None))
+    with file.blamed(overridden=settings):
+        checked = _checked(file.values | settings | ({} if model is None else {"model": model}))
+    with Launch(checked, detach) as launch:
         while not (deployment := launch.poll()):
             await asyncio.sleep(_POLL_S)
     return await AsyncClient._open(deployment, stops_on_exit=not detach)
@@ -49,6 +45,17 @@ async def serve_async(model: str | os.PathLike[str], *, detach: bool = False, **
 
 async def connect_async(name: str) -> AsyncClient:
     return await AsyncClient._open(find_deployment(name), stops_on_exit=False)
+
+
+def _checked(settings: dict[str, Any]) -> Settings:
+    for name in ("join", "only"):
+        if settings.get(name) is not None:
+            raise StartupError(f"bad setting: {name} runs only part of a deployment, so use `octavo serve` for it")
+    either = [(name, ("port", "grpc_port")) for name in ("host", "api_key", "api_key_file", "tls_cert")]
+    for name, ports in (*either, ("lora_folder", ("port",)), ("cors_origin", ("port",))):
+        if settings.get(name) is not None and all(settings.get(port) is None for port in ports):
+            raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
+    return parse_settings(_without_paths(settings))
 
 
 def _without_paths(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from octavo.protocol.config import read_config
+from octavo.protocol.config import Config
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import DESCRIPTIONS, Settings
 
@@ -60,13 +60,13 @@ def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Calla
         def wrapper(config: Path | None, **values: Any) -> None:
             _warn_of_unknown_variables()
             flags = {field.name: value for field in fields if (value := values.pop(field.name)) not in (None, [])}
-            stored = (
-                {name: value for name, value in read_config(config).items() if name not in without} if config else {}
-            )
+            file = Config(config)
+            stored = {name: value for name, value in file.values.items() if name not in without}
             model = stored.pop("model", None)
             if not values["model"] and not model:
                 raise StartupError("MODEL is required: a Hugging Face hub id, or a folder")
-            command(**values | {"model": values["model"] or model}, **defaults | stored | _parsed(flags))
+            with file.blamed(overridden=flags):
+                command(**values | {"model": values["model"] or model}, **defaults | stored | _parsed(flags))
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
         added = [_setting(field, defaults.get(field.name, field.default)) for field in fields]

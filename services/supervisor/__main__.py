@@ -25,6 +25,7 @@ def main() -> int:
     parser.add_argument("--owner", type=int, help="stop when this process, the parent, ends")
     owner_pid = parser.parse_args().owner
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
+    os.environ.pop("NOTIFY_SOCKET", None)  # the service is the launching program, which speaks for itself
     configure_logging("supervisor", settings)
     try:
         Supervisor(settings, _announce, owner_pid).run()

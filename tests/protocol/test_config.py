@@ -1,0 +1,212 @@
+import tomllib
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import octavo
+from octavo.protocol import limits
+from octavo.protocol.config import Config
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import parse_settings
+from octavo.services.cli.app import app
+from octavo.services.supervisor import supervisor
+
+FORMAT_1 = Path(__file__).with_name("config-format-1.toml")
+CLEAN = FORMAT_1.read_text(encoding="utf-8")
+HEAD = 'format = 1\nmodel = "org/model"\n'
+SECRET = "sk-4f9a1c7e"
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """The settings that `octavo serve --config` hands to its supervisor."""
+
+    class Recorder:
+        def __init__(self, settings, *_, **__):
+            self.run = lambda: seen.append(settings)
+
+    def run(content, *arguments, **variables):
+        (path := tmp_path / "octavo.toml").write_bytes(content.encode() if isinstance(content, str) else content)
+        command = ["serve", *arguments] + ([] if "OCTAVO_CONFIG" in variables else ["--config", str(path)])
+        result = CliRunner().invoke(app, command, env=variables, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return seen.pop()
+
+    seen = []
+    monkeypatch.setattr(supervisor, "Supervisor", Recorder)
+    monkeypatch.setattr("octavo.protocol.logs.configure_logging", lambda *_: None)
+    return run
+
+
+def test_a_file_of_format_1_opens_whole():
+    written = tomllib.loads(CLEAN)
+    read = msgspec.to_builtins(parse_settings(Config(FORMAT_1).values)) | {"format": 1}
+    assert len(written) == 55
+    assert {name: read[name] for name in written} == written
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\r\n"),
+        CLEAN.rstrip(),
+        CLEAN.replace(" = ", "\t=  ").replace("\nmax", " \t\n   max"),
+        CLEAN.replace("max_", "max-"),
+        CLEAN.replace("# Every later", "# Every\xa0\u201clater\u201d"),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "cr", "crcrlf", "unended", "spaces", "hyphens", "comment"],
+)
+def test_a_file_as_people_save_it_gives_the_same_settings(serve, content):
+    assert serve(content) == parse_settings(Config(FORMAT_1).values)
+
+
+@pytest.mark.parametrize(
+    ("rest", "line", "cause"),
+    [
+        ("tensor_paralel = 2", 3, "Did you mean tensor_parallel?"),
+        ("Port = 1", 3, "Did you mean port?"),
+        ('"port " = 1', 3, "'port ': is not a setting"),
+        ("\n[server]\nport = 1", 4, "settings go in no table"),
+        ('port = "80"', 3, "port: expected `int | null`, got `str`"),
+        ("port = 70000", 3, "<= 65535"),
+        ("port.number = 1", 3, "got `object`"),
+        ("memory_fraction = nan", 3, "memory_fraction: expected"),
+        ("revision = 2024-01-01", 3, "revision: expected `str"),
+        ('dtype = "fp16"', 3, "float16"),
+        ("port = 1\nport = 2\n", 4, "given twice"),
+        ("port = 1\nport = 2", 4, "given twice"),
+        ("max-length = 9\nmax_length = 8", 3, "given twice"),
+        ("device = cuda", 3, "Text goes in quotes"),
+        ("random_weights = True", 3, "lower case"),
+        ("port: 80", 3, "Expected '='"),
+        ('name = "chat\nport = 1', 3, "not valid TOML"),
+        ('chat_template = """a\nport = 1\n', 3, "Unterminated string"),
+        ('model_alias = [\n"a",\n', 3, "not valid TOML"),
+        ('tls_cert = "C:\\octavo"', 3, "Unescaped"),
+        ("port\xa0= 1", 3, "no-break space"),
+        ("port = 1\xa0\n", 3, "no-break space"),
+        ("\u200bport = 1", 3, "zero width space"),
+        ("name = \u201cchat\u201d", 3, "left double quotation mark"),
+        ('name = "chat\xa0"', 3, "ends with a space"),
+        ('model_alias = ["a", " b"]', 3, "ends with a space"),
+        ("# port = 1\nchat_template = '''\nport = 2\n'''\nport = -1", 7, "port: expected"),
+        ('[lora]\na = "b"\nc = 3', 5, "lora.c: expected `str`"),
+        ('name = "a"\n[lora]\nname = "b"', 5, "comes after [lora]"),
+        ("[hf_overrides]\nsliding_window = 8\nport = 1", 5, "comes after [hf_overrides]"),
+        ("[tgi]\nport = 1", 4, "comes after [tgi]"),
+        ("[tgi]\n\nmax_best_off = 1", 5, "Did you mean max_best_of?"),
+        ("max_length = 8\n[mii]\nmax_length = 0", 5, "mii.max_length: expected"),
+        ('\ndevice = "gpu"', 4, "device: must be auto"),
+        ('tls_key = "key.pem"', 3, "needs tls_cert"),
+        ("max_sequences = 8\nstep-tokens = 4", 4, "at least max_sequences"),
+    ],
+)
+def test_a_fault_names_its_line_and_cause(serve, rest, line, cause):
+    with pytest.raises(StartupError, match=rf"octavo\.toml, line {line}: ") as caught:
+        serve(HEAD + rest)
+    assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "line 1: the file must begin with `format = 1`"),
+        ('model = "a"', "line 1: the file must begin with `format = 1`"),
+        ("\nformat = 2\nnew_setting = 1", "line 2: format: this release reads format 1"),
+        ('format = "1"', "line 1: format: must be a whole number"),
+        ("format = true", "line 1: format: must be a whole number"),
+        ("format = 1", "MODEL is required"),
+        ((HEAD + 'name = "café"').encode("cp1252"), "line 3: the file must be saved as UTF-8"),
+        (HEAD.encode("utf-16-le"), "line 1: the file must be saved as UTF-8"),
+        (HEAD.encode("utf-32"), "line 1: the file must be saved as UTF-8"),
+        (HEAD + "#" * limits.CONFIG_BYTES, "larger than the limit"),
+        (HEAD + "a = " + "[" * 5000, "nested too deeply"),
+        (HEAD + "port = " + "9" * 5000, "too long a number"),
+    ],
+    ids=range(12),
+)
+def test_a_file_that_cannot_be_used_says_why(serve, content, message):
+    with pytest.raises(StartupError, match=message):
+        serve(content)
+
+
+def test_a_file_that_cannot_be_read_says_why(tmp_path):
+    for path, cause in ((tmp_path, "Is a directory"), (tmp_path / "none", "No such file")):
+        with pytest.raises(StartupError, match=cause):
+            Config(path)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("api_key = KEY", 'api_key = "KEY', 'api_key = "KEY "', 'api_key = ["KEY"]', 'api_key = "KEY\\q"', "KEY"),
+        *("api_key: KEY", 'apikey = "KEY"', "api_key = \u201cKEY\u201d", 'api_key = "KEY"\napi_key = "KEY"'),
+        *('[lora]\napi_key = "KEY"', '[hf_overrides]\napi_key = "KEY"', 'api_key = "KEY"\napi_key_file = "key"'),
+    ],
+)
+def test_no_message_holds_the_key(serve, line):
+    with pytest.raises(StartupError, match=r"line \d") as caught:
+        serve(HEAD + line.replace("KEY", SECRET))
+    assert SECRET[3:] not in str(caught.value)
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 3), st.text("\"'[]{}=.#\\\n ,-_a1\xa0~", max_size=3))
+def test_any_slip_of_the_hand_is_read_or_gets_a_line(tmp_path, start, removed, typed):
+    (path := tmp_path / "slip.toml").write_text(CLEAN[:start] + typed + CLEAN[start + removed :], encoding="utf-8")
+    try:
+        assert Config(path).values
+    except StartupError as error:
+        assert ", line " in str(error)
+
+
+def test_flags_override_variables_which_override_the_file(serve, tmp_path):
+    text = HEAD + "port = 1\nmax_waiting = 2\nmax_restarts = 3\nrandom_weights = true"
+    flags = ("--port", "0", "--no-random-weights")
+    got = serve(text, *flags, OCTAVO_PORT="5", OCTAVO_MAX_WAITING="6", OCTAVO_CONFIG=str(tmp_path / "octavo.toml"))
+    assert (got.port, got.max_waiting, got.max_restarts, got.random_weights) == (0, 6, 3, False)
+    assert (got.model, serve(text, "other").model, serve(text, OCTAVO_MODEL="third").model) == (
+        ("org/model", "other", "third")
+    )
+    assert serve(HEAD).port == 8000
+
+
+def test_the_file_is_not_blamed_for_a_flag(serve):
+    with pytest.raises(StartupError, match=r"^bad setting: device"):
+        serve(HEAD + 'device = "cpu"', "--device", "gpu")
+
+
+def test_the_sdk_reads_the_file_and_its_keywords_override_it(tmp_path):
+    (path := tmp_path / "octavo.toml").write_text(HEAD + 'device = "gpu"')
+    with pytest.raises(StartupError, match="line 3: device: must be auto"):
+        octavo.serve(config=path)
+    with pytest.raises(StartupError, match=r"^bad setting: device: .* not 'tpu'"):
+        octavo.serve(config=path, device="tpu")
+
+
+def test_relative_paths_start_at_the_file(tmp_path, monkeypatch):
+    for folder in ("etc/weights", "etc/adapter", "org/tokenizer"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/someone")
+    Path("etc/octavo.toml").write_text(
+        'format = 1\nmodel = "weights"\ntokenizer = "org/tokenizer"\napi_key_file = "missing"\ntls_cert = "~/tls.pem"\n'
+        'chat_template = "{{ messages }}"\n[lora]\na = "adapter"\nb = "org/adapter"\nc = "./missing"'
+    )
+    near = tmp_path / "etc"
+    assert Config("etc/octavo.toml").values == {
+        "model": f"{near}/weights",
+        "tokenizer": "org/tokenizer",
+        "api_key_file": f"{near}/missing",
+        "tls_cert": "/home/someone/tls.pem",
+        "chat_template": "{{ messages }}",
+        "lora": {"a": f"{near}/adapter", "b": "org/adapter", "c": f"{near}/missing"},
+    }
