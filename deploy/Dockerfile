@@ -1,5 +1,5 @@
 # UNTESTED: this image has never been built or run. From the repository's root:
-#   docker build -f deploy/Dockerfile -t octavo .
+#   docker build -f deploy/Dockerfile -t octavo:0.1.0 .
 FROM python:3.12-slim
 
 # Triton compiles its launchers at run time. CUDA comes with torch, and the driver from the host.

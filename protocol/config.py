@@ -66,16 +66,16 @@ class Config:
 
     def _parse(self) -> dict[str, Any]:
         try:
-            return tomllib.loads(self._text)
+            return tomllib.loads(self._text + "\n")  # so that a fault in the last line has a position
         except tomllib.TOMLDecodeError as error:
             reason, _, place = str(error).rpartition(" (at ")
         except (RecursionError, ValueError):
             raise StartupError(f"{self._path} holds a value that is nested too deeply, or too long a number") from None
         if found := re.match(r"line (\d+), column (\d+)", place):
             line, column = int(found[1]), int(found[2])
-        else:  # something was left open
-            line, column = max((line for line, _, _ in _statements(self._text)), default=1), 1
-        hint = _syntax_hint(reason, self._text.split("\n")[line - 1], column)
+        else:
+            line, column = _line_left_open(self._text), 1
+        hint = _syntax_hint(reason, f"{self._text}\n".split("\n")[line - 1], column)
         raise StartupError(f"{self._path}, line {line}: not valid TOML: {reason[:200]} (at {place}{hint}")
 
     def _refuse_strays(self) -> None:
@@ -164,6 +164,14 @@ def _statements(text: str) -> Iterator[tuple[int, Keys, Keys]]:
         depth += bare.count("[") - bare.count("]")
 
 
+def _line_left_open(text: str) -> int:
+    """Where the string or list began that runs to the end of the file."""
+    for found in _OPAQUE.finditer(text):
+        if found[0][0] == "'" and found[0].count("'") == 1:
+            return text.count("\n", 0, found.start()) + 1
+    return max((line for line, _, _ in _statements(text)), default=1)
+
+
 def _plain(keys: Collection[str]) -> Keys:
     return tuple(key.replace("-", "_") for key in keys)
 
@@ -178,6 +186,8 @@ def _syntax_hint(reason: str, line: str, column: int) -> str:
     for char in line[column - 1 : column] + _OPAQUE.sub("", line):
         if not char.isascii() and unicodedata.category(char) in ("Zs", "Cf", "Pi", "Pf", "Pd"):
             return f". The line holds a {unicodedata.name(char).lower()} (U+{ord(char):04X}), so type it again"
+    if line.lstrip().startswith("```"):
+        return ". Remove the Markdown fence"
     if reason.startswith("Cannot overwrite"):
         return ". The setting is given twice"
     if reason == "Invalid value":

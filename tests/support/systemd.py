@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -109,7 +110,7 @@ class Service:
         return self.wait_for("STOPPING=1")
 
     def close(self):
-        self.process.kill()
+        self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
         self._listener.join()
         self._socket.close()
