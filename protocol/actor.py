@@ -20,7 +20,7 @@ from typing import Literal, NoReturn
 import msgspec
 
 from octavo.protocol.control import ActorInfo, Report, Role, Roster
-from octavo.protocol.errors import OctavoError
+from octavo.protocol.errors import OctavoError, RefusedError
 from octavo.protocol.logs import configure_logging
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Link, Welcome
@@ -162,5 +162,6 @@ def run_actor(role: Role, main: Callable[[Actor], None]) -> NoReturn:
             folder.cause_file(name).write_text(cause, encoding="utf-8", errors="replace")
         if not (expected and arguments.parent):  # the supervisor prints the cause, once for all ranks
             log.error("%s", cause, exc_info=not expected)
-        os._exit(1)  # a normal exit would wait for threads, and for collectives that cannot finish
+        # A normal exit would wait for threads, and for collectives that cannot finish.
+        os._exit(error.exit_status if isinstance(error, RefusedError) else 1)
     os._exit(0)

@@ -29,6 +29,12 @@ class StartupError(OctavoError):
     """A deployment could not start."""
 
 
+class RefusedError(StartupError):
+    """A scheduler will not take this host's key or model, so trying again is of no use."""
+
+    exit_status: ClassVar[int] = 78  # EX_CONFIG
+
+
 class DeploymentNotFoundError(OctavoError):
     """No running deployment has that name."""
 

@@ -28,7 +28,7 @@ class Keys(msgspec.Struct, kw_only=True):
         if self.side == "worker":
             socket.curve_serverkey = self.trusts.encode()
         else:
-            socket.curve_server, socket.zap_domain = True, b"octavo"
+            socket.curve_server, socket.zap_domain = True, b"*"  # the authenticator's default domain
 
     def callback(self, domain: str, key: bytes) -> bool:
         """pyzmq's authenticator asks this of each peer."""

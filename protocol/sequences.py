@@ -94,6 +94,7 @@ class Expect(Message):
     """A tokenizer's word on which model it is for."""
 
     config_digest: str
+    has_adapters: bool = False
 
 
 class Submit(Message):

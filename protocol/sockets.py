@@ -14,6 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from octavo.protocol import codec, limits
+from octavo.protocol.addresses import make_address, may_need_ipv6, resolve, split_address
 from octavo.protocol.codec import Message
 from octavo.protocol.errors import StartupError
 from octavo.protocol.keys import Keys
@@ -139,9 +140,10 @@ class Hub(_End):
         authenticator.start()
         authenticator.configure_curve_callback(credentials_provider=keys)
         keys.secure(self.socket)
+        host, port = split_address(host_and_port)
         try:
-            self.socket.bind(f"tcp://{host_and_port}")
-        except zmq.ZMQError as error:
+            self.socket.bind(f"tcp://{make_address(resolve(host), port)}")  # ZeroMQ takes a name for an interface's
+        except (zmq.ZMQError, OSError) as error:
             raise StartupError(f"cannot listen at {host_and_port} (--cluster-listen): {error}") from None
 
     def send(self, peer: Peer, message: Message) -> None:
@@ -217,6 +219,7 @@ class Link(_End):
         self.socket.reconnect_ivl_max = 200
         if keys:
             keys.secure(self.socket)
+            self.socket.set(zmq.IPV6, may_need_ipv6(address.removeprefix("tcp://")))
             self.socket.connect_timeout = 2000  # after a partition, the kernel's own retries are minutes apart
         self._hang_ups = 0
         self.socket.connect(address)

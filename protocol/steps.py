@@ -28,6 +28,8 @@ class Join(Message):
     # Ranks form a replica only with those that were started with them.
     group: str = ""
     info: ActorInfo | None = None
+    # It came over TCP, so its weights may not be the deployment's own.
+    guest: bool = False
 
 
 class Joined(Message):

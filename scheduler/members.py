@@ -1,6 +1,7 @@
 """The ranks that have joined, and whether each may."""
 
 from octavo.protocol.control import ActorInfo
+from octavo.protocol.sequences import Expect
 from octavo.protocol.sockets import Peer
 from octavo.protocol.steps import Join
 
@@ -9,7 +10,9 @@ class Members:
     def __init__(self) -> None:
         self.joined: dict[Peer, Join] = {}
         # The tokenizer's model, once it has said.
-        self.config_digest = ""
+        self.expected: Expect | None = None
+        # Its weights are the deployment's. It outlasts its replica, whose streams must resume on the same weights.
+        self._standard: Join | None = None
 
     @property
     def actors(self) -> list[ActorInfo]:
@@ -21,11 +24,25 @@ class Members:
             peer: one for peer, one in self.joined.items() if (one.group, one.replica) == (join.group, join.replica)
         }
 
+    def note_weights(self, join: Join) -> bool:
+        """The first to come sets the weights, but a guest's give way to the deployment's own. Says if they changed."""
+        old = self._standard
+        if self._mismatch(join) or (old and not self._mismatch(old) and (join.guest or not old.guest)):
+            return False
+        self._standard = join
+        return True
+
     def objection(self, join: Join) -> str | None:
-        own = join.capacity
-        if self.config_digest not in ("", own.config_digest):
+        if reason := self._mismatch(join):
+            return reason
+        own, standard = join.capacity, (self._standard or join).capacity
+        if standard.config_digest == own.config_digest and standard.weights_digest != own.weights_digest:
+            return "its weights differ from the deployment's"
+        return None
+
+    def _mismatch(self, join: Join) -> str | None:
+        if self.expected and self.expected.config_digest != join.capacity.config_digest:
             return "its config.json or --hf-overrides differ from the deployment's"
-        first = next(iter(self.joined.values()), join).capacity
-        if first.config_digest == own.config_digest and first.weights_digest != own.weights_digest:
-            return "its weights differ from those of the replicas that are serving"
+        if self.expected and self.expected.has_adapters and not join.capacity.adapter_slots:
+            return "the deployment has adapters, so it needs --lora-slots"
         return None

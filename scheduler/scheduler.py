@@ -73,11 +73,13 @@ class Scheduler:
                 if self.capacity:
                     self._outbox.send(peer, self.capacity)
             case Expect():
-                self._members.config_digest = message.config_digest
-                for rank, join in list(self._members.joined.items()):
-                    self._turn_away(rank, join)
-            case Join() if not self._turn_away(peer, message):
-                self._join(peer, message)
+                self._members.expected = message
+                self._review_members()
+            case Join():
+                if self._members.note_weights(message):
+                    self._review_members()
+                if not self._turn_away(peer, message):
+                    self._join(peer, message)
             case Lost():
                 self._lose(peer)
 
@@ -170,9 +172,14 @@ class Scheduler:
         group.lanes.clear()  # breaks the cycle, so that the tokens are freed now
         self._outbox.tell(group.owner, Ended(group.id, problem))
 
+    def _review_members(self) -> None:
+        for rank, join in list(self._members.joined.items()):
+            self._members.note_weights(join)
+            self._turn_away(rank, join)
+
     def _turn_away(self, peer: Peer, join: Join) -> bool:
         if reason := self._members.objection(join):
-            log.warning("turned a rank away: %s", reason)
+            log.warning("turned away a rank on %r: %s", join.info and join.info.host, reason)
             self._lose(peer)
             self._outbox.send(peer, Refusal(reason))
         return bool(reason)
@@ -191,7 +198,7 @@ class Scheduler:
             self._by_rank[rank] = pipeline
             self._outbox.send(rank, Joined())
         capacities = (one.replica.capacity for one in self._placement.pipelines.values())
-        self.capacity = max(capacities, key=lambda capacity: (capacity.max_length, capacity.pages))
+        self.capacity = max(capacities, key=lambda one: (one.adapter_slots > 0, one.max_length, one.pages))
         for tokenizer in self._tokenizers:
             self._outbox.send(tokenizer, self.capacity)
         for digest in list(self._checks):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapters import DropAdapter, FetchAdapter
 from octavo.protocol.codec import Message
-from octavo.protocol.errors import OctavoError, StartupError
+from octavo.protocol.errors import OctavoError, RefusedError
 from octavo.protocol.sockets import Lost, Waiter, Welcome
 from octavo.protocol.steps import Join, Joined, Refusal, Step
 from octavo.worker import contact
@@ -67,11 +67,12 @@ class _Worker:
                 if adapters:
                     adapters.forget()
                 info = replace(actor.info, state="ready", weight_bytes=self._engine.weight_bytes)
-                self._link.send(Join(actor.replica, actor.rank, self._ranks, self._engine.capacity, actor.group, info))
+                place, guest = (actor.replica, actor.rank, self._ranks), bool(actor.settings.join)
+                self._link.send(Join(*place, self._engine.capacity, actor.group, info, guest))
             case Joined():
                 self._report()
             case Refusal():
-                raise StartupError(f"the scheduler refused this replica: {message.reason}")
+                raise RefusedError(f"the scheduler refused this replica: {message.reason}")
             case Lost() if self._ranks > 1:
                 raise OctavoError("it lost the scheduler, so the ranks may no longer agree on the next step")
             case Lost():

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from octavo.protocol.actor import Actor
-from octavo.protocol.errors import StartupError
+from octavo.protocol.errors import RefusedError
 from octavo.protocol.keys import read_keys
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Link, Waiter, Welcome
@@ -28,8 +28,8 @@ def scheduler_link(actor: Actor, accepts: Any) -> Link:
 
 def check_keys(link: Link, settings: Settings) -> None:
     if link.refused:
-        advice = "It must be the worker.key that `octavo keygen` made with that scheduler's key"
-        raise StartupError(f"the scheduler at {settings.join} refused the key {settings.cluster_key}. {advice}")
+        advice = "Give its --cluster-listen address, and the worker.key that `octavo keygen` made with its key"
+        raise RefusedError(f"the scheduler at {settings.join} refused the key {settings.cluster_key}. {advice}")
 
 
 def try_keys(actor: Actor) -> None:

@@ -1,5 +1,6 @@
 """The actors' processes. Each is a fresh interpreter, so nothing of the launching program carries over."""
 
+import abc
 import contextlib
 import os
 import signal
@@ -7,10 +8,11 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from octavo.protocol.actor import RunFolder, actor_name
 from octavo.protocol.control import ActorInfo, Role
+from octavo.protocol.errors import RefusedError
 
 _MODULES = {
     "worker": "octavo.worker",
@@ -29,7 +31,48 @@ _HINTS: dict[int, str] = {
 }
 
 
-class Child:
+class Child(abc.ABC):
+    """An actor's process, on this host or another."""
+
+    def __init__(self, role: Role, group: str, place: tuple[int, int] | None) -> None:
+        """`place` is a worker's replica and rank."""
+        self.name = actor_name(role, *place or ())
+        self.greeting = f"{self.name}/{group}"
+        self._label = f"{self.name} (replica {place[0]}, rank {place[1]})" if place else self.name
+        # Its pid is 0 until there is a process.
+        self.info = ActorInfo(role, 0, "starting")
+        self.info.replica, self.info.rank = place or (None, None)
+        # On the monotonic clock, or None while it is in contact or yet to start.
+        self.silent_since_s: float | None = None
+
+    @property
+    @abc.abstractmethod
+    def has_worked(self) -> bool: ...
+
+    @property
+    @abc.abstractmethod
+    def has_ended(self) -> bool: ...
+
+    @property
+    def was_refused(self) -> bool:
+        """By another host's scheduler."""
+        return False
+
+    @abc.abstractmethod
+    def failure(self) -> tuple[float, str] | None:
+        """When and why it failed. A death without a word sorts first, as the likely cause of any other."""
+
+    @abc.abstractmethod
+    def send_signal(self, number: int) -> None: ...
+
+    @abc.abstractmethod
+    def wait(self, timeout_s: float) -> None: ...
+
+    def silence(self, timeout_s: float, flag: str) -> str:
+        return f"{self._label} made no contact within {timeout_s:g} s ({flag})"
+
+
+class LocalChild(Child):
     def __init__(
         self,
         role: Role,
@@ -38,11 +81,9 @@ class Child:
         group: str,
         place: tuple[int, int] | None = None,
         listener: socket.socket | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
-        """`place` is a worker's replica and rank."""
-        self.name = actor_name(role, *place or ())
-        self.greeting = f"{self.name}/{group}"
-        self._label = f"{self.name} (replica {place[0]}, rank {place[1]})" if place else self.name
+        super().__init__(role, group, place)
         self._cause_file, self._work_file = folder.cause_file(self.name), folder.work_file(self.name)
         for path in (self._cause_file, self._work_file):
             path.unlink(missing_ok=True)
@@ -52,17 +93,14 @@ class Child:
         command += [f"--replica={place[0]}", f"--rank={place[1]}"] if place else []
         command += [f"--listen-fd={listener.fileno()}"] if listener else []
         self.process = subprocess.Popen(
-            command,
+            [*command, *flags],
             stdin=subprocess.DEVNULL,
             stdout=2,  # standard output belongs to the command's answer
             pass_fds=[listener.fileno()] if listener else [],
             env={name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES},
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the rest
         )
-        self.info = ActorInfo(role, self.process.pid, "starting", host=socket.gethostname())
-        self.info.replica, self.info.rank = place or (None, None)
-        # On the monotonic clock, or None while it is in contact.
-        self.silent_since_s: float | None = time.monotonic()
+        self.info.pid, self.info.host, self.silent_since_s = self.process.pid, socket.gethostname(), time.monotonic()
 
     @property
     def has_worked(self) -> bool:
@@ -72,8 +110,11 @@ class Child:
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
+    @property
+    def was_refused(self) -> bool:
+        return self.process.poll() == RefusedError.exit_status
+
     def failure(self) -> tuple[float, str] | None:
-        """When and why it failed. A death without a word sorts first, as the likely cause of any other."""
         code = self.process.poll()
         with contextlib.suppress(FileNotFoundError):
             if cause := self._cause_file.read_text(encoding="utf-8"):
@@ -84,16 +125,18 @@ class Child:
             return 0.0, f"{self._label} exited with status {code}"
         return 0.0, f"{self._label} was killed by signal {-code}, {signal.strsignal(-code)}{_HINTS.get(-code, '')}"
 
-    def silence(self, timeout_s: float, flag: str) -> str:
-        return f"{self._label} made no contact within {timeout_s:g} s ({flag})"
+    def send_signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def wait(self, timeout_s: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
 
 
-def stop_children(children: Iterable[Child], politely: bool = True) -> None:
-    processes = [child.process for child in children]
+def stop_children(children: Sequence[Child], politely: bool = True) -> None:
     for number, grace_s in [(signal.SIGTERM, _TERMINATE_GRACE_S)] * politely + [(signal.SIGKILL, _KILL_GRACE_S)]:
-        for process in processes:
-            process.send_signal(number)
+        for child in children:
+            child.send_signal(number)
         deadline_s = time.monotonic() + grace_s
-        for process in processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline_s - time.monotonic(), 0))
+        for child in children:
+            child.wait(max(deadline_s - time.monotonic(), 0))

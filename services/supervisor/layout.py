@@ -16,7 +16,7 @@ from octavo.protocol.control import Role
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 from octavo.services.supervisor import ports
-from octavo.services.supervisor.children import Child
+from octavo.services.supervisor.children import Child, LocalChild
 from octavo.services.supervisor.units import Unit
 
 log = logging.getLogger(__name__)
@@ -72,11 +72,12 @@ class Layout:
             self.settings = replace(settings, grpc_port=int(record.grpc_address.rpartition(":")[2]))
 
     def _spawn_actor(self, role: Role, group: str) -> list[Child]:
-        return [Child(role, self.folder, self._commons, group, listener=self._listener if role == "gateway" else None)]
+        listener = self._listener if role == "gateway" else None
+        return [LocalChild(role, self.folder, self._commons, group, listener=listener)]
 
     def _spawn_replica(self, replica: int, group: str) -> list[Child]:
         ranks = range(self.settings.tensor_parallel)
-        return [Child("worker", self.folder, self._commons, group, (replica, rank)) for rank in ranks]
+        return [LocalChild("worker", self.folder, self._commons, group, (replica, rank)) for rank in ranks]
 
 
 def _record_name(settings: Settings) -> str | None:

@@ -38,7 +38,7 @@ class Unit:
     def actors(self) -> list[ActorInfo]:
         for child in self.children:
             child.info.restarts = self._restarts
-        return [child.info for child in self.children]
+        return [child.info for child in self.children if child.info.pid]
 
     def start(self) -> None:
         self._group, self._ready_at_s, self._start_at_s = secrets.token_hex(8), None, None
@@ -65,7 +65,9 @@ class Unit:
         return next(filter(None, (self._silence(child, now_s) for child in self.children)), None)
 
     def restart(self, cause: str) -> None:
-        """Raises if this is a crash loop."""
+        """Raises if this is a crash loop, or if the deployment that it had joined no longer takes it."""
+        if self._settings.join and any(child.was_refused for child in self.children):
+            raise OctavoError(cause)
         was_stable = self._ready_at_s is not None and time.monotonic() - self._ready_at_s >= _STABLE_S
         recovered = was_stable or any(child.has_worked for child in self.children)
         self._failures_in_a_row = 1 if recovered else self._failures_in_a_row + 1

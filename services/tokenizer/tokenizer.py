@@ -126,7 +126,7 @@ class Tokenizer:
             case AdapterFetched():
                 self._adapters.settle(message)
             case Welcome():
-                self._to_scheduler.append(Expect(self._model.config_digest))
+                self._to_scheduler.append(Expect(self._model.config_digest, self._settings.names_adapters))
             case Lost():
                 self.capacity = None
                 self._to_scheduler.clear()

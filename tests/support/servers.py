@@ -59,14 +59,14 @@ def command(*arguments, env=None, **options):
 class Server:
     """`octavo serve`, on the CPU unless the flags say otherwise."""
 
-    def __init__(self, model, *flags, env=None, name=None, port=0, verb="serve"):
+    def __init__(self, model, *flags, env=None, name=None, port=0, verb="serve", prefix=()):
         self.model, self.name = str(model), name or f"test-{uuid.uuid4().hex[:8]}"
         descriptor, path = tempfile.mkstemp(suffix=".log", dir=deployments.home())
         self._log = Path(path)
         where = [self.model, "--port", port] if model else []
         arguments = [verb, *where, "--name", self.name, "--device", "cpu", *flags]
         self.process = subprocess.Popen(
-            [*OCTAVO, *map(str, arguments)], stdout=descriptor, stderr=descriptor, env=os.environ | (env or {})
+            [*prefix, *OCTAVO, *map(str, arguments)], stdout=descriptor, stderr=descriptor, env=os.environ | (env or {})
         )
         os.close(descriptor)
 
