@@ -21,6 +21,7 @@ import msgspec
 
 from octavo.protocol.control import ActorInfo, Report, Role, Roster
 from octavo.protocol.errors import OctavoError, RefusedError
+from octavo.protocol.keys import read_keys
 from octavo.protocol.logs import configure_logging
 from octavo.protocol.settings import Settings
 from octavo.protocol.sockets import Link, Welcome
@@ -76,7 +77,10 @@ class Actor:
         # Where the other actors and the adapters are. Parts that run as separate services share it.
         self.commons = RunFolder(arguments.commons or arguments.folder)
         self.settings = self.folder.read_settings()
-        self.control = Link(self.folder.address("supervisor"), f"{self.name}/{self.group}", Roster)
+        self.rendezvous: str | None = arguments.rendezvous
+        keys = read_keys(self.settings.cluster_key or "", "worker") if arguments.supervisor else None
+        supervisor = f"tcp://{arguments.supervisor}" if keys else self.folder.address("supervisor")
+        self.control = Link(supervisor, f"{self.name}/{self.group}", Roster, keys)
         self.info = ActorInfo(role, os.getpid(), "starting", host=socket.gethostname())
         if role == "worker":
             self.info.replica, self.info.rank = self.replica, self.rank
@@ -141,7 +145,9 @@ def _parse_arguments(role: Role) -> argparse.Namespace:
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--group", default="", help="a token that only ranks which were started together share")
     parser.add_argument("--parent", type=int, help="exit when this process, the parent, does")
-    parser.add_argument("--listen-fd", type=int, help="an inherited socket to accept HTTP on")
+    parser.add_argument("--listen-fd", type=int, help="an inherited socket to accept HTTP on, or the other ranks")
+    parser.add_argument("--supervisor", help="its HOST:PORT, if it may be on another host")
+    parser.add_argument("--rendezvous", help="the first rank's HOST:PORT, if ranks may be on several hosts")
     return parser.parse_args()
 
 

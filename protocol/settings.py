@@ -146,6 +146,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("cluster_key: would have no effect without cluster_listen or join")
         if self.join and (self.cluster_listen or self.ray or self.only not in (None, "replica")):
             raise ValueError("join: runs replicas alone, so it goes without cluster_listen, ray and only")
+        if self.ray and not re.fullmatch(r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", self.ray):
+            raise ValueError(f"ray: must be auto or the HOST:PORT of the cluster's head, not {self.ray!r}")
+        if self.ray and (self.only or not self.replicas or ":" in self.device):
+            raise ValueError("ray: places every rank, so it goes without only, a list of cards, and 0 replicas")
         if not self.replicas and not self.cluster_listen:
             raise ValueError("replicas: may be 0 only with cluster_listen, so that others can join")
         if self.only and not (self.name or self.join):

@@ -133,7 +133,8 @@ class Hub(_End):
     def patience_s(self) -> float:
         return 0 if self._lost else _PROBE_S if self._probes else super().patience_s
 
-    def open_to_hosts(self, host_and_port: str, keys: Keys) -> None:
+    def open_to_hosts(self, host_and_port: str, keys: Keys) -> int:
+        """Returns the port, which is a free one if 0 was given."""
         from zmq.auth.thread import ThreadAuthenticator
 
         authenticator = ThreadAuthenticator(zmq.Context.instance())
@@ -145,6 +146,7 @@ class Hub(_End):
             self.socket.bind(f"tcp://{make_address(resolve(host), port)}")  # ZeroMQ takes a name for an interface's
         except (zmq.ZMQError, OSError) as error:
             raise StartupError(f"cannot listen at {host_and_port} (--cluster-listen): {error}") from None
+        return split_address(self.socket.get_string(zmq.LAST_ENDPOINT))[1]
 
     def send(self, peer: Peer, message: Message) -> None:
         """Never blocks. If the peer is gone or too far behind, `receive` yields its `Lost`."""

@@ -54,6 +54,7 @@ def _start_real(actor: Actor) -> Engine:
         time.monotonic(),
     )
     host.limit_threads(settings.tensor_parallel * settings.replicas)
+    from octavo.worker.layers.ranks import Rendezvous
     from octavo.worker.memory import peak_device_bytes
     from octavo.worker.startup import start_runner
 
@@ -61,7 +62,10 @@ def _start_real(actor: Actor) -> Engine:
     store = actor.commons.path
     if settings.join:  # the deployment's store is on another host
         shutil.rmtree(store := actor.folder.path / actor.name, ignore_errors=True)
-    runner, capacity, weight_bytes = start_runner(settings, actor.rank, store, actor.folder.ranks_file(actor.group))
+    meeting = (
+        Rendezvous(actor.rendezvous, actor.listen_fd) if actor.rendezvous else actor.folder.ranks_file(actor.group)
+    )
+    runner, capacity, weight_bytes = start_runner(settings, actor.rank, store, meeting)
     adapters = runner.network.adapters.cache
     adapters.download = partial(download, settings) if settings.join else None
     return Engine(runner, capacity, weight_bytes, adapters, partial(peak_device_bytes, runner.device))

@@ -24,7 +24,7 @@ from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.choice import choose_kernels
-from octavo.worker.layers.ranks import connect_ranks
+from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
@@ -55,7 +55,7 @@ def _open_weights(settings: Settings, files: ModelFiles, device: torch.device, d
     return RandomWeights(device, dtype) if settings.random_weights else Checkpoint(files)
 
 
-def start_runner(settings: Settings, rank: int, run_folder: Path, ranks_file: Path | None = None) -> Started:
+def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path | Rendezvous | None = None) -> Started:
     with _phase("reading the configuration"):
         files = ModelFiles(settings.model, settings.revision)
         config, family = read_configuration(files.read_json("config.json"), settings.hf_overrides)
@@ -64,7 +64,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, ranks_file: Pa
         limit = length_limit(settings, family)
         device = choose_device(settings, rank)
         dtype = choose_dtype(settings, config, device, family.overflows_float16)
-        ranks = connect_ranks(settings, rank, device, ranks_file or run_folder / "ranks")
+        ranks = connect_ranks(settings, rank, device, meeting or run_folder / "ranks")
         memory = Memory(settings, device, ranks)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     log.info("%s in %s on %s", config["model_type"], str(dtype).removeprefix("torch."), where)

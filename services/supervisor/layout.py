@@ -1,11 +1,13 @@
 """What one supervisor holds: its name, its ports and the units that it runs."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import socket
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +20,9 @@ from octavo.protocol.settings import Settings
 from octavo.services.supervisor import ports
 from octavo.services.supervisor.children import Child, LocalChild
 from octavo.services.supervisor.units import Unit
+
+if TYPE_CHECKING:
+    from octavo.services.supervisor.ray_cluster import RayCluster
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +41,9 @@ class Layout:
             record.commons = str(self._commons.path)
         if "gateway" in settings.parts:
             self._take_ports()
+        self.ray = _join_ray(self.settings, self.folder, cleanup) if settings.ray else None
+        if self.ray:
+            self.settings = self.ray.settings
         record.drain_timeout_s = settings.drain_timeout_s
         self.claim.save()
         with open(os.open(self.folder.settings_file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -76,8 +84,21 @@ class Layout:
         return [LocalChild(role, self.folder, self._commons, group, listener=listener)]
 
     def _spawn_replica(self, replica: int, group: str) -> list[Child]:
+        if self.ray:
+            return self.ray.spawn(replica, group)
         ranks = range(self.settings.tensor_parallel)
         return [LocalChild("worker", self.folder, self._commons, group, (replica, rank)) for rank in ranks]
+
+
+def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack) -> "RayCluster":
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--ray needs Ray, which the extra installs: pip install 'octavo[ray]'")
+    # Ray reads these as it loads. They let the ranks' log lines through as they were written.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+    from octavo.services.supervisor.ray_cluster import RayCluster
+
+    return RayCluster(settings, folder.path, cleanup)
 
 
 def _record_name(settings: Settings) -> str | None:

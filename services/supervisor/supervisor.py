@@ -45,6 +45,8 @@ class Supervisor:
             layout = Layout(self._settings, cleanup)
             hub = Hub(layout.folder.address("supervisor"), Report | CloseHttp, self._settings.stall_timeout_s)
             cleanup.callback(hub.close)
+            if layout.ray:
+                layout.ray.admit_ranks(hub)
             cleanup.callback(lambda: stop_children(self._children))
             self._units = layout.units()
             for unit in self._units:

@@ -5,16 +5,25 @@ import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
+from octavo.protocol.addresses import split_address
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 from octavo.worker.layers.sharding import Shard
 
 # A rank may wait this long for another, which could be downloading the model. A dead one is noticed at once.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(hours=24)
+
+
+class Rendezvous(NamedTuple):
+    """Where ranks that share no folder meet. The first rank inherits the socket, so no other can take its port."""
+
+    address: str
+    listen_fd: int | None
 
 
 class Ranks:
@@ -52,8 +61,23 @@ class Ranks:
         self.least(0, device)
 
 
-def connect_ranks(settings: Settings, rank: int, device: torch.device, store_file: Path) -> Ranks:
-    """Ranks meet through a file and listen on loopback, so that no port is fixed or exposed."""
+def _open_store(settings: Settings, rank: int, meeting: Path | Rendezvous) -> Any:
+    if isinstance(meeting, Path):
+        return distributed.FileStore(str(meeting), settings.tensor_parallel)  # type: ignore[attr-defined]
+    try:
+        return distributed.TCPStore(  # type: ignore[attr-defined]
+            *split_address(meeting.address),
+            is_master=rank == 0,
+            timeout=datetime.timedelta(seconds=settings.handshake_timeout_s),
+            wait_for_workers=False,
+            master_listen_fd=meeting.listen_fd,
+        )
+    except RuntimeError as error:
+        raise StartupError(f"cannot meet rank 0 at {meeting.address}: {str(error).splitlines()[0]}") from None
+
+
+def connect_ranks(settings: Settings, rank: int, device: torch.device, meeting: Path | Rendezvous) -> Ranks:
+    """Local ranks meet through a file. All listen on loopback, unless their environment names an interface."""
     count = settings.tensor_parallel
     if count == 1:
         return Ranks(Shard())
@@ -63,7 +87,7 @@ def connect_ranks(settings: Settings, rank: int, device: torch.device, store_fil
         # NCCL refuses two ranks on one card unless it believes that they are on different hosts.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
         os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    store = distributed.FileStore(str(store_file), count)  # type: ignore[attr-defined]
+    store = _open_store(settings, rank, meeting)
     store.set(f"arrived-{rank}", "1")
     for other in range(count):
         try:

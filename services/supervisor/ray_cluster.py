@@ -1,0 +1,76 @@
+"""The supervisor's link to a Ray cluster. Ray only places and starts the ranks, which then join over TCP."""
+
+import contextlib
+import logging
+import socket
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+import ray
+from msgspec.structs import replace
+
+from octavo.protocol.addresses import make_address, resolve, split_address
+from octavo.protocol.errors import StartupError
+from octavo.protocol.keys import read_keys, write_keys
+from octavo.protocol.settings import Settings
+from octavo.protocol.sockets import Hub
+from octavo.services.supervisor import ports
+from octavo.services.supervisor.children import Child
+from octavo.services.supervisor.ray_node import Orders
+from octavo.services.supervisor.ray_replica import PlacedReplica
+
+
+class RayCluster:
+    def __init__(self, settings: Settings, folder: Path, cleanup: contextlib.ExitStack) -> None:
+        """`self.settings` also says where the scheduler listens, and with which key."""
+        key = Path(settings.cluster_key).expanduser() if settings.cluster_key else write_keys(folder)[0]
+        self._keys, self._worker_keys = (
+            read_keys(str(key), "scheduler"),
+            read_keys(str(key.with_name("worker.key")), "worker"),
+        )
+        self._ip = _connect(settings.ray or "auto", settings.handshake_timeout_s)
+        cleanup.callback(ray.shutdown)
+        listen = settings.cluster_listen or ports.try_port(self._ip, 0, "--cluster-listen")
+        self.settings = replace(settings, cluster_listen=listen, cluster_key=str(key))
+        host, port = split_address(listen)
+        self._scheduler = make_address(self._ip if host in ("0.0.0.0", "::") else host, port)
+        self._supervisor = ""
+
+    def admit_ranks(self, hub: Hub) -> None:
+        """They report to the supervisor as local ranks do, so a frozen one is found in the same way."""
+        self._supervisor = make_address(self._ip, hub.open_to_hosts(make_address(self._ip, 0), self._keys))
+
+    def spawn(self, replica: int, group: str) -> list[Child]:
+        model = Path(self.settings.model).expanduser()
+        theirs = replace(
+            self.settings,
+            model=str(model.absolute()) if model.is_dir() else self.settings.model,
+            ray=None,
+            cluster_listen=None,
+            join=self._scheduler,
+            api_key=None,
+        )
+        return list(PlacedReplica(Orders(theirs, self._worker_keys, self._supervisor, replica, group)).ranks)
+
+
+def _connect(address: str, timeout_s: float) -> str:
+    """Returns this node's address. On a thread, Ray leaves the signals alone, and its retries can be cut short."""
+
+    def connect() -> None:
+        try:
+            if address != "auto":
+                host, port = split_address(address)
+                socket.create_connection((resolve(host), port), timeout_s).close()
+            ray.init(address, logging_level=logging.ERROR)
+            outcome.set_result(ray.util.get_node_ip_address())
+        except Exception as error:  # Ray raises many kinds
+            outcome.set_exception(StartupError(f"cannot join the Ray cluster at {address} (--ray): {error}"))
+
+    outcome: Future[str] = Future()
+    threading.Thread(target=connect, daemon=True).start()
+    try:
+        return outcome.result(timeout_s)
+    except TimeoutError:
+        wait = f"{timeout_s:g} s (--handshake-timeout-s)"
+        raise StartupError(f"cannot join the Ray cluster at {address} within {wait}. Is this host a node?") from None
