@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+from functools import partial
 
 import msgspec
 
@@ -15,9 +16,9 @@ from octavo.protocol.settings import Settings
 from octavo.services.supervisor.supervisor import Supervisor
 
 
-def _announce(outcome: Deployment | str) -> None:
+def _announce(descriptor: int, outcome: Deployment | str) -> None:
     with contextlib.suppress(BrokenPipeError):  # the launcher did not wait
-        os.write(1, msgspec.json.encode(outcome) + b"\n")
+        os.write(descriptor, msgspec.json.encode(outcome) + b"\n")
 
 
 def main() -> int:
@@ -27,10 +28,12 @@ def main() -> int:
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=Settings)
     os.environ.pop("NOTIFY_SOCKET", None)  # the service is the launching program, which speaks for itself
     configure_logging("supervisor", settings)
+    announce = partial(_announce, os.dup(1))
+    os.dup2(2, 1)  # what a library prints must not be taken for the outcome
     try:
-        Supervisor(settings, _announce, owner_pid).run()
+        Supervisor(settings, announce, owner_pid).run()
     except StartupError as error:
-        _announce(str(error))
+        announce(str(error))
         return 1
     except OctavoError as error:
         logging.getLogger(__name__).error("%s", error)

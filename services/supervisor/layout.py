@@ -96,6 +96,7 @@ def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitSta
     # Ray reads these as it loads. They let the ranks' log lines through as they were written.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a cluster of its own
     from octavo.services.supervisor.ray_cluster import RayCluster
 
     return RayCluster(settings, folder.path, cleanup)

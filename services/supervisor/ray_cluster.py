@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import signal
 import socket
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NoReturn
 
 import ray
 from msgspec.structs import replace
@@ -30,7 +32,8 @@ class RayCluster:
             read_keys(str(key.with_name("worker.key")), "worker"),
         )
         self._ip = _connect(settings.ray or "auto", settings.handshake_timeout_s)
-        cleanup.callback(ray.shutdown)
+        self._replicas: dict[int, PlacedReplica] = {}
+        cleanup.callback(self._leave)
         listen = settings.cluster_listen or ports.try_port(self._ip, 0, "--cluster-listen")
         self.settings = replace(settings, cluster_listen=listen, cluster_key=str(key))
         host, port = split_address(listen)
@@ -51,26 +54,39 @@ class RayCluster:
             join=self._scheduler,
             api_key=None,
         )
-        return list(PlacedReplica(Orders(theirs, self._worker_keys, self._supervisor, replica, group)).ranks)
+        self._replicas[replica] = PlacedReplica(Orders(theirs, self._worker_keys, self._supervisor, replica, group))
+        return list(self._replicas[replica].ranks)
+
+    def _leave(self) -> None:
+        for replica in self._replicas.values():
+            replica.close()
+        ray.shutdown()
 
 
 def _connect(address: str, timeout_s: float) -> str:
-    """Returns this node's address. On a thread, Ray leaves the signals alone, and its retries can be cut short."""
+    """Returns this node's address. It works on a thread, so that Ray's long retries can be cut short."""
 
     def connect() -> None:
         try:
             if address != "auto":
                 host, port = split_address(address)
-                socket.create_connection((resolve(host), port), timeout_s).close()
+                socket.create_connection((resolve(host), port), timeout_s).close()  # Ray would try for minutes
             ray.init(address, logging_level=logging.ERROR)
             outcome.set_result(ray.util.get_node_ip_address())
         except Exception as error:  # Ray raises many kinds
             outcome.set_exception(StartupError(f"cannot join the Ray cluster at {address} (--ray): {error}"))
 
+    def interrupt(*_: object) -> NoReturn:
+        raise StartupError(f"stopped while joining the Ray cluster at {address}")
+
     outcome: Future[str] = Future()
+    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
     threading.Thread(target=connect, daemon=True).start()
     try:
         return outcome.result(timeout_s)
     except TimeoutError:
         wait = f"{timeout_s:g} s (--handshake-timeout-s)"
         raise StartupError(f"cannot join the Ray cluster at {address} within {wait}. Is this host a node?") from None
+    finally:
+        for number, handler in handlers.items():  # this also replaces Ray's own, which takes SIGTERM for a crash
+            signal.signal(number, handler)

@@ -22,6 +22,8 @@ _ANSWER_S = 1.0
 # How long a rank has to end on a signal, before its placement group is taken from under it.
 _ENDING_S = 3.0
 _LOOK_S = 0.1
+# A placement that takes longer than this is worth a warning.
+_SLOW_PLACEMENT_S = 10.0
 
 
 class PlacedRank(Child):
@@ -82,7 +84,12 @@ class PlacedReplica:
         self.ranks = [PlacedRank(orders, rank, self._stopping) for rank in range(settings.tensor_parallel)]
         self._resource = "CPU" if settings.device == "cpu" else "GPU"
         self._deadline_s = time.monotonic() + settings.handshake_timeout_s
-        threading.Thread(target=self._run, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join(_ENDING_S + _ANSWER_S)
 
     def _run(self) -> None:
         cause, placement = "was stopped", None
@@ -96,13 +103,14 @@ class PlacedReplica:
             cause = f"could not be started by Ray: {_words(error)}"
         for rank in self.ranks:
             rank.fail(cause)
-        if placement and ray.is_initialized():
-            with contextlib.suppress(Exception):  # the supervisor may be leaving Ray, which removes it too
+        if placement:
+            with contextlib.suppress(Exception):  # Ray removes it anyway when the supervisor leaves
                 ray.util.remove_placement_group(placement)
 
     def _await_room(self, placement: Any) -> None:
         """An autoscaler may yet add nodes, so a cluster that is too small now is given the same time."""
-        warn_at_s = time.monotonic() + _ANSWER_S
+        too_small = ray.cluster_resources().get(self._resource, 0) < len(self.ranks)
+        warn_at_s = time.monotonic() + (0 if too_small else _SLOW_PLACEMENT_S)
         while not placement.wait(_LOOK_S):
             if self._is_over():
                 raise StartupError(f"there was no room within {self._patience}. {self._shortage()}")
@@ -113,9 +121,9 @@ class PlacedReplica:
     def _start(self, placement: Any) -> None:
         on_gpu = self._resource == "GPU"
         # One call waits for the rank's end, and the others must get past it.
-        kind = ray.remote(num_cpus=int(not on_gpu), num_gpus=int(on_gpu), max_concurrency=3)(RankKeeper)
+        kind, needs = ray.remote(RankKeeper), {"num_cpus": int(not on_gpu), "num_gpus": int(on_gpu), "max_concurrency": 3}
         keepers: list[Any] = [
-            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(placement, index)).remote()
+            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(placement, index), **needs).remote()
             for index in range(len(self.ranks))
         ]
         seats, rendezvous = [self._get(keeper.seat.remote()) for keeper in keepers], None

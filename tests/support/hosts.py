@@ -1,7 +1,12 @@
 """Deployments that span hosts, and streams that stay open while those come and go."""
 
+import contextlib
+import os
+import shutil
 import socket
+import subprocess
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from support.servers import Server, wait_until
@@ -10,6 +15,41 @@ from support.servers import Server, wait_until
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def namespace_obstacle():
+    if os.geteuid() or not shutil.which("ip"):
+        return "needs root and iproute2's ip, to make network namespaces"
+    made = subprocess.run(["ip", "netns", "add", name := _unique_name()], capture_output=True, text=True)
+    subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+    return made.returncode and f"cannot make a network namespace: {made.stderr.strip()}"
+
+
+@contextlib.contextmanager
+def two_hosts():
+    """Network namespaces at 10.0.0.1 and 10.0.0.2, with a cable between them and no other way out."""
+    names = [_unique_name(), _unique_name()]
+    with contextlib.ExitStack() as cleanup:
+        for name in names:
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            cleanup.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        ip(names[0], f"link add cable type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            for words in (f"address add 10.0.0.{number}/24 dev cable", "link set cable up", "link set lo up"):
+                ip(name, words)
+        yield names
+
+
+def _unique_name():
+    return f"octavo-{uuid.uuid4().hex[:8]}"
+
+
+def ip(namespace, words):
+    subprocess.run(["ip", "-n", namespace, *words.split()], check=True)
+
+
+def inside(namespace):
+    return ("ip", "netns", "exec", namespace)
 
 
 def workers(status):
