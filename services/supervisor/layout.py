@@ -19,6 +19,7 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import Settings
 from octavo.services.supervisor import ports
 from octavo.services.supervisor.children import Child, LocalChild
+from octavo.services.supervisor.signals import Signals
 from octavo.services.supervisor.units import Unit
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Layout:
-    def __init__(self, settings: Settings, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, settings: Settings, cleanup: contextlib.ExitStack, signals: Signals) -> None:
         self.claim = deployments.Claim(_record_name(settings), settings.model)
         cleanup.callback(self.claim.release)
         record = self.claim.record
@@ -41,7 +42,7 @@ class Layout:
             record.commons = str(self._commons.path)
         if "gateway" in settings.parts:
             self._take_ports()
-        self.ray = _join_ray(self.settings, self.folder, cleanup) if settings.ray else None
+        self.ray = _join_ray(self.settings, self.folder, cleanup, signals) if settings.ray else None
         if self.ray:
             self.settings = self.ray.settings
         record.drain_timeout_s = settings.drain_timeout_s
@@ -90,7 +91,7 @@ class Layout:
         return [LocalChild("worker", self.folder, self._commons, group, (replica, rank)) for rank in ranks]
 
 
-def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack) -> "RayCluster":
+def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack, signals: Signals) -> "RayCluster":
     if not importlib.util.find_spec("ray"):
         raise StartupError("--ray needs Ray, which the extra installs: pip install 'octavo[ray]'")
     # Ray reads these as it loads. They let the ranks' log lines through as they were written.
@@ -99,7 +100,7 @@ def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitSta
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a cluster of its own
     from octavo.services.supervisor.ray_cluster import RayCluster
 
-    return RayCluster(settings, folder.path, cleanup)
+    return RayCluster(settings, folder.path, cleanup, signals)
 
 
 def _record_name(settings: Settings) -> str | None:

@@ -5,9 +5,9 @@ import logging
 import signal
 import socket
 import threading
-from concurrent.futures import Future
+import time
+from concurrent import futures
 from pathlib import Path
-from typing import NoReturn
 
 import ray
 from msgspec.structs import replace
@@ -21,17 +21,20 @@ from octavo.services.supervisor import ports
 from octavo.services.supervisor.children import Child
 from octavo.services.supervisor.ray_node import Orders
 from octavo.services.supervisor.ray_replica import PlacedReplica
+from octavo.services.supervisor.signals import Signals
+
+_LOOK_S = 0.1
 
 
 class RayCluster:
-    def __init__(self, settings: Settings, folder: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, settings: Settings, folder: Path, cleanup: contextlib.ExitStack, signals: Signals) -> None:
         """`self.settings` also says where the scheduler listens, and with which key."""
         key = Path(settings.cluster_key).expanduser() if settings.cluster_key else write_keys(folder)[0]
-        self._keys, self._worker_keys = (
-            read_keys(str(key), "scheduler"),
-            read_keys(str(key.with_name("worker.key")), "worker"),
-        )
-        self._ip = _connect(settings.ray or "auto", settings.handshake_timeout_s)
+        self._keys = read_keys(str(key), "scheduler")
+        if not (theirs := key.with_name("worker.key")).exists():
+            raise StartupError(f"--ray hands worker.key to the ranks, so it must lie beside {key}")
+        self._worker_keys = read_keys(str(theirs), "worker")
+        self._ip = _connect(settings.ray or "auto", settings.handshake_timeout_s, signals)
         self._replicas: dict[int, PlacedReplica] = {}
         cleanup.callback(self._leave)
         listen = settings.cluster_listen or ports.try_port(self._ip, 0, "--cluster-listen")
@@ -63,7 +66,7 @@ class RayCluster:
         ray.shutdown()
 
 
-def _connect(address: str, timeout_s: float) -> str:
+def _connect(address: str, timeout_s: float, signals: Signals) -> str:
     """Returns this node's address. It works on a thread, so that Ray's long retries can be cut short."""
 
     def connect() -> None:
@@ -76,17 +79,14 @@ def _connect(address: str, timeout_s: float) -> str:
         except Exception as error:  # Ray raises many kinds
             outcome.set_exception(StartupError(f"cannot join the Ray cluster at {address} (--ray): {error}"))
 
-    def interrupt(*_: object) -> NoReturn:
-        raise StartupError(f"stopped while joining the Ray cluster at {address}")
-
-    outcome: Future[str] = Future()
-    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGTERM, signal.SIGINT)}
+    outcome: futures.Future[str] = futures.Future()
+    deadline_s, on_sigterm = time.monotonic() + timeout_s, signal.getsignal(signal.SIGTERM)
     threading.Thread(target=connect, daemon=True).start()
-    try:
-        return outcome.result(timeout_s)
-    except TimeoutError:
-        wait = f"{timeout_s:g} s (--handshake-timeout-s)"
-        raise StartupError(f"cannot join the Ray cluster at {address} within {wait}. Is this host a node?") from None
-    finally:
-        for number, handler in handlers.items():  # this also replaces Ray's own, which takes SIGTERM for a crash
-            signal.signal(number, handler)
+    while not futures.wait([outcome], _LOOK_S).done:
+        if signals.stop:
+            raise StartupError(f"stopped while joining the Ray cluster at {address}")
+        if time.monotonic() > deadline_s:
+            wait = f"{timeout_s:g} s (--handshake-timeout-s)"
+            raise StartupError(f"cannot join the Ray cluster at {address} within {wait}. Is this host a node of it?")
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler reports it as a crash
+    return outcome.result()

@@ -63,9 +63,10 @@ class RankKeeper:
         (key := folder.path / "worker.key").write_bytes(msgspec.json.encode(orders.keys))
         folder.settings_file.write_bytes(msgspec.json.encode(replace(settings, cluster_key=str(key))))
 
-        if spans_nodes := any(seat.ip != own.ip for seat in seats):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface := _interface_of(own.ip))
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without the sign, it is a prefix
+        # Without the sign, NCCL takes a name as a prefix.
+        variable, sign = ("GLOO_SOCKET_IFNAME", "") if own.card is None else ("NCCL_SOCKET_IFNAME", "=")
+        if (spans_nodes := any(seat.ip != own.ip for seat in seats)) and variable not in os.environ:
+            os.environ[variable] = sign + _interface_of(own.ip, variable)
         listener = ports.listen(own.ip if spans_nodes else "127.0.0.1", 0) if rank == 0 and seats[1:] else None
         rendezvous = ports.address_of(listener) if listener else rendezvous
         flags = [f"--supervisor={orders.supervisor}", *([f"--rendezvous={rendezvous}"] if rendezvous else [])]
@@ -95,10 +96,8 @@ def _device(orders: Orders, rank: int, card: int) -> str:
     return "cuda:" + ",".join(str((index - own + card) % count) for index in range(count))
 
 
-def _interface_of(ip: str) -> str:
+def _interface_of(ip: str, variable: str) -> str:
     for name, addresses in psutil.net_if_addrs().items():
         if any(one.address == ip for one in addresses):
             return name
-    if name := os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", ""):
-        return name
-    raise StartupError(f"no interface has this node's address, {ip}. Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME")
+    raise StartupError(f"no interface has this node's Ray address, {ip}. Set {variable} there")

@@ -121,7 +121,10 @@ class PlacedReplica:
     def _start(self, placement: Any) -> None:
         on_gpu = self._resource == "GPU"
         # One call waits for the rank's end, and the others must get past it.
-        kind, needs = ray.remote(RankKeeper), {"num_cpus": int(not on_gpu), "num_gpus": int(on_gpu), "max_concurrency": 3}
+        kind, needs = (
+            ray.remote(RankKeeper),
+            {"num_cpus": int(not on_gpu), "num_gpus": int(on_gpu), "max_concurrency": 3},
+        )
         keepers: list[Any] = [
             kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(placement, index), **needs).remote()
             for index in range(len(self.ranks))

@@ -42,7 +42,7 @@ class Supervisor:
     def run(self) -> None:
         """Returns after a stop. Raises with the cause if start-up fails, or an actor keeps failing."""
         with contextlib.ExitStack() as cleanup:
-            layout = Layout(self._settings, cleanup)
+            layout = Layout(self._settings, cleanup, self._signals)
             hub = Hub(layout.folder.address("supervisor"), Report | CloseHttp, self._settings.stall_timeout_s)
             cleanup.callback(hub.close)
             if layout.ray:

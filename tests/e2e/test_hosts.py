@@ -11,7 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from octavo.protocol import codec
 from octavo.protocol.keys import write_keys
-from octavo.protocol.sockets import Hello
+from octavo.protocol.sequences import Capacity
+from octavo.protocol.sockets import Hello, Lost
+from octavo.protocol.steps import Join, Refusal
+from octavo.scheduler.scheduler import Scheduler
 from support.adapters import KINDS, peft_tokens, save_adapter
 from support.hosts import Guest, Streams, free_port, inside, ip, last_words, namespace_obstacle, two_hosts, workers
 from support.models import random_ids
@@ -165,6 +168,21 @@ def test_two_remote_ranks_take_adapters_and_other_weights_are_refused(tiny, keys
                 assert result.token_ids == peft_tokens(tiny, paths.get(name), prompt, 8)
         with Guest(tuned, address, key, "--lora-slots", 1) as other:
             assert "its weights differ from the deployment's" in last_words(other)
+
+
+def test_the_first_hosts_own_weights_displace_a_guests_and_outlast_their_replica():
+    def refused_when(peer, weights, guest):
+        capacity = Capacity(331, 2000, "", 400, 4, 8, 32, 2, weights_digest=weights)
+        scheduler.handle(peer, Join(0, 0, 1, capacity, peer.decode(), guest=guest))
+        return [peer for peer, message in scheduler.flush() if isinstance(message, Refusal)]
+
+    scheduler = Scheduler(10)
+    assert refused_when(b"early", "tuned", guest=True) == []
+    assert refused_when(b"own", "base", guest=False) == [b"early"]
+    scheduler.handle(b"own", Lost("killed"))
+    assert refused_when(b"late", "tuned", guest=True) == [b"late"]
+    assert refused_when(b"right", "base", guest=True) == []
+    assert scheduler.load().replicas == 1
 
 
 @pytest.fixture
