@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 _PR_SET_PDEATHSIG = 1
 # How long a loop may go without a turn, unless it is running a step.
 _TURN_TIMEOUT_S = 60.0
+# More than a turn makes, so that the collector does not scan and promote what is about to be freed anyway.
+_YOUNG_OBJECTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Actor:
     def report_ready(self, peak_device_bytes: int | None = None, weight_bytes: int | None = None) -> None:
         if self.info.state == "starting":
             gc.freeze()  # what start-up built lives for ever, and scanning it would pause the loop
+            gc.set_threshold(_YOUNG_OBJECTS)
         elif (peak_device_bytes, weight_bytes) == (self.info.peak_device_bytes, self.info.weight_bytes):
             return
         self.info.state, self.info.peak_device_bytes, self.info.weight_bytes = "ready", peak_device_bytes, weight_bytes

@@ -7,6 +7,7 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import ReadAdapter
 from octavo.protocol.keys import read_keys
 from octavo.protocol.sockets import Hub, Waiter
+from octavo.protocol.steps import StepResult
 from octavo.scheduler.scheduler import Inbound, Scheduler
 
 
@@ -17,6 +18,11 @@ def main(actor: Actor) -> None:
         hub.open_to_hosts(settings.cluster_listen, read_keys(settings.cluster_key, "scheduler"))
     scheduler = Scheduler(settings.max_waiting, settings.recovery_timeout_s)
     waiter = Waiter(hub, actor.control)
+
+    def flush() -> None:
+        for peer, message in scheduler.flush():
+            hub.send(peer, message)
+
     actor.report_ready()
     while True:
         actor.tend()
@@ -27,8 +33,9 @@ def main(actor: Actor) -> None:
                 hub.send(peer, store.read_piece(message))
             else:
                 scheduler.handle(peer, message)
-        for peer, message in scheduler.flush():
-            hub.send(peer, message)
+            if isinstance(message, StepResult):  # at once, while that replica's lanes are in the processor's cache
+                flush()
+        flush()
         waiter.wait()
 
 

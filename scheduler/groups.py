@@ -75,6 +75,7 @@ class Group:
         self.owner, self.id, self.arrival = owner, request.id, arrival
         self.sampling, self.adapter = request.sampling, request.adapter
         self.endings = Endings(request)
+        self.last_tokens = self.endings.last_tokens()
         self.search = BeamSearch(request, request.beams, self.endings) if request.beams else None
         scope_key = hashlib.sha256(f"{request.adapter}/".encode() + request.cache_scope).digest()
         self.source = SourcePages(request.source, scope_key) if request.source else None
@@ -83,6 +84,8 @@ class Group:
         self.rescale_past, self.rescaled = rescale_past or _NEVER, False
         self.prompt_tokens = len(prompt)
         self.max_length = len(prompt) + request.max_new_tokens
+        # A lane shorter than this can gain a token without meeting either limit. Beams never can.
+        self.plain_below = 0 if self.search else min(self.max_length - 1, self.rescale_past)
         # Unfinished lanes only. The first computes the pages that all of them share.
         self.lanes = [Lane(self, choice, prompt[:]) for choice in range(request.lanes)]
         # The position of the first prompt token whose score is still owed.
@@ -120,6 +123,7 @@ class Group:
         """Moves it among the sequences that take the long frequencies. It must hold no page."""
         self.root_key = hashlib.sha256(b"rescaled" + self.root_key).digest()
         self.rescale_past, self.rescaled = _NEVER, True
+        self.plain_below = 0 if self.search else self.max_length - 1
         for lane in self.lanes:
             lane.forget_keys()
 

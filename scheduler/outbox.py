@@ -10,21 +10,21 @@ from octavo.protocol.sockets import Peer
 class Outbox:
     def __init__(self) -> None:
         self._messages: list[tuple[Peer, Message]] = []
-        self._events: defaultdict[Peer, list[Event]] = defaultdict(list)
+        self.events: defaultdict[Peer, list[Event]] = defaultdict(list)
 
     def send(self, peer: Peer, message: Message) -> None:
         self._messages.append((peer, message))
 
     def tell(self, peer: Peer, event: Event) -> None:
-        self._events[peer].append(event)
+        self.events[peer].append(event)
 
     def forget(self, peer: Peer) -> None:
         """Drops what was meant for a session that has ended, or the peer's next session would get it."""
-        self._events.pop(peer, None)
+        self.events.pop(peer, None)
         self._messages = [item for item in self._messages if item[0] != peer]
 
     def drain(self) -> list[tuple[Peer, Message]]:
-        messages = self._messages + [(peer, Events(events)) for peer, events in self._events.items()]
+        messages = self._messages + [(peer, Events(events)) for peer, events in self.events.items()]
         self._messages = []
-        self._events.clear()
+        self.events.clear()
         return messages

@@ -22,6 +22,7 @@ from octavo.scheduler.waiting import WaitingQueue
 log = logging.getLogger(__name__)
 
 End = Callable[[Group, Problem | None], None]
+_NO_SCORES: list[Scores] = []
 
 
 class Pipeline:
@@ -64,21 +65,31 @@ class Pipeline:
             self._recover(draft, reply.reason)
             return
         tokens, cursor = codec.unpack(reply.tokens).tolist(), 0
-        rows = zip(draft.lanes, codec.unpack(reply.epochs), codec.unpack(reply.counts), strict=True)
-        for row, (lane, epoch, gained) in enumerate(rows):
+        index, page_tokens, events = self.replica.index, self.replica.capacity.page_tokens, self._outbox.events
+        scores, prompt_scores, decode_rows = reply.scores, reply.prompt_scores, draft.decode_rows
+        rows = zip(draft.lanes, draft.counts, codec.unpack(reply.epochs), codec.unpack(reply.counts), strict=True)
+        for row, (lane, count, epoch, gained) in enumerate(rows):
             cursor += gained
-            if epoch != lane.epoch or lane.group.replica != self.replica.index:
+            group = lane.group
+            if epoch != lane.epoch or group.replica != index:
                 continue  # it finished, was aborted or was preempted while this step was in flight
-            if row < draft.decode_rows:
-                lane.scheduled -= draft.counts[row] - gained
-            if row in reply.prompt_scores:
-                self._forward_prompt_scores(lane.group, reply.prompt_scores[row])
-            search = lane.group.search
-            if gained and search is None:
-                self._commit(lane, tokens[cursor - gained : cursor], reply.scores.get(row, []))
-            elif gained and search and lane.choice == 0:
-                search.advance(reply, row)
-                self._commit_beams(lane.group, search)
+            if count != gained and row < decode_rows:
+                lane.scheduled -= count - gained
+            if prompt_scores and row in prompt_scores:
+                self._forward_prompt_scores(group, prompt_scores[row])
+            length = len(lane.tokens)
+            if gained == 1 and length < group.plain_below and (token := tokens[cursor - 1]) not in group.last_tokens:
+                # Nearly every token comes this way: it ends nothing.
+                lane.tokens.append(token)
+                group.strikes = 0
+                events[group.owner].append(Tokens(group.id, lane.choice, [token], scores.get(row, _NO_SCORES), None))
+                if not length % page_tokens:
+                    self.replica.publish(lane, length)
+            elif gained and group.search is None:
+                self._commit(lane, tokens[cursor - gained : cursor], scores.get(row, _NO_SCORES))
+            elif gained and group.search and lane.choice == 0:
+                group.search.advance(reply, row)
+                self._commit_beams(group, group.search)
 
     def stop_lane(self, lane: Lane) -> None:
         group = lane.group

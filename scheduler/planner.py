@@ -46,8 +46,18 @@ class Planner:
         """Moves every decoding lane on, and returns the groups that are still prefilling."""
         replica, capacity = self._replica, self._replica.capacity
         width = min(capacity.decode_tokens, capacity.step_tokens // max(replica.running_lanes, 1))
-        prefilling = []
+        prefilling, page_tokens = [], capacity.page_tokens
         for group in groups:  # preemption pops the youngest, from the end of the list
+            lane = group.lanes[0]
+            end = lane.scheduled + width
+            if (
+                end <= len(lane.pages) * page_tokens
+                and end <= group.plain_below
+                and lane.scheduled >= lane.prefill_end
+                and len(group.lanes) == 1
+            ):  # as nearly always: one lane, with room
+                draft.add_row(lane, width)
+                continue
             if group.search and any(lane.scheduled < lane.prefill_end for lane in group.lanes):
                 prefilling.append(group)
                 continue
@@ -57,7 +67,7 @@ class Planner:
                 count = min(1 if group.search else width, group.max_length - 1 - lane.scheduled)
                 if lane.scheduled >= lane.prefill_end and count > 0:
                     rows.append((lane, count))
-                    if lane.scheduled + count > len(lane.pages) * capacity.page_tokens:
+                    if lane.scheduled + count > len(lane.pages) * page_tokens:
                         new_pages += capacity.pages_for(lane.scheduled + count) - len(lane.pages)
             while new_pages and new_pages > replica.pool.available and group.replica is not None:
                 self.preempt(replica.running[-1])
@@ -108,7 +118,7 @@ class Planner:
 
     def _plan_trial(self, draft: Draft) -> bool:
         """Gives the step to one suspect alone, so that a second failure can be laid at its door."""
-        if on_trial := next((group for group in self._replica.running if group.suspect), None):
+        if on_trial := next((group for group in self._replica.running if group.strikes and group.suspect), None):
             for group in self._decode([on_trial], draft):
                 self._prefill(group, draft)
             return on_trial.replica is not None

@@ -40,6 +40,8 @@ _MOST_OPEN_PROMPTS = 1024
 REQUEST_ID = contextvars.ContextVar("request_id", default="")
 _checker = codec.Decoder(Generate | Tokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
 
+_ENDINGS = {Finished, Failed, Status, AdapterNames, Tokenized}
+
 
 class LinkDriver:
     """Calls `tend` whenever the link may have input, and often enough for its heartbeats."""
@@ -182,7 +184,7 @@ class Connection:
 
     def _route(self, update: Update) -> None:
         if exchange := self._exchanges.get(update.id):
-            if isinstance(update, Finished | Failed | Status | AdapterNames | Tokenized):
+            if type(update) in _ENDINGS:
                 del self._exchanges[update.id]
                 exchange.open_ids.remove(update.id)
             exchange.deliver(update)

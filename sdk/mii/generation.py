@@ -76,14 +76,15 @@ class Call:
             while not exchange.over:
                 responses = []
                 for update in await exchange.receive():
-                    if isinstance(update, Accepted):
-                        prompt_tokens = update.prompt_tokens
-                    elif isinstance(update, Delta):
-                        for text in [*[""] * (len(update.token_ids) - 1), update.text]:
-                            responses.append(Response(opening + text, prompt_tokens, count := count + 1, _NONE))
-                            opening = ""
+                    if isinstance(update, Delta):
+                        for _ in update.token_ids[1:]:
+                            responses.append(Response("", prompt_tokens, count := count + 1, _NONE))
+                        responses.append(Response(opening + update.text, prompt_tokens, count := count + 1, _NONE))
+                        opening = ""
                         if update.finish_reason:
                             responses.append(Response("", prompt_tokens, count, _reason(update)))
+                    elif isinstance(update, Accepted):
+                        prompt_tokens = update.prompt_tokens
                 send(responses)
 
     def _opening(self, prompt: str) -> str:

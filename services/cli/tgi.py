@@ -105,6 +105,8 @@ def translate(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     for flag, why in (_WITHOUT_MEANING | _SWITCHES_WITHOUT_MEANING).items():
         if values[flag]:
             print(f"note: --{flag} has no meaning here: {why}", file=sys.stderr)
+    if os.environ.get("OCTAVO_CONFIG") or any(word.partition("=")[0] == "--config" for word in others):
+        raise StartupError("--config goes with `octavo serve`, since the launcher's defaults would contradict the file")
     if not given.model_id:
         raise StartupError("--model-id, or MODEL_ID, is required")
     if given.max_input_length and given.max_input_tokens not in (None, given.max_input_length):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterable
 
 import msgspec
 from aiohttp import web
@@ -16,7 +17,15 @@ _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\
 
 
 def event(content: object) -> bytes:
-    data = _encoder.encode(content)
+    return _framed(_encoder.encode(content))
+
+
+def events(contents: Iterable[object]) -> bytes:
+    lines = _encoder.encode_lines(contents)
+    return lines and _framed(lines[:-1].replace(b"\n", b"\n\ndata: "))
+
+
+def _framed(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)

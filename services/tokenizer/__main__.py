@@ -1,6 +1,7 @@
 """The tokenizer's process."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
@@ -20,6 +21,9 @@ from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Token
 from octavo.services.tokenizer.vocabulary import load_vocabulary
 
 log = logging.getLogger(__name__)
+
+# If the scheduler gets ahead, its backlog waits as frames, which are far smaller than the updates that they become.
+_STEPS_PER_TURN = 64
 
 
 def main(actor: Actor) -> None:
@@ -47,7 +51,7 @@ def main(actor: Actor) -> None:
         actor.tend()
         tokenizer.roster, tokenizer.draining = actor.roster or [actor.info], actor.draining
         tokenizer.now_s = time.monotonic()
-        for message in link.receive():
+        for message in itertools.islice(link.receive(), _STEPS_PER_TURN):
             tokenizer.handle_scheduler(message)
         for client, message in hub.receive():
             tokenizer.dropped_frames = hub.dropped_frames

@@ -8,6 +8,8 @@ from octavo.services.tokenizer.detokenizer import Detokenizer
 from octavo.services.tokenizer.searches import Search
 from octavo.services.tokenizer.stops import StopMatcher
 
+_NO_OTHERS: list[ScoredToken] = []
+
 
 class Choice:
     def __init__(self, options: Options, detokenizer: Detokenizer | None) -> None:
@@ -80,7 +82,7 @@ class Choice:
             self._add_text(self._stops.flush())
 
     def _describe(self, token_id: int, scores: Scores) -> TokenLogprobs:
-        top = list(map(self._scored, scores.top_ids, scores.top_logprobs)) if scores.top_ids else []
+        top = list(map(self._scored, scores.top_ids, scores.top_logprobs)) if scores.top_ids else _NO_OTHERS
         chosen = self._scored(token_id, scores.logprob)
         return TokenLogprobs(chosen, top, chosen.special and self._options.skip_special_tokens)
 

@@ -60,7 +60,11 @@ def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--quantize bitsandbytes", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"]
+    "flags",
+    [
+        *("--quantize bitsandbytes", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"),
+        "--config octavo.toml",
+    ],
 )
 def test_what_the_launcher_had_and_octavo_lacks_is_refused_by_name(bare, flags):
     with pytest.raises(StartupError, match=flags.split()[0]):

@@ -1,6 +1,5 @@
 """One sample as TGI reports it: whole, or as an event for each token."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -68,19 +67,19 @@ class Sample:
         elif isinstance(update, Finished):
             self.finished = update
 
-    def events(self, updates: list[Update]) -> Iterator[Event]:
+    def events(self, updates: list[Update]) -> list[Event]:
+        events, index = [], self.generated_tokens
         for update in updates:
-            index = self.generated_tokens
             self.note(update)
-            for entry in update.logprobs if isinstance(update, Delta) else ():
-                event = Event(index := index + 1, _token(entry))
+            for entry in update.logprobs if type(update) is Delta else ():
+                events.append(event := Event(index := index + 1, _token(entry)))
                 if entry.top:
                     event.top_tokens = list(map(_spelled, entry.top))
-                if self._reason and index == self.generated_tokens:
-                    event.generated_text = self.text
-                    if self._given.details:
-                        event.details = self._summary() | {"input_length": self.accepted.prompt_tokens}
-                yield event
+        if events and self._reason:
+            events[-1].generated_text = self.text
+            if self._given.details:
+                events[-1].details = self._summary() | {"input_length": self.accepted.prompt_tokens}
+        return events
 
     def details(self) -> Json:
         details = self._summary() | {"prefill": self._prefill(), "tokens": list(map(_token, self._entries))}

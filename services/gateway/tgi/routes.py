@@ -13,7 +13,7 @@ from octavo.protocol.requests import Update
 from octavo.services.gateway.bodies import json_reply, parse_object, read_bytes
 from octavo.services.gateway.dialects import Dialect, StatusError
 from octavo.services.gateway.state import CLUSTER
-from octavo.services.gateway.streams import event, start_events
+from octavo.services.gateway.streams import event, events, start_events
 from octavo.services.gateway.tgi.accounts import Account
 from octavo.services.gateway.tgi.errors import error_body, error_reply
 from octavo.services.gateway.tgi.replies import Json, Sample
@@ -84,8 +84,8 @@ async def _stream(
 ) -> web.StreamResponse:
     try:
         while True:
-            if events := b"".join(map(event, sample.events(updates))):
-                await response.write(events)
+            if news := events(sample.events(updates)):
+                await response.write(news)
             if exchange.over:
                 break
             updates = await exchange.receive()
