@@ -1,8 +1,9 @@
-"""Maps the top-level folders into the one `octavo` namespace."""
+"""Maps the top-level folders into the one `octavo` namespace, and builds the CPU's kernels."""
 
+import platform
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 FOLDERS = {
     "octavo": "sdk",
@@ -30,6 +31,25 @@ EXTRAS = {
     ],
     "lint": ["mypy>=1.15", "ruff>=0.11", "types-psutil"],
 }
+KERNEL_SOURCE = Path("worker/kernels/native/source")
+KERNEL_FLAGS = {"portable": []}
+if platform.machine() == "x86_64":
+    KERNEL_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    KERNEL_FLAGS["avx512"] = [*KERNEL_FLAGS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+def cpu_kernels(name: str) -> Extension:
+    """A plain shared library. Without a compiler the install goes on, and workers use torch's kernels."""
+    common = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+    return Extension(
+        f"octavo.worker.kernels.native._{name}",
+        [str(KERNEL_SOURCE / f"{name}.cpp")],
+        depends=sorted(map(str, KERNEL_SOURCE.glob("*.h"))),
+        extra_compile_args=[*common, *KERNEL_FLAGS[name]],
+        extra_link_args=["-pthread"],
+        optional=True,
+    )
+
 
 setup(
     name="octavo",
@@ -42,6 +62,8 @@ setup(
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
     package_data={"octavo": ["py.typed"]},
+    ext_modules=list(map(cpu_kernels, KERNEL_FLAGS)),
+    options={"build_ext": {"parallel": len(KERNEL_FLAGS)}},
     install_requires=[
         "aiohttp>=3.10",
         "huggingface_hub>=1.33",

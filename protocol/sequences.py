@@ -71,6 +71,8 @@ class Capacity(Message):
     # Replicas must agree on these, or a stream would change its model as it moved.
     config_digest: str = ""
     weights_digest: str = ""
+    # A page takes memory only once it is used, so the prefix cache should not grow to fill them all.
+    spares_memory: bool = False
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)

@@ -37,7 +37,7 @@ class Members:
             return reason
         own, standard = join.capacity, (self._standard or join).capacity
         if standard.config_digest == own.config_digest and standard.weights_digest != own.weights_digest:
-            return "its weights differ from the deployment's"
+            return "its weights or --quantize differ from the deployment's"
         return None
 
     def _mismatch(self, join: Join) -> str | None:

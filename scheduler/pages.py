@@ -5,12 +5,18 @@ from collections.abc import Iterable
 
 from octavo.protocol.steps import SCRATCH_PAGE
 
+_FEWEST_KEPT_PAGES = 128
+
 
 class PagePool:
-    """Every operation takes constant time for each page that it is given."""
+    """Every operation takes constant time for each page that it is given.
 
-    def __init__(self, pages: int) -> None:
-        self.pages = pages
+    With `spares_memory`, an idle page is evicted before a new one is touched, once more are idle than were ever in use.
+    """
+
+    def __init__(self, pages: int, spares_memory: bool = False) -> None:
+        self.pages, self._spares_memory = pages, spares_memory
+        self._touched = self._most_in_use = 0
         self._references = [0] * (pages + 1)
         # A stack, so that the same pages are used again and the rest of a CPU's cache is never made resident.
         self._blank = list(range(pages, SCRATCH_PAGE, -1))
@@ -28,13 +34,21 @@ class PagePool:
         return self.pages - self.available
 
     def allocate(self) -> int:
-        if self._blank:
+        if self._blank and not (self._spares_memory and self._has_enough()):
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_by_key[self._key_by_page.pop(page)]
         self._references[page] = 1
         return page
+
+    def _has_enough(self) -> bool:
+        """Untouched pages lie at the bottom of the stack, in order."""
+        self._most_in_use = max(self._most_in_use, self.in_use + 1)
+        if self._blank[-1] > self._touched and len(self._idle) > max(self._most_in_use, _FEWEST_KEPT_PAGES):
+            return True
+        self._touched = max(self._touched, self._blank[-1])
+        return False
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of `keys` that is cached. It takes no reference."""

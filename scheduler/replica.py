@@ -26,7 +26,7 @@ class Placement:
 class Replica:
     def __init__(self, index: int, capacity: Capacity, ranks: int) -> None:
         self.index, self.capacity = index, capacity
-        self.pool = PagePool(capacity.pages)
+        self.pool = PagePool(capacity.pages, capacity.spares_memory)
         self.adapters = Residency(capacity, ranks)
         self.running: list[Group] = []  # oldest first
         self.releases: list[int] = []

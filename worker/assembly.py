@@ -1,6 +1,7 @@
 """Builds a runner around a loaded model: settles the limits, which all ranks must share, and allocates to suit."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,14 +10,13 @@ from octavo.protocol.settings import Settings
 from octavo.worker import sizing, warmup
 from octavo.worker.adapters.cache import HostCache
 from octavo.worker.adapters.slots import AdapterSlots, make_tables
-from octavo.worker.kernels import twins
 from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, Kernels
 from octavo.worker.layers.ranks import Ranks
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
 from octavo.worker.models.family import Family
 from octavo.worker.models.stacks import Model
-from octavo.worker.network import Network
+from octavo.worker.network import Network, Pass
 from octavo.worker.runner import Runner
 from octavo.worker.sizing import GIB, PAGE_TOKENS
 from octavo.worker.slots import Slots
@@ -31,18 +31,15 @@ class Loaded(NamedTuple):
     ranks: Ranks
     memory: Memory
     adapter_cache: HostCache
+    fused: bool
+    hasten: Callable[[Pass], Pass]
 
 
 def assemble(
     settings: Settings, family: Family, loaded: Loaded, max_length: int, advice: str
 ) -> tuple[Runner, Capacity]:
-    model, loader, kernels, ranks, memory, adapter_cache = loaded
-    device, dtype, fused, has_encoder = (
-        loader.device,
-        loader.dtype,
-        kernels is not twins.KERNELS,
-        family.encoder_values > 0,
-    )
+    model, loader, kernels, ranks, memory, adapter_cache, fused, hasten = loaded
+    device, dtype, has_encoder = loader.device, loader.dtype, family.encoder_values > 0
     defaults = sizing.FUSED_DEFAULTS if fused else sizing.PLAIN_DEFAULTS
     slot_count, step_tokens = sizing.batch_limits(settings, defaults)
     layer_bytes = [2 * one.rule.kv_heads * one.rule.head_dim * dtype.itemsize for one in model.attentions]
@@ -55,7 +52,8 @@ def assemble(
 
     slots = Slots(slot_count, max_length, PAGE_TOKENS, device)
     adapters = AdapterSlots(adapter_tables, adapter_cache, kernels, slots.tables)
-    runner = Runner(network := Network(model, kernels, ranks, slots.tables, adapters, dtype, family.vocab_size), slots)
+    network = Network(model, kernels, ranks, slots.tables, adapters, dtype, family.vocab_size, hasten)
+    runner = Runner(network, slots)
     network.allocate_cache(0)
     room_bytes = memory.room_bytes(
         partial(warmup.run_largest_step, runner, step_tokens, max_length, long_context=not fused),
@@ -77,7 +75,9 @@ def assemble(
     sizes = (pages, PAGE_TOKENS, slot_count, step_tokens, defaults.steps_in_flight)
     capacity = Capacity(family.vocab_size, max_length, advice, *sizes)
     capacity.has_encoder, capacity.rescale_past = has_encoder, network.turns.rescale_past
-    capacity.device_type, capacity.dtype = device.type, str(dtype).removeprefix("torch.")
+    capacity.device_type = device.type
+    capacity.dtype = str(dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype
+    capacity.spares_memory = device.type == "cpu" and not settings.kv_cache_tokens
     if adapters.count:
         capacity.adapter_slots, capacity.adapter_cache_bytes = adapters.count, int(settings.lora_cache_gb * 1e9)
         linears = {

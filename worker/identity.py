@@ -12,8 +12,8 @@ _SAMPLES, _SAMPLE_BYTES = 256, 256
 
 def weights_digest(settings: Settings, files: ModelFiles) -> str:
     if settings.fake_workers or settings.random_weights:
-        return "fake" if settings.fake_workers else "random"
-    digest = hashlib.sha256()
+        return "fake" if settings.fake_workers else f"random {settings.quantize}"
+    digest = hashlib.sha256(str(settings.quantize).encode())
     for path in sorted(files.folder.glob("*.safetensors")) or sorted(files.folder.glob("pytorch_model*.bin")):
         with path.open("rb") as file:
             size_bytes = file.seek(0, os.SEEK_END)

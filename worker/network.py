@@ -1,6 +1,8 @@
 """A model with its cache: runs rows of tokens through it, and gives back hidden states and logits."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,12 @@ from octavo.worker.sources import Sources
 from octavo.worker.turns import Turns
 
 
+Pass = Callable[..., Any]
+
+
 class Network:
+    """`hasten` may put something quicker in the place of each of the model's passes."""
+
     def __init__(
         self,
         model: Model,
@@ -26,11 +33,14 @@ class Network:
         adapters: AdapterSlots,
         dtype: torch.dtype,
         vocab_size: int,
+        hasten: Callable[[Pass], Pass],
     ) -> None:
         self.kernels, self.ranks, self.adapters, self.vocab_size = kernels, ranks, adapters, vocab_size
         self.turns = Turns(model.attentions, tables)
         self.sources = Sources(tables) if isinstance(model, EncoderDecoder) else None
         self._model, self._tables, self._dtype = model, tables, dtype
+        self._hidden_states, self._logits = hasten(model.hidden_states), hasten(model.logits)
+        self._encode = hasten(model.encode) if isinstance(model, EncoderDecoder) else None
         self._keys = Keys(tables.lengths, tables.pages, tables.page_tokens, tables.ancestry)
         self._caches: list[Tensor] = []
 
@@ -46,10 +56,10 @@ class Network:
         self.turns.admit(admissions)
         self.adapters.admit(admissions)
         if self.sources and (batch := self.sources.admit(admissions)):
-            assert isinstance(self._model, EncoderDecoder)
+            assert self._encode
             slots, rows, inputs = batch
             attend = self.kernels.plan_attention(rows, self.sources.keys)
-            self._model.encode(self._ops(rows, inputs, attend, self.adapters.plan(slots, rows.counts)))
+            self._encode(self._ops(rows, inputs, attend, self.adapters.plan(slots, rows.counts)))
 
     def run(self, rows: Rows, source_rows: Rows | None, adapt: Adapt | None) -> tuple[Ops, Tensor]:
         """Advances the rows' slots, and returns a hidden state for every token."""
@@ -57,10 +67,10 @@ class Network:
         ops = self._ops(rows, inputs, self.kernels.plan_attention(rows, self._keys), adapt)
         if self.sources and source_rows:
             ops = replace(ops, attend_source=self.kernels.plan_attention(source_rows, self.sources.keys))
-        return ops, self._model.hidden_states(ops)
+        return ops, self._hidden_states(ops)
 
     def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
-        return self.ranks.join_columns(self._model.logits(ops, hidden_states))[:, : self.vocab_size]
+        return self.ranks.join_columns(self._logits(ops, hidden_states))[:, : self.vocab_size]
 
     def logits_of(self, ops: Ops, hidden_states: Tensor, slots: Ints) -> Tensor:
         """For some of the step's tokens, given each one's slot."""

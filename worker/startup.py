@@ -23,7 +23,10 @@ from octavo.worker.configuration import read_configuration
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import twins
-from octavo.worker.kernels.choice import choose_kernels
+from octavo.worker.kernels.choice import choose_kernels, choose_library
+from octavo.worker.kernels.native.calls import native_kernels
+from octavo.worker.loading.layouts import Layout, PanelLayout
+from octavo.worker.plans.replay import Replayed
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
 from octavo.worker.loading.loader import Loader
@@ -60,19 +63,25 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         files = ModelFiles(settings.model, settings.revision)
         config, family = read_configuration(files.read_json("config.json"), settings.hf_overrides)
         form = read_format(config)
+        if form and settings.quantize:
+            raise StartupError(f"--quantize {settings.quantize} needs floats, and this checkpoint is in {form.method}")
         family.check_settings(settings)
         limit = length_limit(settings, family)
         device = choose_device(settings, rank)
         dtype = choose_dtype(settings, config, device, family.overflows_float16)
         ranks = connect_ranks(settings, rank, device, meeting or run_folder / "ranks")
         memory = Memory(settings, device, ranks)
+        library = choose_library(device, settings.cpu_kernels) if family.capturable else None
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    where += f", with {library.name} kernels" if library else ""
     log.info("%s in %s on %s", config["model_type"], str(dtype).removeprefix("torch."), where)
 
     with _phase("loading weights"):
         if not ranks.leads:
             ranks.meet(device)  # the first rank downloads, and shows the progress
-        loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, device, dtype, form)
+        to_int8 = settings.quantize == "int8"
+        layout = PanelLayout(library, dtype, to_int8) if library else Layout(device, dtype)
+        loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, layout, form, to_int8)
         if ranks.leads:
             ranks.meet(device)
         model = family.load(loader)
@@ -82,20 +91,25 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
                 raise StartupError(f"{complaint}. In a quantised checkpoint they may change what the others mean")
             log.warning("%s", complaint)
         host.return_freed_memory()
-    if form:
-        log.info("the %s weights stay packed, and take %.2f GB a rank", form.method, loader.placed_bytes / 1e9)
+    if method := form.method if form else settings.quantize:
+        log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
+    if library:  # two teams of threads would fight for the cores
+        library.call("use_threads", torch.get_num_threads())
+        torch.set_num_threads(1)
 
     with _phase("sizing the cache"):
-        kernels = choose_kernels(device, dtype, model.attentions[0].rule)
+        kernels = native_kernels(library) if library else choose_kernels(device, dtype, model.attentions[0].rule)
+        fused = library is None and kernels is not twins.KERNELS
+        hasten = partial(Replayed, library) if library else lambda model_pass: model_pass
         open_base = partial(_open_weights, settings, files, torch.device("cpu"), dtype)
         cache = HostCache(
             AdapterStore(run_folder), Updates(loader.sites, settings.max_lora_rank, open_base, form), loader
         )
-        runner, capacity = assemble(settings, family, Loaded(model, loader, kernels, ranks, memory, cache), *limit)
-    fused = kernels is not twins.KERNELS
+        loaded = Loaded(model, loader, kernels, ranks, memory, cache, fused, hasten)
+        runner, capacity = assemble(settings, family, loaded, *limit)
     if fused and family.capturable:
         with _phase("capturing CUDA graphs"):
             runner.capture(cuda_capture())
     with _phase("warming up"):
         warmup.run_each_path(runner, capacity.step_tokens, capacity.max_length, fused)
-    return Started(runner, capacity, loader.placed_bytes)
+    return Started(runner, capacity, layout.placed_bytes)

@@ -31,6 +31,7 @@ def fused_engine(monkeypatch):
         small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
         with monkeypatch.context() as patch:
             if DEVICE.type == "cpu":
+                patch.setattr(startup, "choose_library", lambda *_: None)
                 patch.setattr(startup, "choose_kernels", checked_fused_kernels)
                 patch.setattr(startup, "cuda_capture", lambda: lambda work: work)
                 patch.setattr(startup, "warmup", mock.Mock())  # it is slow to interpret, and the dry run covers it

@@ -9,6 +9,7 @@ from octavo.worker.configuration import read_configuration
 from octavo.worker.layers.matrices import Dense
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import RandomWeights
+from octavo.worker.loading.layouts import Layout
 from octavo.worker.loading.loader import Loader
 from octavo.worker.models import FAMILIES, read_family
 
@@ -39,7 +40,7 @@ def contents(thing):
 
 def built(config):
     """All that the model holds, or None if the configuration is refused."""
-    loader = Loader(RandomWeights(CPU, torch.float32), Shard(), CPU, torch.float32, None)
+    loader = Loader(RandomWeights(CPU, torch.float32), Shard(), Layout(CPU, torch.float32), None)
     loader._dense = Dense  # its weights can be read back
     try:
         family = read_family(config)

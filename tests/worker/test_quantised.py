@@ -16,6 +16,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from octavo.protocol.errors import StartupError
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import RandomWeights
+from octavo.worker.loading.layouts import Layout
 from octavo.worker.loading.loader import Loader
 from octavo.worker.models import read_family
 from octavo.worker.quantization.formats import read_format
@@ -181,8 +182,8 @@ def test_the_8b_shape_in_awq_allocates_under_six_and_a_half_gigabytes(monkeypatc
     config = json.loads((Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b/config.json").read_text())
     form = read_format({"quantization_config": PACKED["awq"] | {"group_size": 128}})
     source = RandomWeights(torch.device("cpu"), torch.bfloat16)
-    read_family(config).load(loader := Loader(source, Shard(), torch.device("meta"), torch.bfloat16, form))
-    assert loader.placed_bytes == pytest.approx(5.76e9, abs=0.01e9)
+    read_family(config).load(loader := Loader(source, Shard(), Layout(torch.device("meta"), torch.bfloat16), form))
+    assert loader.layout.placed_bytes == pytest.approx(5.76e9, abs=0.01e9)
 
 
 @pytest.mark.parametrize(

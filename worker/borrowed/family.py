@@ -48,6 +48,10 @@ class Borrowed(Family, kw_only=True):
     def check_settings(self, settings: Settings) -> None:
         if (ranks := settings.tensor_parallel) > 1:
             raise StartupError(f"--tensor-parallel is {ranks}, but {self._class_name} can run on one rank only")
+        if settings.quantize:
+            raise StartupError(f"--quantize needs a model file in Octavo, and {self._class_name} has none")
+        if settings.cpu_kernels not in ("auto", "torch"):
+            raise StartupError(f"--cpu-kernels is {settings.cpu_kernels}, but {self._class_name} runs on torch only")
         if settings.names_adapters:
             raise StartupError(f"adapters need a model file in Octavo, and {self._class_name} has none")
 
@@ -72,12 +76,12 @@ class Borrowed(Family, kw_only=True):
     def load(self, loader: Loader) -> BorrowedModel:
         log.warning(
             "%s has no model file in Octavo, so it runs through %s of `transformers`, with paged attention. That is "
-            "slower: it has no CUDA graphs, fused layers or arranged weights. Tensor parallelism and adapters are "
+            "slower: it has no CUDA graphs, fused layers or CPU kernels. Tensor parallelism and adapters are "
             "unavailable",
             *(self.config.model_type, self._class_name),
         )
         model = self._instance(loader).to(loader.device).eval()
-        loader.placed_bytes += sum(parameter.nbytes for parameter in model.parameters())
+        loader.layout.placed_bytes += sum(parameter.nbytes for parameter in model.parameters())
         expected = reference_logits(model, self.vocab_size, loader.device)
         borrowed = BorrowedModel(model, self.rules)
         check_against(expected, borrowed, self.vocab_size, loader.dtype, self._class_name)

@@ -12,11 +12,24 @@ import torch
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.interface import Attend, AttentionRule, Kernels, Keys, Rows
+from octavo.worker.kernels.native.library import Library, open_library, runnable_builds
 
 log = logging.getLogger(__name__)
 
 _OLDEST_FUSED_CAPABILITY = (8, 0)
 _MOST_RELATIVE_ERROR = 0.02
+
+
+def choose_library(device: torch.device, wanted: str) -> Library | None:
+    """The CPU's own kernels, if they are to be used."""
+    if device.type != "cpu" and wanted != "auto":
+        raise StartupError("--cpu-kernels would have no effect on a GPU. Pass --device cpu with it")
+    if device.type != "cpu" or wanted == "torch":
+        return None
+    if wanted == "auto" and not runnable_builds():
+        log.warning("Octavo was installed without a C++ compiler, so the CPU runs torch kernels, which are slower")
+        return None
+    return open_library(runnable_builds()[0] if wanted == "auto" else wanted)
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, rule: AttentionRule) -> Kernels:

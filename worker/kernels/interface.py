@@ -54,12 +54,16 @@ class Packed:
     group: int
 
 
+# A layer of every expert: one above another, or else a function that multiplies by each.
+Stacked = Tensor | Packed | list[Callable[[Tensor], Tensor]]
+
+
 @dataclass(frozen=True)
 class Experts:
     """One layer's gated MLPs, with this rank's share of each one's width, and how tokens are routed to them."""
 
-    up: Tensor | Packed  # [experts * 2 * inner, width]
-    down: Tensor | Packed  # [experts * width, inner]
+    up: Stacked  # [experts * 2 * inner, width]
+    down: Stacked  # [experts * width, inner]
     activation: Activation
     per_token: int
     # The weights of a token's experts are scaled to sum to 1.

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.interface import Kernels, Packed
+from octavo.worker.kernels.native.panels import Panels
 
 log = logging.getLogger(__name__)
 
@@ -59,24 +61,34 @@ class Quantised(Matrix):
         return kernels.multiply_packed(inputs, self._packed, self._bias)
 
 
+@dataclass(frozen=True)
+class Paneled(Matrix):
+    """For the CPU's own kernels. Only a plan multiplies by it."""
+
+    panels: Panels
+    order: Tensor | None
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
 class Prescaled(Matrix):
     """A matrix whose inputs are first multiplied by `factors`, in float32."""
 
-    def __init__(self, matrix: Matrix, factors: Tensor) -> None:
-        self._matrix, self._factors = matrix, factors
+    matrix: Matrix
+    factors: Tensor
 
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return self._matrix.multiply(kernels, (x * self._factors).to(x.dtype))
+        return self.matrix.multiply(kernels, (x * self.factors).to(x.dtype))
 
 
+@dataclass(frozen=True)
 class Joined(Matrix):
     """Layers that would be one matrix, had they been quantised alike."""
 
-    def __init__(self, parts: list[Matrix]) -> None:
-        self._parts = parts
+    parts: list[Matrix]
 
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return torch.cat([part.multiply(kernels, x) for part in self._parts], dim=1)
+        return torch.cat([part.multiply(kernels, x) for part in self.parts], dim=1)
 
 
 @functools.cache

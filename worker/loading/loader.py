@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels.interface import Norm, Packed, Sites
+from octavo.worker.kernels.interface import Norm, Sites, Stacked
 from octavo.worker.layers.handles import Embedding, Linear
-from octavo.worker.layers.matrices import Joined, Matrix, Prescaled, Quantised, matrix_class
+from octavo.worker.layers.matrices import Dense, Joined, Matrix, Prescaled
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import Source
+from octavo.worker.loading.layouts import Layout
 from octavo.worker.loading.stored import Site, Stored
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.formats import Format
+from octavo.worker.quantization.rounding import round_to_int8
 
 Parts = Sequence[tuple[Stored, range]]
 
@@ -23,15 +25,14 @@ _QUANTISED_ALIGNMENT = 128
 
 
 class Loader:
-    def __init__(
-        self, source: Source, shard: Shard, device: torch.device, dtype: torch.dtype, form: Format | None
-    ) -> None:
-        self.source, self.device, self.dtype, self.format = source, device, dtype, form
+    """With `to_int8`, it quantises every layer that is stored as floats, except routers."""
+
+    def __init__(self, source: Source, shard: Shard, layout: Layout, form: Format | None, to_int8: bool = False) -> None:
+        self.source, self.layout, self.format = source, layout, form
+        self.device, self.dtype, self._place, self._to_int8 = layout.device, layout.dtype, layout.place, to_int8
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if form else shard
         # By the name of the layer's module.
         self.sites: dict[str, Site] = {}
-        self.placed_bytes = 0
-        self._dense = matrix_class(device, dtype)
 
     def norm(self, name: str, width: int, eps: float, *, has_bias: bool = False) -> Norm:
         bias = self._whole(f"{name}.bias", width) if has_bias else None
@@ -75,12 +76,12 @@ class Loader:
 
     def experts(
         self, router: Stored, ups: Sequence[Parts], downs: Sequence[Stored], span: range
-    ) -> tuple[Linear, Tensor | Packed, Tensor | Packed]:
+    ) -> tuple[Linear, Stacked, Stacked]:
         """The whole router, and each expert's layers with this rank's `span` of its width, stacked."""
         up = [self._read(stored, rows, range(stored.inputs)) for parts in ups for stored, rows in parts]
         down = [self._read(stored, range(stored.outputs), span) for stored in downs]
         whole = self.split_outputs([(replace(router, sensitive=True), range(router.outputs))])
-        return whole, self._stack(up, ups[0][0][0].name), self._stack(down, downs[0].name)
+        return whole, self._stack(up, len(ups), ups[0][0][0].name), self._stack(down, len(ups), downs[0].name)
 
     def embedding(self, name: str, size: int, width: int, module: str) -> Embedding:
         span = self.shard.vocabulary(size)
@@ -110,17 +111,22 @@ class Loader:
         has_own = not tied or any(has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
         stored, bias = Stored(head if has_own else name, width, size, sensitive=True), None
         weight = self._read(stored, range(min(span.start, size), min(span.stop, size)), range(width))
+        weight = self._narrow(weight)
         if head_bias and has(head_bias):
             bias = self._place([self.source.view(head_bias, (1, size))[0, span.start : span.stop]], len(span))
         sites = self._add_sites({head: Site(0, stored, [span], range(width))})
         if self.device.type != "cpu" and tied and isinstance(weight, Tensor):
             table = self.source.view(f"{name}.weight", (size, width))[span.start : span.stop]
             if stored.name == name or torch.equal(weight, table):
-                return embedding, Linear(self._dense(embedding.table, bias), sites)
+                return embedding, Linear(Dense(embedding.table, bias), sites)
         return embedding, Linear(self._matrix([weight], bias, len(span)), sites)
 
     def _read(self, stored: Stored, rows: range, columns: range) -> Tensor | Codes:
-        return stored.read(self.source, self.format, self.device, rows, columns)
+        weight = stored.read(self.source, self.format, self.device, rows, columns)
+        return weight if stored.sensitive else self._narrow(weight)
+
+    def _narrow(self, weight: Tensor | Codes) -> Tensor | Codes:
+        return round_to_int8(weight, self.device) if self._to_int8 and isinstance(weight, Tensor) else weight
 
     def _add_sites(self, sites: dict[str, Site]) -> Sites:
         first = len(self.sites)
@@ -129,39 +135,23 @@ class Loader:
 
     def _matrix(self, weights: list[Tensor | Codes], bias: Tensor | None, padded_rows: int = 0) -> Matrix:
         if floats := _all_floats(weights):
-            return self._dense(self._place(floats, padded_rows), bias)
+            return self.layout.floats(floats, padded_rows, bias)
         if codes := _all_alike(weights):
-            return Quantised(*self._pack(codes, padded_rows), bias)
+            return self.layout.codes(*pack(codes, padded_rows), bias)
         sizes = [len(one if isinstance(one, Tensor) else one.values) for one in weights]
         biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
         return Joined([self._matrix([weight], own) for weight, own in zip(weights, biases, strict=True)])
 
-    def _stack(self, weights: list[Tensor | Codes], name: str) -> Tensor | Packed:
+    def _stack(self, weights: list[Tensor | Codes], count: int, name: str) -> Stacked:
         if floats := _all_floats(weights):
-            return self._place(floats)
-        packed, order = self._pack(codes) if (codes := _all_alike(weights)) else (None, None)
+            return self.layout.experts(floats, count)
+        packed, order = pack(codes) if (codes := _all_alike(weights)) else (None, None)
         if packed is None or order is not None:
             raise StartupError(f"{name}: experts must be quantised alike, without act-order, in groups of 16 or more")
-        return packed
-
-    def _pack(self, codes: list[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor | None]:
-        packed, order = pack(codes, padded_rows)
-        self.placed_bytes += sum(one.nbytes for one in (packed.codes, packed.scales, packed.zeros) if one is not None)
-        return packed, order
+        return self.layout.experts(packed, count)
 
     def _whole(self, name: str, *shape: int) -> Tensor:
         return self._place([self.source.view(name, shape)])
-
-    def _place(self, parts: list[Tensor], padded_rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
-        """Copies the parts, end to end, into memory of our own, so that the files can be unmapped."""
-        rows = sum(map(len, parts))
-        shape = (max(rows, padded_rows), *parts[0].shape[1:])
-        placed = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
-        for target, part in zip(placed[:rows].split([len(part) for part in parts]), parts, strict=True):
-            target.copy_(part)
-        placed[rows:].zero_()
-        self.placed_bytes += placed.nbytes
-        return placed
 
 
 def _all_floats(weights: list[Tensor | Codes]) -> list[Tensor] | None:

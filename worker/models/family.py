@@ -39,7 +39,7 @@ class Family(msgspec.Struct, kw_only=True):
     # The ending of the `transformers` class that generates text.
     generator: ClassVar[str] = "ForCausalLM"
     overflows_float16: ClassVar[bool] = False
-    # Its steps can be captured in CUDA graphs.
+    # Its steps can be captured in CUDA graphs, or recorded in a CPU's plans.
     capturable: ClassVar[bool] = True
     # Fields that it inherits and has no use for.
     unused: ClassVar[tuple[str, ...]] = ()

@@ -12,7 +12,7 @@ from torch import Tensor
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
 from octavo.worker.kernels.fused.packed import load_group
 from octavo.worker.kernels.fused.pointwise import activate
-from octavo.worker.kernels.interface import Experts, Packed
+from octavo.worker.kernels.interface import Experts, Packed, Stacked
 
 _FEW_PAIRS, _MANY_PAIRS = 16, 64
 
@@ -96,7 +96,8 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     _list_pairs[(count,)](chosen, lists, counts, pairs, tokens, BLOCK=1024)
     pair_block = _FEW_PAIRS if pairs <= _FEW_PAIRS * count else _MANY_PAIRS
 
-    def through(rows: Tensor, matrices: Tensor | Packed, gains: Tensor | None, pairs_per_input: int) -> Tensor:
+    def through(rows: Tensor, matrices: Stacked, gains: Tensor | None, pairs_per_input: int) -> Tensor:
+        assert not isinstance(matrices, list)
         if isinstance(matrices, Packed):
             tables, bits, block = (matrices.codes, matrices.scales, matrices.zeros), matrices.bits, matrices.group
         else:

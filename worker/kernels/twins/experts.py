@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Experts, Packed
+from octavo.worker.kernels.interface import Experts, Stacked
 from octavo.worker.kernels.twins.packed import multiply_rows
 from octavo.worker.kernels.twins.pointwise import activate
 
@@ -18,7 +18,7 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     used, counts = (part.tolist() for part in ordered.unique_consecutive(return_counts=True))
     tokens = pairs // experts.per_token
 
-    def through(inputs: Tensor, matrices: Tensor | Packed) -> Tensor:
+    def through(inputs: Tensor, matrices: Stacked) -> Tensor:
         parts = zip(used, inputs.split(counts), strict=True)
         return torch.cat([_multiply(part, matrices, expert, router_logits.shape[1]) for expert, part in parts])
 
@@ -27,7 +27,9 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
 
 
-def _multiply(x: Tensor, matrices: Tensor | Packed, expert: int, count: int) -> Tensor:
+def _multiply(x: Tensor, matrices: Stacked, expert: int, count: int) -> Tensor:
+    if isinstance(matrices, list):
+        return matrices[expert](x)
     if isinstance(matrices, Tensor):
         return functional.linear(x, matrices.unflatten(0, (count, -1))[expert])
     outputs = len(matrices.codes) // count

@@ -1,0 +1,2 @@
+// The library for AVX-512. setup.py gives the flags.
+#include "library.h"

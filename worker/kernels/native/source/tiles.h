@@ -1,0 +1,185 @@
+// A few tokens times one panel of weights, with the sums held in registers.
+//
+// A panel is two vectors' worth of outputs. It is stored input by input, in 32-bit words that each hold one output's
+// weights for as many inputs as fit. So it is read straight through, and widened only in registers.
+#pragma once
+
+#include "step.h"
+
+constexpr int PANEL = 2 * LANES, STRIDE_BYTES = 4 * PANEL;
+// Tokens' inputs are interleaved in cells of this many, so that a tile finds them all from one pointer.
+constexpr int CELL = 16;
+constexpr int DOT_GROUP = 64;
+
+struct Tile {
+    const void* inputs;
+    const char* weights;
+    // For each group of inputs, a panel's worth of each. A weight is its code times the first, plus the second.
+    const float *scales, *offsets;
+    int64_t cells, group_cells;
+    // Weights that will be wanted later are fetched meanwhile, this far apart.
+    const char* ahead;
+    int64_t ahead_bytes;
+};
+
+constexpr int inputs_per_word(int format) {
+    return format == FLOAT32 ? 1 : format == INT4 ? 8 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4;
+}
+
+constexpr bool has_scales(int format) { return format == INT8 || format == INT4 || format == FLOAT8; }
+
+template <int FORMAT>
+INLINE Floats widen(const char* stride, int half, int input) {
+    if (FORMAT == FLOAT16) return from_halves(load<Halves>(stride + (2 * input + half) * 2 * LANES));
+    Words word = load<Words>(stride + half * 4 * LANES);
+    if (FORMAT == FLOAT32) return (Floats)word;
+    if (FORMAT == BFLOAT16) return (Floats)(input ? word & 0xFFFF0000 : word << 16);
+    if (FORMAT == INT4) return to_floats(word >> 4 * input & 15);
+    if (FORMAT == INT8) return to_floats(word >> 8 * input & 255);
+    Words size = (word >> 8 * input & 127) << 20, sign = word >> 8 * input >> 7 << 31;
+    Floats normal = (Floats)(size + (120 << 23)), tiny = to_floats(size) * 0x1p-29f;
+    return (Floats)((Words)(size < 8 << 20 ? tiny : normal) | sign);
+}
+
+INLINE void fetch_ahead(const char*& ahead, int64_t ahead_bytes) {
+    __builtin_prefetch(ahead, 0, 2);
+    if (STRIDE_BYTES > 64) __builtin_prefetch(ahead + 64, 0, 2);
+    ahead += ahead_bytes;
+}
+
+// Calls `use(cell, input, turn, half, weights)` for each vector of a panel's weights, in order.
+template <int FORMAT, class Use>
+INLINE void each_weight(const Tile& tile, const Use& use) {
+    constexpr int PER_WORD = inputs_per_word(FORMAT), TURNS = PER_WORD > 1 ? PER_WORD : 2;
+    const char *weights = tile.weights, *ahead = tile.ahead;
+    Floats scales[2] = {}, offsets[2] = {};
+    for (int64_t cell = 0, group = 0, cells_left = 0; cell < tile.cells; cell++) {
+        if (has_scales(FORMAT) && !cells_left--) {
+            for (int half = 0; half < 2; half++) {
+                scales[half] = load(tile.scales + group * PANEL + half * LANES);
+                Floats usual = scales[half] * (FORMAT == INT8 ? -128.0f : 0.0f);
+                offsets[half] = tile.offsets ? load(tile.offsets + group * PANEL + half * LANES) : usual;
+            }
+            group++, cells_left = tile.group_cells - 1;
+        }
+#pragma GCC unroll 1
+        for (int first = 0; first < CELL; first += TURNS) {
+            UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+                Floats pair[2];
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    pair[half] = widen<FORMAT>(weights, half, turn % PER_WORD);
+                    if (has_scales(FORMAT)) pair[half] = pair[half] * scales[half] + offsets[half];
+                }
+                use(cell, first + turn, turn, pair);
+                if ((turn + 1) % PER_WORD == 0) weights += STRIDE_BYTES, fetch_ahead(ahead, tile.ahead_bytes);
+            }
+        }
+    }
+}
+
+template <int FORMAT, int ROWS>
+static void multiply_tile(const Tile& tile, Floats (*sums)[2]) {
+    // With few rows, one chain of additions each would leave the multipliers waiting.
+    constexpr int CHAINS = ROWS <= 2 ? 2 : 1;
+    Floats own[CHAINS][ROWS][2] = {};
+    const float* inputs = static_cast<const float*>(tile.inputs);
+    each_weight<FORMAT>(tile, [&](int64_t cell, int input, int turn, const Floats* pair) __attribute__((always_inline)) {
+        UNROLLED for (int row = 0; row < ROWS; row++) {
+            Floats x = splat(inputs[(cell * ROWS + row) * CELL + input]);
+            UNROLLED for (int half = 0; half < 2; half++) own[turn % CHAINS][row][half] += x * pair[half];
+        }
+    });
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        UNROLLED for (int half = 0; half < 2; half++)
+            sums[row][half] = CHAINS == 1 ? own[0][row][half] : own[0][row][half] + own[CHAINS - 1][row][half];
+}
+
+// For many tokens it is cheaper to widen a quantised panel once, into the cache.
+template <int FORMAT>
+static void widen_panel(const Tile& tile, float* to) {
+    each_weight<FORMAT>(tile, [&](int64_t, int, int, const Floats* pair) __attribute__((always_inline)) {
+        store(to, pair[0]), store(to + LANES, pair[1]), to += PANEL;
+    });
+}
+
+// One token's group of inputs in 8 bits. `start` cancels the 128 that is added to every weight's code.
+struct QuantisedCell {
+    int8_t codes[DOT_GROUP];
+    float scale;
+    int32_t start;
+};
+
+#ifdef __AVX512F__
+// VNNI and BF16 are written as assembly, so that the rest of this library runs on processors without them.
+
+template <int ROWS>
+static void multiply_int8_tile(const Tile& tile, Floats (*sums)[2]) {
+    Floats own[ROWS][2] = {};
+    const char *weights = tile.weights, *ahead = tile.ahead;
+    auto inputs = static_cast<const QuantisedCell*>(tile.inputs);
+    for (int64_t group = 0; group < tile.cells; group++, inputs += ROWS) {
+        Ints dots[ROWS][2];
+        UNROLLED for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] = inputs[row].start - Ints{};
+#pragma GCC unroll 4
+        for (int input = 0; input < DOT_GROUP; input += 4, weights += STRIDE_BYTES) {
+            Words pair[2] = {load<Words>(weights), load<Words>(weights + 4 * LANES)};
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                Ints x = load<int32_t>(inputs[row].codes + input) - Ints{};
+                UNROLLED for (int half = 0; half < 2; half++)
+                    asm("vpdpbusd %2, %1, %0" : "+v"(dots[row][half]) : "v"(pair[half]), "v"(x));
+            }
+            fetch_ahead(ahead, tile.ahead_bytes);
+        }
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Floats scales = load(tile.scales + group * PANEL + half * LANES);
+            __builtin_prefetch(tile.scales + (group + 8) * PANEL + half * LANES);
+            UNROLLED for (int row = 0; row < ROWS; row++)
+                own[row][half] += to_floats((Words)dots[row][half]) * (scales * inputs[row].scale);
+        }
+    }
+    UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = own[row][0], sums[row][1] = own[row][1];
+}
+
+template <int ROWS>
+static void multiply_bfloat16_tile(const Tile& tile, Floats (*sums)[2]) {
+    Floats own[ROWS][2] = {};
+    const char *weights = tile.weights, *ahead = tile.ahead;
+    auto inputs = static_cast<const Halves*>(tile.inputs);
+    for (int64_t cell = 0; cell < tile.cells; cell++, inputs += ROWS) {
+#pragma GCC unroll 2
+        for (int word = 0; word < CELL / 2; word++, weights += STRIDE_BYTES) {
+            Words pair[2] = {load<Words>(weights), load<Words>(weights + 4 * LANES)};
+            UNROLLED for (int row = 0; row < ROWS; row++) {
+                Ints x = load<int32_t>(reinterpret_cast<const char*>(inputs + row) + 4 * word) - Ints{};
+                UNROLLED for (int half = 0; half < 2; half++)
+                    asm("vdpbf16ps %2, %1, %0" : "+v"(own[row][half]) : "v"(pair[half]), "v"(x));
+            }
+            fetch_ahead(ahead, tile.ahead_bytes);
+        }
+    }
+    UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = own[row][0], sums[row][1] = own[row][1];
+}
+
+static void quantise_cell(const float* x, int64_t left, QuantisedCell& cell) {
+    Floats parts[DOT_GROUP / LANES], most = {}, total = {};
+    for (int i = 0; i < DOT_GROUP / LANES; i++) {
+        parts[i] = load(x + i * LANES, left - i * LANES);
+        most = larger(most, absolute(parts[i])), total += parts[i];
+    }
+    float reach = _mm512_reduce_max_ps(most), factor = reach > 1e-30f ? 127 / reach : 0;
+    __m512i codes_sum = _mm512_setzero_si512();
+    for (int i = 0; i < DOT_GROUP / LANES; i++) {
+        __m512i codes = _mm512_cvtps_epi32(parts[i] * factor);
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(cell.codes + i * LANES), _mm512_cvtsepi32_epi8(codes));
+        codes_sum = _mm512_add_epi32(codes_sum, codes);
+    }
+    cell.scale = reach / 127 + 0 * sum(total);  // so that a NaN is not rounded away
+    cell.start = -128 * _mm512_reduce_add_epi32(codes_sum);
+}
+
+INLINE Halves to_bfloat16(Floats x) {
+    Halves narrow;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+}
+#endif
