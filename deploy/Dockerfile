@@ -2,9 +2,10 @@
 #   docker build -f deploy/Dockerfile -t octavo:0.1.0 .
 FROM python:3.12-slim
 
-# Triton compiles its launchers at run time. CUDA comes with torch, and the driver from the host.
+# The install compiles the CPU's kernels, and Triton its launchers at run time.
+# CUDA comes with torch, and the driver from the host.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
 # torch has a layer of its own, so that a change to Octavo does not fetch it again.

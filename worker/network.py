@@ -17,7 +17,6 @@ from octavo.worker.models.stacks import EncoderDecoder, Model
 from octavo.worker.sources import Sources
 from octavo.worker.turns import Turns
 
-
 Pass = Callable[..., Any]
 
 
@@ -53,6 +52,10 @@ class Network:
 
     def admit(self, admissions: list[Admission]) -> None:
         """Runs the encoder, if there is one, on the inputs whose pages are not filled yet."""
+        # The tokenizer has checked them, but kernels index by them without a check of their own.
+        texts = b"".join(new.prompt + (new.source.tokens if new.source else b"") for new in admissions)
+        if (highest := np.frombuffer(texts, np.uint32).max()) >= self.vocab_size:
+            raise IndexError(f"the token id {highest} is not in the vocabulary")
         self.turns.admit(admissions)
         self.adapters.admit(admissions)
         if self.sources and (batch := self.sources.admit(admissions)):

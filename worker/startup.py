@@ -25,12 +25,12 @@ from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import twins
 from octavo.worker.kernels.choice import choose_kernels, choose_library
 from octavo.worker.kernels.native.calls import native_kernels
-from octavo.worker.loading.layouts import Layout, PanelLayout
-from octavo.worker.plans.replay import Replayed
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
+from octavo.worker.loading.layouts import Layout, PanelLayout
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
+from octavo.worker.plans.replay import Replayed
 from octavo.worker.quantization.formats import read_format
 from octavo.worker.runner import Runner
 from octavo.worker.sizing import length_limit

@@ -71,6 +71,7 @@ _SWITCHES_WITHOUT_MEANING = {
 }
 _RULES = ("max_concurrent_requests", "max_best_of", "max_stop_sequences", "max_top_n_tokens", "payload_limit")
 _SHORT = {"port": ["-p"], "env": ["-e"], "graceful-termination-timeout": ["-g"]}
+_EIGHT_BITS_AT_LOAD = ("eetq", "bitsandbytes", "int8")
 _READ_FROM_CHECKPOINT = ("awq", "gptq", "marlin", "compressed-tensors", "fp8")
 
 
@@ -142,10 +143,12 @@ def _model(given: argparse.Namespace) -> dict[str, Any]:
         if getattr(given, flag):
             raise StartupError(f"--{flag.replace('_', '-')} is not supported")
     settings: dict[str, Any] = {}
-    if given.quantize:
+    if given.quantize in _EIGHT_BITS_AT_LOAD:
+        settings["quantize"] = "int8"
+    elif given.quantize:
         stored = ModelFiles(given.model_id, given.revision).read_json("config.json").get("quantization_config")
         if given.quantize not in _READ_FROM_CHECKPOINT or not stored:
-            advice = "Give a checkpoint that is already in AWQ, GPTQ, compressed-tensors or FP8"
+            advice = "Use int8, or a checkpoint that is already in AWQ, GPTQ, compressed-tensors or FP8"
             raise StartupError(f"--quantize {given.quantize} is not supported for {given.model_id}. {advice}")
     if given.rope_scaling not in (None, "linear"):
         raise StartupError(f"--rope-scaling {given.rope_scaling} is not supported. Use linear, or --hf-overrides")

@@ -218,3 +218,15 @@ def test_ranks_of_different_starts_never_form_a_replica():
     requests.scheduler.handle(b"old", Join(0, 0, 2, capacity_of(), "first start"))
     requests.scheduler.handle(b"new", Join(0, 1, 2, capacity_of(), "second start"))
     assert requests.scheduler.load().replicas == 0
+
+
+@pytest.mark.parametrize("spares_memory", [False, True])
+def test_a_cpus_cache_touches_no_more_pages_than_twice_those_that_were_live(spares_memory):
+    capacity = capacity_of(pages=4000, step_tokens=400)
+    capacity.spares_memory = spares_memory
+    engine = Engine(FakeRunner(capacity), capacity)
+    for seed in range(12):
+        engine.generate(random_ids(800, seed), 1)
+    highest = max(page for step in engine.steps for page in codec.unpack(step.new_pages)[2::3])
+    assert highest <= 402 if spares_memory else highest == 2400
+    assert engine.generate(random_ids(800, 11), 1).cached_tokens == 796

@@ -62,7 +62,7 @@ def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        *("--quantize bitsandbytes", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"),
+        *("--quantize bitsandbytes-nf4", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"),
         "--config octavo.toml",
     ],
 )
@@ -93,3 +93,7 @@ def test_a_converted_folder_is_refused_saying_what_to_give(tmp_path, files, kind
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "model.safetensors").touch()
     assert ModelFiles(str(tmp_path)).has("model.safetensors")
+
+
+def test_the_launchers_eight_bit_modes_become_int8(bare):
+    assert tgi.translate(["--model-id", bare, "--quantize", "eetq"])[0]["quantize"] == "int8"

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from octavo.protocol.errors import StartupError
+from octavo.worker.kernels.native.library import runnable_builds
 from octavo.worker.models import FAMILIES
 from support.engine import Engine
 from support.models import make_model, random_ids, reference_logprobs, save_model
-from support.observing import observe, observe_on_ranks
+from support.observing import observe_on_ranks
 from support.parity import VARIANTS, assert_matches_reference, assert_observed_as_in_reference
 
 
@@ -26,12 +27,12 @@ def on_two_ranks(folders):
     return observe_on_ranks(folders.values(), 2)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_and_beams_match(variant, ranks, folders, on_two_ranks, caplog):
+def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(variant, folders, on_two_ranks, caplog):
     folder = folders[variant]
-    observed = on_two_ranks[folder] if ranks == 2 else observe(Engine.of(folder, step_tokens=24, max_length=128))
-    assert_observed_as_in_reference(observed, folder)
+    assert_observed_as_in_reference(on_two_ranks[folder], folder)
+    for kernels in ("torch", *runnable_builds()):
+        assert_matches_reference(Engine.of(folder, step_tokens=24, max_length=128, cpu_kernels=kernels), folder)
     assert "no place" not in caplog.text
 
 

@@ -27,7 +27,9 @@ _QUANTISED_ALIGNMENT = 128
 class Loader:
     """With `to_int8`, it quantises every layer that is stored as floats, except routers."""
 
-    def __init__(self, source: Source, shard: Shard, layout: Layout, form: Format | None, to_int8: bool = False) -> None:
+    def __init__(
+        self, source: Source, shard: Shard, layout: Layout, form: Format | None, to_int8: bool = False
+    ) -> None:
         self.source, self.layout, self.format = source, layout, form
         self.device, self.dtype, self._place, self._to_int8 = layout.device, layout.dtype, layout.place, to_int8
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if form else shard

@@ -1,4 +1,4 @@
-"""The twin against attention written out for one sequence at a time, and the Triton kernel against the twin."""
+"""Each back end against attention written out for one sequence at a time."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ import torch
 
 from octavo.worker.kernels import choice, twins
 from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
+from support.back_ends import BACK_ENDS, kernels_named
 from support.fused import DEVICE, HALF_TYPES, fused_kernels, reference_varlen
 
 PAGE = 16
@@ -88,9 +89,9 @@ def check(plan, rule, dtype=torch.float32, **case):
     torch.testing.assert_close(plan(rows, keys)(queries, cache, rule).float(), expected, atol=tolerance, rtol=0)
 
 
-@pytest.fixture(params=["twin", "fused"])
+@pytest.fixture(params=BACK_ENDS)
 def plan(request):
-    return (twins.KERNELS if request.param == "twin" else fused_kernels()).plan_attention
+    return kernels_named(request.param).plan_attention
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -99,8 +100,9 @@ def test_each_rule_over_a_mixed_batch(plan, name):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-def test_half_precision(plan, dtype):
-    check(plan, RULES["gqa"], dtype)
+@pytest.mark.parametrize("name", ["twin", "fused"])
+def test_half_precision(name, dtype):
+    check(kernels_named(name).plan_attention, RULES["gqa"], dtype)
 
 
 def test_beams_read_their_ancestors_pages(plan):

@@ -1,4 +1,4 @@
-"""Both back ends' choice of beams against a plain sort of every continuation."""
+"""Each back end's choice of beams against a plain sort of every continuation."""
 
 import pytest
 import torch
@@ -7,17 +7,17 @@ from octavo.protocol import codec
 from octavo.protocol.sequences import Sampling
 from octavo.protocol.steps import PICK, Admission, LaneStart, Step
 from octavo.worker.beams import Beams
-from octavo.worker.kernels import twins
 from octavo.worker.sampler import Sampler
 from octavo.worker.slots import Slots
-from support.fused import DEVICE, fused_kernels
+from support.back_ends import BACK_ENDS, kernels_named
+from support.fused import DEVICE
 
 PROMPT, ENDS, STOP = [1, 2, 2, 3], [0, 7], [11, 5]
 
 
-@pytest.fixture(params=["twin", "fused"])
+@pytest.fixture(params=BACK_ENDS)
 def kernels(request):
-    return twins.KERNELS if request.param == "twin" else fused_kernels()
+    return kernels_named(request.param)
 
 
 def choose(kernels, logits, widths):

@@ -1,4 +1,4 @@
-"""Quantised matmuls against the weights written out, and the Triton adapter kernels against their twin."""
+"""Quantised matmuls against the weights written out, and the adapter kernels against their twin."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from octavo.worker.kernels import twins
 from octavo.worker.kernels.interface import AdapterTables, Assignment, Experts, Sites
 from octavo.worker.layers.matrices import Quantised
 from octavo.worker.quantization.codes import Codes, pack
+from support.back_ends import FAST_TYPED, kernels_named
 from support.fused import DEVICE, HALF_TYPES, fused_kernels
 
 KINDS = {"4 bits": (4, False), "8 bits": (8, False), "fp8": (8, True)}
@@ -72,9 +73,9 @@ def test_packed_experts(kernels, kind):
     assert_close(kernels.mix_experts(x, logits, Experts(pack([up])[0], pack([down])[0], "silu", 2, True)), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=str)
+@pytest.mark.parametrize(("name", "dtype"), FAST_TYPED, ids=str)
 @pytest.mark.parametrize("layer", ["linear", "embedding"])
-def test_adapters_of_mixed_ranks_beside_tokens_with_none(layer, dtype):
+def test_adapters_of_mixed_ranks_beside_tokens_with_none(layer, name, dtype):
     torch.manual_seed(0)
     # For each slot's sites: the rank, and where A, B and the vectors start. The first site is another layer's.
     places = [
@@ -91,7 +92,7 @@ def test_adapters_of_mixed_ranks_beside_tokens_with_none(layer, dtype):
     before = torch.randn(len(slots), sites.bounds[-1], device=DEVICE).to(dtype)
     expected, actual = before.clone(), before.clone()
     twins.KERNELS.plan_adapters(tables, assignment)(x, expected, sites)
-    fused_kernels().plan_adapters(tables, assignment)(x, actual, sites)
+    kernels_named(name).plan_adapters(tables, assignment)(x, actual, sites)
     assert_close(actual, expected.float())
     assert torch.equal(actual[slots < 0], before[slots < 0])
     assert not torch.allclose(actual[2], before[2])

@@ -1,4 +1,4 @@
-"""The sampler against `transformers`' logits processors, and the Triton sampler against its twin."""
+"""Each back end's sampler against `transformers`' logits processors."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ import transformers
 from octavo.protocol import codec
 from octavo.protocol.sequences import Sampling
 from octavo.protocol.steps import NO_TOKEN, Admission, LaneStart, Step
-from octavo.worker.kernels import twins
 from octavo.worker.kernels.twins.sampling import gumbel_noise
 from octavo.worker.sampler import Sampler, noise_key
 from octavo.worker.slots import Slots
-from support.fused import DEVICE, fused_kernels
+from support.back_ends import BACK_ENDS, kernels_named
+from support.fused import DEVICE
 
 PROMPT, OUTPUT = [1, 2, 2, 3], [3, 4, 4, 4, 5]
 SETTINGS = [
@@ -100,9 +100,9 @@ def expected_token(scores, wish):
     return int(scores.argmax())
 
 
-@pytest.fixture(params=["twin", "fused"])
+@pytest.fixture(params=BACK_ENDS)
 def kernels(request):
-    return twins.KERNELS if request.param == "twin" else fused_kernels()
+    return kernels_named(request.param)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -47,7 +47,7 @@ struct Cuts {
     Cuts(const Step& step, const Matmul& op) {
         bool dots = op.format == INT8_BY_INT8;
         cells = ceil_div(op.x.width, dots ? DOT_GROUP : CELL);
-        cell_bytes = dots ? sizeof(QuantisedCell) : CELL * (op.format == BFLOAT16_BY_BFLOAT16 ? 2 : 4);
+        cell_bytes = dots ? 2 * sizeof(QuantisedCell) : CELL * (op.format == BFLOAT16_BY_BFLOAT16 ? 2 : 4);
         rows = tile_rows(ceil_div(step.tokens, ceil_div(step.tokens, dots ? MOST_DOT_ROWS : MOST_ROWS)));
         int64_t tiles = ceil_div(step.tokens, rows);
         blocks = ceil_div(tiles, std::max<int64_t>(BLOCK_BYTES / tile_bytes(), 4));
@@ -65,14 +65,13 @@ struct Cuts {
 
 static void arrange_inputs(const Step& step, const Matmul& op, const Cuts& cuts, int64_t token, char* tile, int row) {
     const float* x = step.row(op.x, std::min(token, step.tokens - 1));
+#ifdef __AVX512F__
+    if (op.format == INT8_BY_INT8) return quantise_row(x, op.x.width, reinterpret_cast<QuantisedCell*>(tile), cuts.rows, row);
+#endif
     for (int64_t cell = 0; cell < cuts.cells; cell++) {
         char* to = tile + (cell * cuts.rows + row) * cuts.cell_bytes;
         int64_t first = cell * CELL;
 #ifdef __AVX512F__
-        if (op.format == INT8_BY_INT8) {
-            quantise_cell(x + cell * DOT_GROUP, op.x.width - cell * DOT_GROUP, *reinterpret_cast<QuantisedCell*>(to));
-            continue;
-        }
         if (op.format == BFLOAT16_BY_BFLOAT16) {
             *reinterpret_cast<Halves*>(to) = to_bfloat16(load(x + first, op.x.width - first));
             continue;

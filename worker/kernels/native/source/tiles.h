@@ -107,7 +107,12 @@ struct QuantisedCell {
     int8_t codes[DOT_GROUP];
     float scale;
     int32_t start;
+    // In a tile's first row: some row has an outlier here, so the next cells hold 8 more bits.
+    bool has_remainders;
 };
+
+// An input this many times its token's mean size would cost its group most of their bits.
+constexpr float OUTLIER = 12;
 
 #ifdef __AVX512F__
 // VNNI and BF16 are written as assembly, so that the rest of this library runs on processors without them.
@@ -117,25 +122,30 @@ static void multiply_int8_tile(const Tile& tile, Floats (*sums)[2]) {
     Floats own[ROWS][2] = {};
     const char *weights = tile.weights, *ahead = tile.ahead;
     auto inputs = static_cast<const QuantisedCell*>(tile.inputs);
-    for (int64_t group = 0; group < tile.cells; group++, inputs += ROWS) {
+    auto add_group = [&](const QuantisedCell* cells, int64_t group, bool fetches) __attribute__((always_inline)) {
         Ints dots[ROWS][2];
-        UNROLLED for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] = inputs[row].start - Ints{};
+        UNROLLED for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] = cells[row].start - Ints{};
 #pragma GCC unroll 4
-        for (int input = 0; input < DOT_GROUP; input += 4, weights += STRIDE_BYTES) {
-            Words pair[2] = {load<Words>(weights), load<Words>(weights + 4 * LANES)};
+        for (int word = 0; word < DOT_GROUP / 4; word++) {
+            const char* stride = weights + word * STRIDE_BYTES;
+            Words pair[2] = {load<Words>(stride), load<Words>(stride + 4 * LANES)};
             UNROLLED for (int row = 0; row < ROWS; row++) {
-                Ints x = load<int32_t>(inputs[row].codes + input) - Ints{};
+                Ints x = load<int32_t>(cells[row].codes + 4 * word) - Ints{};
                 UNROLLED for (int half = 0; half < 2; half++)
                     asm("vpdpbusd %2, %1, %0" : "+v"(dots[row][half]) : "v"(pair[half]), "v"(x));
             }
-            fetch_ahead(ahead, tile.ahead_bytes);
+            if (fetches) fetch_ahead(ahead, tile.ahead_bytes);
         }
         UNROLLED for (int half = 0; half < 2; half++) {
             Floats scales = load(tile.scales + group * PANEL + half * LANES);
             __builtin_prefetch(tile.scales + (group + 8) * PANEL + half * LANES);
             UNROLLED for (int row = 0; row < ROWS; row++)
-                own[row][half] += to_floats((Words)dots[row][half]) * (scales * inputs[row].scale);
+                own[row][half] += to_floats((Words)dots[row][half]) * (scales * cells[row].scale);
         }
+    };
+    for (int64_t group = 0; group < tile.cells; group++, inputs += 2 * ROWS, weights += DOT_GROUP * PANEL) {
+        add_group(inputs, group, true);
+        if (inputs->has_remainders) add_group(inputs + ROWS, group, false);
     }
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = own[row][0], sums[row][1] = own[row][1];
 }
@@ -160,21 +170,36 @@ static void multiply_bfloat16_tile(const Tile& tile, Floats (*sums)[2]) {
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row][0] = own[row][0], sums[row][1] = own[row][1];
 }
 
-static void quantise_cell(const float* x, int64_t left, QuantisedCell& cell) {
-    Floats parts[DOT_GROUP / LANES], most = {}, total = {};
-    for (int i = 0; i < DOT_GROUP / LANES; i++) {
-        parts[i] = load(x + i * LANES, left - i * LANES);
-        most = larger(most, absolute(parts[i])), total += parts[i];
-    }
-    float reach = _mm512_reduce_max_ps(most), factor = reach > 1e-30f ? 127 / reach : 0;
+// Leaves in `parts` what the rounding has lost.
+INLINE void round_cell(Floats* parts, float reach, QuantisedCell& cell) {
+    float factor = reach > 1e-30f ? 127 / reach : 0;
     __m512i codes_sum = _mm512_setzero_si512();
+    cell.scale = reach / 127;
     for (int i = 0; i < DOT_GROUP / LANES; i++) {
         __m512i codes = _mm512_cvtps_epi32(parts[i] * factor);
         _mm_storeu_si128(reinterpret_cast<__m128i*>(cell.codes + i * LANES), _mm512_cvtsepi32_epi8(codes));
-        codes_sum = _mm512_add_epi32(codes_sum, codes);
+        codes_sum = _mm512_add_epi32(codes_sum, codes), parts[i] -= to_floats((Words)codes) * cell.scale;
     }
-    cell.scale = reach / 127 + 0 * sum(total);  // so that a NaN is not rounded away
     cell.start = -128 * _mm512_reduce_add_epi32(codes_sum);
+}
+
+// Fills one token's cells of a tile. Call it for the rows in order.
+static void quantise_row(const float* x, int64_t width, QuantisedCell* cells, int rows, int row) {
+    Floats sizes = {};
+    for (int64_t i = 0; i < width; i += LANES) sizes += absolute(load(x + i, width - i));
+    const float usual = sum(sizes) / width;
+    for (int64_t first = 0; first < width; first += DOT_GROUP, cells += 2 * rows) {
+        Floats parts[DOT_GROUP / LANES], most = {};
+        for (int i = 0; i < DOT_GROUP / LANES; i++) {
+            parts[i] = load(x + first + i * LANES, width - first - i * LANES);
+            most = larger(most, absolute(parts[i]));
+        }
+        float reach = _mm512_reduce_max_ps(most) + 0 * usual;  // so that a NaN is not rounded away
+        bool has_outlier = reach > OUTLIER * usual;
+        round_cell(parts, reach, cells[row]);
+        has_outlier ? round_cell(parts, reach / 250, cells[rows + row]) : void(cells[rows + row].scale = 0);
+        cells->has_remainders = has_outlier || (row && cells->has_remainders);
+    }
 }
 
 INLINE Halves to_bfloat16(Floats x) {
