@@ -20,6 +20,8 @@ EXTRAS = {
     "test": [
         "compressed-tensors>=0.14",
         "hypothesis>=6.100",
+        "jsonschema>=4.18",
+        "langchain-openai>=1",
         "openai>=2",
         "peft>=0.18",
         "pytest>=8",
@@ -68,6 +70,7 @@ setup(
         "aiohttp>=3.10",
         "huggingface_hub>=1.33",
         "jinja2>=3.1.6",
+        "llguidance>=1.9,<2",
         "msgspec>=0.19",
         "numpy>=2",
         "prometheus-client>=0.20",

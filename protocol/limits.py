@@ -17,6 +17,7 @@ PROMPT_CHARS_PER_TOKEN = 32
 REQUEST_TOKENS = 1 << 23
 CHAT_MESSAGES = 16_384
 TEXTS_TO_TOKENIZE = 4096
+TOKENS_TO_DECODE_FLOOR = 1 << 20
 
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
@@ -38,6 +39,18 @@ RANKS = 128
 REPLICAS = 256
 # Besides token ids. Each is checked on the gateway's loop.
 JSON_VALUES = 250_000
+
+# A schema, regex, grammar or list of choices, or all of a request's tools, as JSON.
+GRAMMAR_CHARS = 1 << 20
+# The processor time and the memory for compiling one.
+GRAMMAR_COMPILE_S = 5
+GRAMMAR_COMPILE_BYTES = 2 << 30
+# The indentation after a line break in constrained JSON. Any other gap is one space.
+JSON_INDENT_CHARS = 20
+TOOLS = 512
+TOOL_NAME_CHARS = 128
+# An echoed prompt's tokens and their alternatives, summed over its choices.
+ECHOED_SCORES = 1 << 22
 
 # Below this, dividing by the temperature only amplifies rounding, so the request is greedy.
 GREEDY_TEMPERATURE = 1e-5

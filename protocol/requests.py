@@ -9,7 +9,7 @@ from octavo.protocol.codec import Message
 from octavo.protocol.control import Status
 from octavo.protocol.errors import Problem
 
-FinishReason = Literal["eos", "stop_token", "stop_sequence", "stop_string", "length"]
+FinishReason = Literal["eos", "stop_token", "stop_sequence", "stop_string", "length", "tool_calls"]
 EarlyStopping = bool | Literal["never"]
 
 
@@ -66,10 +66,25 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     # Lower starts sooner.
     priority: int = 0
     timeout_s: float | None = None
+    # At most one of these four constrains the answer. A schema is JSON text, and a grammar is Lark or GBNF.
+    json_schema: str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    # These are for chats, and have OpenAI's forms.
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    # Each choice's text and `logprobs` begin with the prompt's.
+    echo: bool = False
+    # It follows the prompt, and is echoed in its place.
+    continuation: str | list[int] | None = None
 
 
 class Chat(msgspec.Struct):
     messages: list[dict[str, Any]]
+    add_generation_prompt: bool = True
 
 
 class Generate(Message):
@@ -124,6 +139,17 @@ class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     skipped: bool = False
     # Its share of `Delta.text`.
     text: str = ""
+    # False for the first token of an echoed prompt, which nothing predicts.
+    scored: bool = True
+
+
+class CallPiece(msgspec.Struct, array_like=True, gc=False):
+    """More of a tool call. Only its first piece has the id and the name."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
 
 
 class Delta(Message):
@@ -139,6 +165,9 @@ class Delta(Message):
     score: float | None = None
     # How many tokens were cut from the prompt.
     truncated_tokens: int = 0
+    # In a chat, these are taken out of `text`.
+    reasoning: str = ""
+    calls: list[CallPiece] = []
 
 
 class Finished(Message):
@@ -163,6 +192,23 @@ class Tokenize(Message):
     id: int
     texts: list[str]
     add_special_tokens: bool
+    # It is rendered with `options`, and takes the place of `texts`.
+    chat: Chat | None = None
+    options: Options | None = None
+    # Asks for `Encoding.names`.
+    with_names: bool = False
+
+
+class Detokenize(Message):
+    """It gets `Detokenized` or `Failed`."""
+
+    id: int
+    token_ids: list[int]
+
+
+class Detokenized(Message):
+    id: int
+    text: str
 
 
 class Encoding(msgspec.Struct, array_like=True):
@@ -170,6 +216,8 @@ class Encoding(msgspec.Struct, array_like=True):
     # Where each token starts and stops in the text, in UTF-8 bytes.
     starts: list[int]
     stops: list[int]
+    # As the tokenizer's files spell them.
+    names: list[str] = []
 
 
 class Tokenized(Message):
@@ -177,7 +225,7 @@ class Tokenized(Message):
     encodings: list[Encoding]
 
 
-Update = Accepted | Delta | Finished | Failed | Status | AdapterNames | Tokenized
+Update = Accepted | Delta | Finished | Failed | Status | AdapterNames | Tokenized | Detokenized
 
 
 class Updates(Message):

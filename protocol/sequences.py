@@ -114,6 +114,11 @@ class Submit(Message):
     # Its digest.
     adapter: str | None = None
     priority: int = 0
+    # In llguidance's form, and known to compile in good time.
+    grammar: str = ""
+    # With `score_prompt`: the position of the first token to score, and how many alternatives to give for each.
+    first_scored: int = 1
+    prompt_alternatives: int = 0
 
 
 class StopLane(Message):
@@ -151,6 +156,9 @@ class Started(Message):
 class PromptScores(Message):
     id: int
     logprobs: list[float]
+    # For each token, if alternatives were asked for.
+    top_ids: list[list[int]] = []
+    top_logprobs: list[list[float]] = []
 
 
 class Ended(Message):

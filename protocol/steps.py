@@ -77,6 +77,10 @@ class Admission(msgspec.Struct, array_like=True):
     # It has passed `Capacity.rescale_past`.
     rescaled: bool = False
     adapter_slot: int = NO_ADAPTER
+    # Of its `CompileGrammar`.
+    grammar_key: int | None = None
+    first_scored: int = 1
+    prompt_alternatives: int = 0
 
     @property
     def prompt_tokens(self) -> int:
@@ -111,6 +115,8 @@ class ChunkScores(msgspec.Struct, array_like=True):
 
     first_position: int
     logprobs: list[float]
+    top_ids: list[list[int]] = []
+    top_logprobs: list[list[float]] = []
 
 
 class StepResult(Message):
@@ -127,6 +133,8 @@ class StepResult(Message):
     picks: bytes = b""
     # The model's own log-probabilities of those two tokens, by row, for the rows that asked.
     pick_logprobs: dict[int, list[float]] = {}
+    # By row, why its grammar could not go on. That row's tokens mean nothing.
+    grammar_faults: dict[int, str] = {}
 
 
 class StepFailed(Message):

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 
 from octavo.protocol import codec
+from octavo.protocol.grammars import Spellings
 from octavo.protocol.requests import FinishReason
 from octavo.protocol.sequences import Submit
 from octavo.protocol.sockets import Peer
@@ -74,6 +75,8 @@ class Group:
         prompt = codec.unpack(request.prompt)
         self.owner, self.id, self.arrival = owner, request.id, arrival
         self.sampling, self.adapter = request.sampling, request.adapter
+        self.grammar = request.grammar
+        self.spellings: Spellings | None = None
         self.endings = Endings(request)
         self.last_tokens = self.endings.last_tokens()
         self.search = BeamSearch(request, request.beams, self.endings) if request.beams else None
@@ -89,7 +92,8 @@ class Group:
         # Unfinished lanes only. The first computes the pages that all of them share.
         self.lanes = [Lane(self, choice, prompt[:]) for choice in range(request.lanes)]
         # The position of the first prompt token whose score is still owed.
-        self.next_scored = 1 if request.score_prompt else len(prompt)
+        self.next_scored = max(request.first_scored, 1) if request.score_prompt else len(prompt)
+        self.prompt_alternatives = request.prompt_alternatives
         # The replica that it is meant for, and the same again once it runs there.
         self.home: int | None = None
         self.replica: int | None = None
@@ -118,6 +122,10 @@ class Group:
     @property
     def owes_prompt_scores(self) -> bool:
         return self.next_scored < self.prompt_tokens
+
+    def reusable_tokens(self, lane: Lane) -> int:
+        """How many may come from the cache. The rest are computed for their logits: to be scored, or to draw from."""
+        return (self.next_scored if self.owes_prompt_scores else len(lane.tokens)) - 1
 
     def rescale(self) -> None:
         """Moves it among the sequences that take the long frequencies. It must hold no page."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from octavo.protocol import codec
 from octavo.protocol.codec import Message
 from octavo.protocol.errors import Problem
+from octavo.protocol.grammars import GrammarCompiled
 from octavo.protocol.sequences import PromptScores, Scores, Tokens
 from octavo.protocol.sockets import Peer
 from octavo.protocol.steps import NO_TOKEN, ChunkScores, StepFailed, StepResult
@@ -35,9 +36,19 @@ class Pipeline:
 
     def fill(self, step_ids: "itertools.count[int]") -> None:
         self._plan_steps(step_ids)
-        for message in self.replica.adapters.messages:
-            self._broadcast(message)
-        self.replica.adapters.messages.clear()
+        for messages in (self.replica.adapters.messages, self.replica.grammars.messages):
+            for message in messages:
+                self._broadcast(message)
+            messages.clear()
+
+    def dismiss(self, group: Group) -> None:
+        """Takes a waiting group away from this replica."""
+        self.queue.remove(group)
+        self.replica.grammars.drop(group)
+
+    def note_grammar(self, reply: GrammarCompiled) -> None:
+        if (group := self.replica.grammars.unfinished.pop(reply.key, None)) and reply.fault:
+            self._fail_grammar(group, reply.fault)
 
     def _broadcast(self, message: Message) -> None:
         for rank in self.ranks:
@@ -47,7 +58,7 @@ class Pipeline:
         while len(self._in_flight) < self.replica.capacity.steps_in_flight:
             preemptions = self.planner.preemptions
             draft = self.planner.plan()
-            self.left_some_waiting = bool(self.queue)
+            self.left_some_waiting = len(self.queue) > len(self.replica.grammars.unfinished)
             if not draft.lanes:
                 if self.planner.preemptions == preemptions:
                     return
@@ -64,6 +75,10 @@ class Pipeline:
         if isinstance(reply, StepFailed):
             self._recover(draft, reply.reason)
             return
+        for row, fault in reply.grammar_faults.items():
+            lane = draft.lanes[row]
+            if lane.epoch == draft.epochs[row] and lane.group.replica == self.replica.index:
+                self._fail_grammar(lane.group, fault)
         tokens, cursor = codec.unpack(reply.tokens).tolist(), 0
         index, page_tokens, events = self.replica.index, self.replica.capacity.page_tokens, self._outbox.events
         scores, prompt_scores, decode_rows = reply.scores, reply.prompt_scores, draft.decode_rows
@@ -167,11 +182,15 @@ class Pipeline:
         reason = "every token was banned, or the model's output was not finite, for which a wider --dtype may help"
         self._end(lane.group, Problem("failed", reason))
 
+    def _fail_grammar(self, group: Group, fault: str) -> None:
+        self._end(group, Problem("invalid", f"the output cannot be kept to its schema or grammar: {fault}"))
+
     def _forward_prompt_scores(self, group: Group, chunk: ChunkScores) -> None:
-        # A resumed prompt is scored from its start again.
-        if fresh := chunk.logprobs[group.next_scored - chunk.first_position :]:
+        known = group.next_scored - chunk.first_position
+        if fresh := chunk.logprobs[known:]:
             group.next_scored += len(fresh)
-            self._outbox.tell(group.owner, PromptScores(group.id, fresh))
+            scores = PromptScores(group.id, fresh, chunk.top_ids[known:], chunk.top_logprobs[known:])
+            self._outbox.tell(group.owner, scores)
 
     def _recover(self, draft: Draft, reason: str) -> None:
         involved = {lane.group for lane in draft.lanes}

@@ -54,7 +54,7 @@ class Placement:
             return
         self.stir(pipeline := self.pipelines[group.home])
         if group.replica is None:
-            pipeline.queue.remove(group)
+            pipeline.dismiss(group)
         else:
             pipeline.replica.remove(group)
 
@@ -88,7 +88,7 @@ class Placement:
             return
         other = max(self._backlogged.values(), key=lambda one: len(one.queue))
         for group in list(_movable(other, pipeline)):
-            other.queue.remove(group)
+            other.dismiss(group)
             self._assign(group, pipeline)
         if pipeline.queue:
             self._fill(pipeline)
@@ -107,6 +107,8 @@ def _movable(source: Pipeline, target: Pipeline) -> Iterator[Group]:
     replica = target.replica
     lanes, pages = replica.capacity.slots - replica.running_lanes, replica.pool.available - replica.running_lanes
     for group in itertools.islice(source.queue, min((len(source.queue) + 1) // 2, max(lanes, LOOKAHEAD))):
+        if source.replica.grammars.is_compiling(group):
+            continue  # it would have to start over, and could be passed back and forth for ever
         needed = replica.capacity.pages_for(group.length) + len(group.lanes) - 1
         if len(group.lanes) <= lanes and needed <= pages and replica.could_ever_hold(group):
             lanes, pages = lanes - len(group.lanes), pages - needed

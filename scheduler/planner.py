@@ -101,6 +101,9 @@ class Planner:
             self._start(group, draft, draft.budget_tokens - keep_tokens if keep_tokens else None)
 
     def _start(self, group: Group, draft: Draft, most_tokens: int | None = None) -> None:
+        if not self._replica.grammars.is_ready(group):
+            group.overtaken = 0  # it is not short of room, so nobody need wait for it
+            return
         placement = self._replica.find_room(group)
         if placement is None or (most_tokens is not None and placement.uncached_tokens > most_tokens):
             return

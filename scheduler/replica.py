@@ -8,6 +8,7 @@ from octavo.protocol.sequences import Capacity
 from octavo.protocol.steps import Admission, LaneStart
 from octavo.scheduler.adapters import Residency
 from octavo.scheduler.draft import Draft
+from octavo.scheduler.grammars import Compilations
 from octavo.scheduler.groups import NO_EPOCH, Group, Lane
 from octavo.scheduler.pages import PagePool
 
@@ -28,6 +29,7 @@ class Replica:
         self.index, self.capacity = index, capacity
         self.pool = PagePool(capacity.pages, capacity.spares_memory)
         self.adapters = Residency(capacity, ranks)
+        self.grammars = Compilations()
         self.running: list[Group] = []  # oldest first
         self.releases: list[int] = []
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -45,7 +47,7 @@ class Replica:
         if source := group.source:
             return source.length if source.find(self.pool, self.capacity.pages_for(source.length)) else 0
         lane, page_tokens = group.lanes[0], self.capacity.page_tokens
-        end = 0 if group.owes_prompt_scores else self._public_pages(group, len(lane.tokens) - 1)
+        end = self._public_pages(group, group.reusable_tokens(lane))
         return len(self.pool.find(lane.page_keys(0, end, page_tokens))) * page_tokens
 
     def find_room(self, group: Group) -> Placement | None:
@@ -56,8 +58,7 @@ class Replica:
         placement, new_pages = Placement(), 0
         for lane in group.lanes:
             first = shared if placement.hits else 0
-            # The last token is always computed, for its logits. So is a whole prompt that is to be scored.
-            end = 0 if group.owes_prompt_scores else self._public_pages(group, len(lane.tokens) - 1)
+            end = self._public_pages(group, group.reusable_tokens(lane))
             hits = self.pool.find(lane.page_keys(first, end, page_tokens)) if first < end else []
             placement.uncached_tokens += len(lane.tokens) - self._cached_tokens(lane, first + len(hits))
             placement.hits.append(hits)
@@ -79,6 +80,8 @@ class Replica:
         prompt, sampling = group.lanes[0].tokens[: group.prompt_tokens].tobytes(), group.sampling
         admission = Admission(prompt, starts, sampling, group.max_length, group.owes_prompt_scores)
         admission.beams, admission.rescaled = group.search is not None, group.rescaled
+        admission.first_scored, admission.prompt_alternatives = group.next_scored, group.prompt_alternatives
+        admission.grammar_key = self.grammars.take(group)
         if source := group.source:
             admission.source = source.place(self.pool, self.capacity.pages_for(source.length), placement.source_hits)
             draft.encoded_tokens += placement.encoded_tokens

@@ -9,6 +9,7 @@ from octavo.protocol.adapters import AdapterFetched, FetchAdapter
 from octavo.protocol.codec import Message
 from octavo.protocol.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.errors import Problem
+from octavo.protocol.grammars import GrammarCompiled, Spellings
 from octavo.protocol.requests import Abort, Accepted
 from octavo.protocol.sequences import Capacity, Ended, Expect, StopLane, Submit
 from octavo.protocol.sockets import Hello, Lost, Peer
@@ -22,8 +23,8 @@ from octavo.scheduler.replica import Replica
 
 log = logging.getLogger(__name__)
 
-FromTokenizer = Submit | Abort | StopLane | AskStatus | FetchAdapter | Expect
-Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched
+FromTokenizer = Submit | Abort | StopLane | AskStatus | FetchAdapter | Expect | Spellings
+Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled
 
 
 class Scheduler:
@@ -40,6 +41,7 @@ class Scheduler:
         self._by_rank: dict[Peer, Pipeline] = {}
         # By digest, the tokenizers that wait to hear whether an adapter is usable.
         self._checks: dict[str, set[Peer]] = {}
+        self._spellings: Spellings | None = None
         self._arrivals, self._replica_numbers = itertools.count(), itertools.count()
         self._past_preemptions = 0
         self._last_loss_s = 0.0
@@ -68,6 +70,11 @@ class Scheduler:
                 self._placement.stir(pipeline)
                 if answer := pipeline.replica.adapters.note(message):
                     self._settle_adapter(answer)
+            case Spellings():
+                self._spellings = message
+            case GrammarCompiled() if pipeline := self._by_rank.get(peer):
+                self._placement.stir(pipeline)
+                pipeline.note_grammar(message)
             case Hello(name="tokenizer"):
                 self._tokenizers.add(peer)
                 if self.capacity:
@@ -128,7 +135,7 @@ class Scheduler:
             self._outbox.tell(peer, Ended(request.id, problem))
         elif (peer, request.id) not in self._groups:
             group = Group(peer, request, next(self._arrivals), self.capacity.rescale_past)
-            self._groups[peer, request.id] = group
+            self._groups[peer, request.id], group.spellings = group, self._spellings
             self._placement.place(group, self.now_s)
             self._outbox.tell(peer, Accepted(request.id))
 
@@ -139,6 +146,8 @@ class Scheduler:
             return self._outage()
         if request.adapter and not capacity.adapter_slots:
             return Problem("invalid", "this deployment has no adapter slots")
+        if request.grammar and (request.beams or self._spellings is None):
+            return Problem("invalid", "a grammar needs the tokens' spellings, and no beams")
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
         prompt_tokens, source_tokens = len(request.prompt) // 4, len(request.source) // 4
         if (

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from octavo.results import Logprob as Logprob
     from octavo.results import Piece as Piece
     from octavo.results import Result as Result
+    from octavo.results import Score as Score
+    from octavo.results import ToolCall as ToolCall
 
 # Every actor imports this package on its way to its own code, so nothing is loaded until it is used.
 _NAMES = {
@@ -39,7 +41,7 @@ _NAMES = {
         "UnavailableError",
         "UnknownModelError",
     ],
-    "results": ["Logprob", "Piece", "Result"],
+    "results": ["Logprob", "Piece", "Result", "Score", "ToolCall"],
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from octavo.connection import Connection, Exchange
-from octavo.keywords import SPELLING, Keywords, Prompt, make_options, make_prompt, make_prompts
+from octavo.keywords import (
+    SPELLING,
+    Keywords,
+    Prompt,
+    ScoreKeywords,
+    make_options,
+    make_prompt,
+    make_prompts,
+    make_score_options,
+)
 from octavo.protocol import deployments
 from octavo.protocol.actor import RunFolder
 from octavo.protocol.adapter_store import AdapterStore
@@ -18,7 +27,7 @@ from octavo.protocol.deployments import Deployment
 from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.requests import Delta
 from octavo.protocol.settings import Settings
-from octavo.results import Piece, Result, make_piece, make_result
+from octavo.results import Piece, Result, Score, make_piece, make_result, make_score
 from octavo.uploads import Weights, stage_weights, staged
 
 _CONNECT_TIMEOUT_S = 30
@@ -78,6 +87,15 @@ class AsyncClient:
                     if isinstance(update, Delta):
                         yield make_piece(update)
 
+    async def score(
+        self, prompt: Prompt, continuations: str | Sequence[str | Sequence[int]], **keywords: Unpack[ScoreKeywords]
+    ) -> list[Score]:
+        """One for each continuation, in order. They share the prompt's cached pages."""
+        each = make_score_options(continuations, keywords)
+        async with self._exchange(keywords, len(each)) as (exchange, upload):
+            answers = await exchange.gather([make_prompt(prompt)] * len(each), each, upload)
+        return [make_score(delta, finished) for [delta], finished in answers]
+
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         """Returns once the adapter is checked and ready. Requests that are running keep the weights that they have."""
         _check_types(name=(name, str), replace=(replace, bool))
@@ -127,7 +145,9 @@ class AsyncClient:
         self.vocab_size, self.has_chat_template = serving.vocab_size, serving.has_chat_template
 
     @contextlib.asynccontextmanager
-    async def _exchange(self, keywords: Keywords, prompts: int = 1) -> AsyncIterator[tuple[Exchange, Upload | None]]:
+    async def _exchange(
+        self, keywords: Keywords | ScoreKeywords, prompts: int = 1
+    ) -> AsyncIterator[tuple[Exchange, Upload | None]]:
         weights = keywords.get("adapter_weights")
         staging = (
             contextlib.nullcontext()

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
 from octavo.async_client import AsyncClient
-from octavo.keywords import Keywords, Prompt
+from octavo.keywords import Keywords, Prompt, ScoreKeywords
 from octavo.protocol.errors import UnavailableError
-from octavo.results import Piece, Result
+from octavo.results import Piece, Result, Score
 from octavo.uploads import Weights
 
 T = TypeVar("T")
@@ -49,6 +49,11 @@ class Client:
         pieces = self._inner.stream(prompt, **keywords)
         while piece := self._call(_next_piece(pieces)):
             yield piece
+
+    def score(
+        self, prompt: Prompt, continuations: str | Sequence[str | Sequence[int]], **keywords: Unpack[ScoreKeywords]
+    ) -> list[Score]:
+        return self._call(self._inner.score(prompt, continuations, **keywords))
 
     def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         self._call(self._inner.load_adapter(name, weights, replace=replace))

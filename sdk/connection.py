@@ -6,7 +6,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import zmq
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from octavo.protocol.requests import (
     Accepted,
     Chat,
     Delta,
+    Detokenize,
+    Detokenized,
     Encoding,
     Failed,
     Finished,
@@ -38,9 +40,9 @@ from octavo.protocol.sockets import BEAT_S, Link, Lost
 _MOST_OPEN_PROMPTS = 1024
 # Names, in logs, the requests that the current task sends.
 REQUEST_ID = contextvars.ContextVar("request_id", default="")
-_checker = codec.Decoder(Generate | Tokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
+_checker = codec.Decoder(Generate | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters)
 
-_ENDINGS = {Finished, Failed, Status, AdapterNames, Tokenized}
+_ENDINGS = {Finished, Failed, Status, AdapterNames, Tokenized, Detokenized}
 
 
 class LinkDriver:
@@ -134,10 +136,16 @@ class Connection:
         assert isinstance(answer, AdapterNames)
         return answer.names
 
-    async def tokenize(self, texts: list[str], add_special_tokens: bool) -> list[Encoding]:
-        answer = await self._ask(lambda request_id: Tokenize(request_id, texts, add_special_tokens))
+    async def tokenize(self, texts: list[str], add_special_tokens: bool, **more: Any) -> list[Encoding]:
+        """`more` holds the other fields of `Tokenize`."""
+        answer = await self._ask(lambda request_id: Tokenize(request_id, texts, add_special_tokens, **more))
         assert isinstance(answer, Tokenized)
         return answer.encodings
+
+    async def detokenize(self, token_ids: list[int]) -> str:
+        answer = await self._ask(lambda request_id: Detokenize(request_id, token_ids))
+        assert isinstance(answer, Detokenized)
+        return answer.text
 
     async def _ask(self, build: Callable[[int], Message]) -> Update:
         with Exchange(self) as exchange:
@@ -244,8 +252,8 @@ class Exchange:
     def deliver(self, update: Update) -> None:
         if isinstance(update, Failed):
             problem = update.problem
-            if problem.field == "prompt" and self._several:
-                problem = replace(problem, field=f"prompt[{self.places[update.id]}]")
+            if problem.field in ("prompt", "continuation") and self._several:
+                problem = replace(problem, field=f"{problem.field}[{self.places[update.id]}]")
             self._failure = self._failure or problem
         elif self._failure is None:
             self._updates.append(update)
@@ -261,15 +269,18 @@ class Exchange:
             self._failure = Problem("overloaded", f"the client left over {most} tokens unread (--max-unread-tokens)")
 
     async def gather(
-        self, prompts: Sequence[str | list[int] | Chat], options: Options, upload: Upload | None = None
+        self, prompts: Sequence[str | list[int] | Chat], options: Options | list[Options], upload: Upload | None = None
     ) -> list[tuple[list[Delta], Finished]]:
-        """Submits any number of prompts, and returns each one's whole choices, in order."""
-        window, unsent = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting), [*prompts][::-1]
+        """Submits any number of prompts, with options for all or for each, and returns their whole choices in order."""
+        window = min(_MOST_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
+        unsent = [*zip(prompts, options if isinstance(options, list) else itertools.repeat(options), strict=False)][
+            ::-1
+        ]
         deltas: dict[int, list[Delta]] = {}
         endings: dict[int, Finished] = {}
         while unsent or not self.over:
             while unsent and len(self.open_ids) < window:
-                deltas[self.submit(unsent.pop(), options, False, upload)] = []
+                deltas[self.submit(*unsent.pop(), False, upload)] = []
             for update in await self.receive():
                 if isinstance(update, Delta):
                     deltas[update.id].append(update)

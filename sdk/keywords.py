@@ -1,10 +1,12 @@
 """From the SDK's arguments, spelled as in `transformers.generate`, to the one request message."""
 
 import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import msgspec
+from msgspec.structs import replace
 
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.requests import Chat, Options
@@ -48,6 +50,27 @@ class Keywords(TypedDict, total=False):
     timeout_s: float | None
     adapter: str | None
     adapter_weights: Weights | None
+    # A Pydantic class, or a schema as a mapping or as JSON text.
+    json_schema: type | Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class ScoreKeywords(TypedDict, total=False):
+    logprobs: int | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
+    priority: int | None
+    timeout_s: float | None
+    adapter: str | None
+    adapter_weights: Weights | None
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 SPELLING = {"choices": "num_return_sequences", "weights": "adapter_weights"}
@@ -65,9 +88,37 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def make_options(keywords: Keywords) -> Options:
-    if unknown := sorted(keywords.keys() - Keywords.__annotations__.keys()):
-        raise RequestError(f"is not supported. These are: {', '.join(Keywords.__annotations__)}", unknown[0])
+def _schema_text(schema: Any) -> str:
+    try:
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+            for one in (schema, *schema.get("$defs", {}).values()):
+                if "properties" in one:  # the class would throw other keys away
+                    one.setdefault("additionalProperties", False)
+        return schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"must be a JSON schema or a Pydantic class: {error}", "json_schema") from None
+
+
+def _refuse_unknown(keywords: Mapping[str, object], known: Mapping[str, object]) -> None:
+    if unknown := sorted(keywords.keys() - known.keys()):
+        raise RequestError(f"is not supported. These are: {', '.join(known)}", unknown[0])
+
+
+def make_score_options(continuations: str | Sequence[str | Sequence[int]], keywords: ScoreKeywords) -> list[Options]:
+    _refuse_unknown(keywords, ScoreKeywords.__annotations__)
+    options = make_options(keywords)
+    # One alternative tells whether a token was the likeliest.
+    options.echo, options.max_new_tokens, options.logprobs = True, 0, options.logprobs or 1
+    try:
+        given = [continuations] if isinstance(continuations, str) else _plain(continuations)
+        return [replace(options, continuation=one) for one in msgspec.convert(given, list[str | list[int]])]
+    except msgspec.ValidationError:
+        raise RequestError("must be a list, of strings or of lists of token ids", "continuations") from None
+
+
+def make_options(keywords: Keywords | ScoreKeywords) -> Options:
+    _refuse_unknown(keywords, Keywords.__annotations__)
     given = {name: _plain(value) for name, value in keywords.items() if value is not None and name != "adapter_weights"}
     if keywords.get("adapter_weights") is not None and "adapter" not in given:
         raise RequestError("needs adapter, the id to keep them under", "adapter_weights")
@@ -82,6 +133,8 @@ def make_options(keywords: Keywords) -> Options:
     given["do_sample"] = bool(given.get("do_sample"))
     if isinstance(given.get("stop_strings"), str):
         given["stop_strings"] = [given["stop_strings"]]
+    if "json_schema" in given:
+        given["json_schema"] = _schema_text(given["json_schema"])
     given["choices"] = given.pop("num_return_sequences", 1)
     try:
         return msgspec.convert(given, Options)

@@ -1,11 +1,11 @@
 """What the SDK returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo.protocol.requests import Delta, Finished, TokenLogprobs
 
-Reason = Literal["stop", "length"]
+Reason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,30 @@ class Logprob:
     token_id: int
     logprob: float
     top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In a stream it is part of a call: `arguments` are to be joined by `index`, and only the first has the rest."""
+
+    index: int
+    id: str
+    name: str
+    # JSON text.
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is, given its prompt."""
+
+    # The sum over `logprobs`.
+    logprob: float
+    # Each of its tokens was the likeliest.
+    is_greedy: bool
+    logprobs: list[Logprob]
+    cached_tokens: int
+    truncated_tokens: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,8 @@ class Piece:
     # Set on a beam's last piece.
     score: float | None = None
     truncated_tokens: int = 0
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
@@ -54,24 +80,39 @@ class Result:
     score: float | None = None
     # How many tokens were cut from the prompt.
     truncated_tokens: int = 0
+    # In a chat, these are taken out of `text`.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
 
 
 def short_reason(delta: Delta) -> Reason | None:
-    if delta.finish_reason is None:
-        return None
-    return "length" if delta.finish_reason == "length" else "stop"
+    match delta.finish_reason:
+        case None | "length" | "tool_calls" as reason:
+            return reason
+    return "stop"
 
 
 def _logprobs(entries: list[TokenLogprobs]) -> list[Logprob]:
     return [Logprob(one.chosen.id, one.chosen.logprob, {top.id: top.logprob for top in one.top}) for one in entries]
 
 
+def _calls(delta: Delta) -> list[ToolCall]:
+    return [ToolCall(one.index, one.id, one.name, one.arguments) for one in delta.calls]
+
+
+def make_score(delta: Delta, finished: Finished) -> Score:
+    logprobs = _logprobs(delta.logprobs)
+    is_greedy = all(one.logprob >= max(one.top.values()) for one in logprobs)
+    total = sum(one.logprob for one in logprobs)
+    return Score(total, is_greedy, logprobs, finished.cached_tokens, delta.truncated_tokens)
+
+
 def make_piece(delta: Delta) -> Piece:
     content = (delta.text, delta.token_ids, delta.choice, short_reason(delta), _logprobs(delta.logprobs))
-    return Piece(*content, delta.score, delta.truncated_tokens)
+    return Piece(*content, delta.score, delta.truncated_tokens, delta.reasoning, _calls(delta))
 
 
 def make_result(delta: Delta, finished: Finished) -> Result:
@@ -79,4 +120,6 @@ def make_result(delta: Delta, finished: Finished) -> Result:
     assert reason
     facts = (finished.prompt_tokens, finished.cached_tokens, finished.seed)
     scores = (_logprobs(delta.logprobs), finished.prompt_logprobs, delta.score)
-    return Result(delta.text, delta.token_ids, reason, *facts, *scores, delta.truncated_tokens)
+    return Result(
+        delta.text, delta.token_ids, reason, *facts, *scores, delta.truncated_tokens, delta.reasoning, _calls(delta)
+    )

@@ -8,10 +8,12 @@ from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapters import DropAdapter, FetchAdapter
 from octavo.protocol.codec import Message
 from octavo.protocol.errors import OctavoError, RefusedError
+from octavo.protocol.grammars import CompileGrammar, DropGrammar, GrammarCompiled, Spellings
 from octavo.protocol.sockets import Lost, Waiter, Welcome
 from octavo.protocol.steps import Join, Joined, Refusal, Step
 from octavo.worker import contact
 from octavo.worker.engines import Engine, start_engine
+from octavo.worker.grammars import GrammarMessage
 from octavo.worker.loop import StepLoop
 
 log = logging.getLogger("octavo.worker")
@@ -24,12 +26,15 @@ class _Worker:
     def __init__(self, actor: Actor, engine: Engine) -> None:
         self._actor, self._engine, self._ranks = actor, engine, actor.settings.tensor_parallel
         self._loop = StepLoop(engine.runner, alone=self._ranks == 1)
-        self._link = contact.scheduler_link(actor, Step | FetchAdapter | DropAdapter | Joined | Refusal)
+        self._link = contact.scheduler_link(
+            actor, Step | FetchAdapter | DropAdapter | Joined | Refusal | GrammarMessage
+        )
         self._step_timeout_s = actor.settings.step_timeout_s or _STEP_TIMEOUTS_S[engine.capacity.device_type]
 
     def run(self) -> None:
-        actor, link, adapters = self._actor, self._link, self._engine.adapters
-        waiter = Waiter(link, actor.control, *([adapters.wake_fd] if adapters else []))
+        actor, link = self._actor, self._link
+        backgrounds = [one for one in (self._engine.adapters, self._engine.grammars) if one]
+        waiter = Waiter(link, actor.control, *(one.wake_fd for one in backgrounds))
         while True:
             for message in link.receive():
                 if isinstance(message, Step):
@@ -38,11 +43,13 @@ class _Worker:
                         actor.expect_progress(self._step_timeout_s)
                     self._loop.launch(message)
                     self._answer(may_wait=False)
+                    if grammars := self._engine.grammars:  # steps may keep coming, and a request waits for this
+                        grammars.collect()
                 else:
                     self._handle(message)
             self._answer(may_wait=True)
-            if adapters:
-                adapters.collect()
+            for background in backgrounds:
+                background.collect()
             actor.tend()
             contact.check_keys(link, actor.settings)
             if not self._loop.busy:
@@ -57,13 +64,19 @@ class _Worker:
                 self._link.send(reply)
 
     def _handle(self, message: Message) -> None:
-        actor, adapters = self._actor, self._engine.adapters
+        actor, adapters, grammars = self._actor, self._engine.adapters, self._engine.grammars
         match message:
             case FetchAdapter() if adapters:
                 adapters.fetch(message.digest, self._link.send)
             case DropAdapter() if adapters:
                 adapters.drop(message.digest)
+            case Spellings() | CompileGrammar() | DropGrammar() if grammars:
+                grammars.handle(message, self._link.send)
+            case CompileGrammar() if actor.rank == 0:
+                self._link.send(GrammarCompiled(message.key, "the workers are fake"))
             case Welcome():
+                if grammars:
+                    grammars.forget()
                 if adapters:
                     adapters.forget()
                 info = replace(actor.info, state="ready", weight_bytes=self._engine.weight_bytes)

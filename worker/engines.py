@@ -15,6 +15,7 @@ from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.sequences import Capacity
 from octavo.worker import host
 from octavo.worker.adapters.remote import download
+from octavo.worker.grammars import Grammars
 from octavo.worker.identity import weights_digest
 from octavo.worker.instant import InstantRunner, fake_capacity
 from octavo.worker.loop import StepRunner
@@ -32,6 +33,8 @@ class Engine:
     weight_bytes: int = 0
     adapters: "HostCache | None" = None
     peak_device_bytes: Callable[[], int | None] = lambda: None
+    # Only a real, leading rank has them.
+    grammars: Grammars | None = None
 
 
 def start_engine(actor: Actor) -> Engine:
@@ -68,4 +71,5 @@ def _start_real(actor: Actor) -> Engine:
     runner, capacity, weight_bytes = start_runner(settings, actor.rank, store, meeting)
     adapters = runner.network.adapters.cache
     adapters.download = partial(download, settings) if settings.join else None
-    return Engine(runner, capacity, weight_bytes, adapters, partial(peak_device_bytes, runner.device))
+    grammars = runner.masks.grammars if runner.masks else None
+    return Engine(runner, capacity, weight_bytes, adapters, partial(peak_device_bytes, runner.device), grammars)

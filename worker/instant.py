@@ -6,6 +6,7 @@ A token is a hash of all that came before it, so a stream that skips, repeats or
 import time
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 from octavo.protocol import codec
 from octavo.protocol.errors import StartupError
@@ -67,7 +68,9 @@ class InstantRunner:
         for row, (one, count) in enumerate(zip(rows, codec.unpack(step.counts), strict=True)):
             if row >= step.decode_rows and one.admission.score_prompt and one.start is one.admission.lanes[0]:
                 owed = min(count, one.admission.prompt_tokens - 1 - one.computed)
-                result.prompt_scores[row] = ChunkScores(one.computed + 1, [_LOGPROB] * owed)
+                top = list(range(one.admission.prompt_alternatives))
+                columns: tuple[list[Any], ...] = ([_LOGPROB], [top], [[_LOGPROB] * len(top)]) if top else ([_LOGPROB],)
+                result.prompt_scores[row] = ChunkScores(one.computed + 1, *(own * owed for own in columns))
             one.computed += count
             counts.append(one.computed >= one.length)
             if one.computed >= one.length:

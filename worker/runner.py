@@ -12,6 +12,7 @@ from octavo.worker.beams import Beams
 from octavo.worker.device import Fence, download, upload
 from octavo.worker.graphs import Capture, Graphs
 from octavo.worker.kernels.interface import Ints, Rows
+from octavo.worker.masks import Masks
 from octavo.worker.network import Network
 from octavo.worker.sampler import Sampler
 from octavo.worker.scoring import PromptScores, Scoring, TokenScores
@@ -28,10 +29,15 @@ class Launched:
     picks: Tensor | None
     token_scores: TokenScores | None
     prompt_scores: PromptScores | None
+    grammar_faults: dict[int, str]
     fence: Fence
 
     def done(self) -> bool:
         return self.fence.passed()
+
+    def tokens_by_row(self) -> list[list[int]]:
+        self.fence.wait()
+        return [[token] * count for token, count in self.chosen.tolist()]
 
     def reply(self) -> StepResult:
         self.fence.wait()
@@ -45,6 +51,7 @@ class Launched:
             self.prompt_scores.by_row() if self.prompt_scores else {},
             b"" if self.picks is None else self.picks.numpy().tobytes(),
             self.token_scores.picked_by_row() if self.token_scores else {},
+            self.grammar_faults,
         )
 
 
@@ -53,6 +60,7 @@ class Runner:
         self.network, self.slots = network, slots
         self.device = slots.tables.lengths.device
         self._sampler = Sampler(slots.tables, network.vocab_size) if network.ranks.leads else None
+        self.masks = Masks(network.vocab_size, self.device) if network.ranks.leads else None
         self._scoring = Scoring(slots.tables)
         self._beams = Beams(slots.tables)
         self._graphs: Graphs | None = None
@@ -73,6 +81,8 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
+        if self.masks:
+            self.masks.update(step)
         self.network.adapters.load(step.adapter_loads)
         self.slots.apply(step)
         if step.admissions:
@@ -93,6 +103,7 @@ class Runner:
             self._row_slots[: len(padded)] = upload(padded, self.device)
             prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows)
         token_scores = self._scoring.score_tokens(self._scores, slots) if self._sampler else None
+        faults = self.masks.apply(self._scores, slots, starts + counts) if self.masks else None
         if self._graphs:
             self._graphs.select[len(padded), with_beams]()
         else:
@@ -103,11 +114,17 @@ class Runner:
             token_scores.take_chosen(self._chosen)
         chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
         epochs = self.slots.epochs[slots]
-        return Launched(step.id, epochs, chosen, picks, token_scores, prompt_scores, Fence(self.device))
+        scores = (token_scores, prompt_scores)
+        launched = Launched(step.id, epochs, chosen, picks, *scores, faults or {}, Fence(self.device))
+        if self.masks and faults is not None:
+            self.masks.follow(launched.tokens_by_row)
+        return launched
 
     def forget_sequences(self) -> None:
         """Raises if the device is past saving, as it is after an illegal memory access."""
         self.slots.vacate()
+        if self.masks:
+            self.masks.forget_sequences()
         Fence(self.device).wait()
 
     def _load_singles(self, slots: Ints) -> bool:

@@ -53,27 +53,42 @@ class TokenScores:
         }
 
 
+def _score_piece(logits: Tensor, targets: Tensor, alternatives: int) -> tuple[Tensor, ...]:
+    """The columns of `ChunkScores`."""
+    logprobs = logits.float().log_softmax(1)
+    own = _floats(logprobs.gather(1, targets).squeeze(1))
+    if not alternatives:
+        return (own,)
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]), dim=1)
+    return own, download(top.indices), _floats(top.values)
+
+
 class PromptScores:
     def __init__(self) -> None:
-        self.pieces: dict[int, tuple[int, list[Tensor]]] = {}
+        self.pieces: dict[int, tuple[int, list[tuple[Tensor, ...]]]] = {}
 
     def by_row(self) -> dict[int, ChunkScores]:
-        return {row: ChunkScores(first, torch.cat(parts).tolist()) for row, (first, parts) in self.pieces.items()}
+        return {
+            row: ChunkScores(first, *(torch.cat(column).tolist() for column in zip(*parts, strict=True)))
+            for row, (first, parts) in self.pieces.items()
+        }
 
 
 class Scoring:
     def __init__(self, tables: SlotTables) -> None:
         self._tables = tables
-        # By slot: how many alternatives it wants, and the position below which its logits score its prompt.
+        # By slot: how many alternatives it wants, and the span of positions whose logits score its prompt.
         self._alternatives = np.full(len(tables.lengths), _UNWANTED, np.int32)
-        self._scored_below = np.zeros(len(tables.lengths), np.int32)
+        self._scored_from, self._scored_below, self._prompt_alternatives = np.zeros((3, len(tables.lengths)), np.int32)
 
     def admit(self, admissions: list[Admission]) -> None:
         for new in admissions:
             self._alternatives[new.slots] = _UNWANTED if new.sampling.logprobs is None else new.sampling.logprobs
             self._scored_below[new.slots] = 0
             if new.score_prompt:
-                self._scored_below[new.lanes[0].slot] = new.prompt_tokens - 1
+                slot = new.lanes[0].slot
+                self._scored_from[slot], self._scored_below[slot] = new.first_scored - 1, new.prompt_tokens - 1
+                self._prompt_alternatives[slot] = new.prompt_alternatives
 
     def score_tokens(self, scores: Tensor, slots: Ints) -> TokenScores | None:
         wanted = self._alternatives[slots]
@@ -90,11 +105,16 @@ class Scoring:
         """In pieces no larger than a batch of sampled rows, so it needs no memory beyond what those do."""
         result, piece = PromptScores(), len(self._tables.lengths) - 1
         for row in self.prompt_rows(slots, starts):
-            slot, start, first = int(slots[row]), int(starts[row]), int(counts[:row].sum())
-            count = min(int(counts[row]), int(self._scored_below[slot]) - start)
+            slot = int(slots[row])
+            start = int(max(starts[row], self._scored_from[slot]))
+            if (count := int(min(starts[row] + counts[row], self._scored_below[slot])) - start) <= 0:
+                continue
+            first, alternatives = int(counts[:row].sum() + start - starts[row]), int(self._prompt_alternatives[slot])
             states = hidden_states[first : first + count].split(piece)
             targets = self._tables.tokens[slot, start + 1 : start + 1 + count, None].long().split(piece)
-            pieces = (logits(own.clone(), np.full(len(own), slot, np.int32)).float().log_softmax(1) for own in states)
-            scores = [_floats(own.gather(1, target).squeeze(1)) for own, target in zip(pieces, targets, strict=True)]
+            scores = [
+                _score_piece(logits(own.clone(), np.full(len(own), slot, np.int32)), target, alternatives)
+                for own, target in zip(states, targets, strict=True)
+            ]
             result.pieces[row] = start + 1, scores
         return result

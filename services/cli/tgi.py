@@ -64,7 +64,7 @@ _WITHOUT_MEANING = {
 _SWITCHES_WITHOUT_MEANING = {
     "trust-remote-code": "a repository's code is never run",
     "disable-custom-kernels": "the kernels are chosen for the card",
-    "disable-grammar-support": "grammars are refused",
+    "disable-grammar-support": "grammars are always served, and cost nothing until one is sent",
     "enable-prefill-logprobs": "decoder_input_details always works",
     "ngrok": "no tunnel is opened",
     "env": "the log describes the device",

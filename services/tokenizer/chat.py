@@ -1,4 +1,4 @@
-"""Brings chat messages, in every valid form, to the one form that templates expect."""
+"""Brings chat messages, in every valid form, to the one form that templates expect, and renders them."""
 
 import contextlib
 import json
@@ -6,8 +6,28 @@ from typing import Any
 
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
+from octavo.protocol.requests import Chat, Options
+from octavo.services.tokenizer.answers import AnswerForm
+from octavo.services.tokenizer.markup import HERMES, call_format, expected_thought
+from octavo.services.tokenizer.tools import as_plain_text, plan_calls, shorten_ids
+from octavo.services.tokenizer.vocabulary import Vocabulary
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def render(chat: Chat, options: Options, vocabulary: Vocabulary) -> tuple[str, AnswerForm]:
+    if (template := vocabulary.template_for(bool(options.tools))) is None:
+        raise RequestError("this model has no chat template. Send a plain prompt, or set --chat-template", "messages")
+    messages, own_format = normalise_messages(chat.messages, template), call_format(template)
+    calls = plan_calls(options, own_format or HERMES)
+    tools = options.tools if calls else []
+    if own_format is None and (options.tools or not ("tool_calls" in template or _mentions(template, "tool"))):
+        messages, tools = as_plain_text(messages, tools), []
+    elif own_format and own_format.short_ids:
+        shorten_ids(messages)
+    variables = options.chat_template_kwargs
+    text = vocabulary.render_chat(messages, template, tools or None, variables, chat.add_generation_prompt)
+    return text, AnswerForm(expected_thought(template, text), calls)
 
 
 def normalise_messages(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
@@ -25,6 +45,8 @@ def _normalise(message: dict[str, Any], field: str, template: str) -> dict[str, 
         raise RequestError(f"must be one of {', '.join(_ROLES)}, not {str(role)[:40]!r}", f"{field}.role")
     if role == "developer" and not _mentions(template, role):
         message["role"] = "system"
+    if "reasoning" in message:  # templates know it by its older name
+        message.setdefault("reasoning_content", message["reasoning"])
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
     elif "content" not in message and role != "assistant":

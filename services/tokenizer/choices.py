@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from octavo.protocol.requests import Delta, FinishReason, Options, ScoredToken, TokenLogprobs
 from octavo.protocol.sequences import Scores, Tokens
+from octavo.services.tokenizer.answers import AnswerParser
 from octavo.services.tokenizer.detokenizer import Detokenizer
 from octavo.services.tokenizer.searches import Search
 from octavo.services.tokenizer.stops import StopMatcher
@@ -14,6 +15,7 @@ _NO_OTHERS: list[ScoredToken] = []
 class Choice:
     def __init__(self, options: Options, detokenizer: Detokenizer | None) -> None:
         self.finish_reason: FinishReason | None = None
+        self.parser: AnswerParser | None = None
         self._score: float | None = None
         self._options, self._detokenizer = options, detokenizer
         self._stops = StopMatcher(options.stop_strings, options.keep_stop_strings) if options.stop_strings else None
@@ -26,6 +28,10 @@ class Choice:
     @property
     def has_news(self) -> bool:
         return bool(self._token_ids or self.finish_reason)
+
+    def echo(self, text: str, entries: list[TokenLogprobs]) -> None:
+        self._texts.append(text)
+        self._logprobs += entries
 
     def feed(self, tokens: Tokens) -> None:
         """Tokens that come after a stop string are dropped, so the count does not depend on timing."""
@@ -49,6 +55,11 @@ class Choice:
         news = ("".join(self._texts), self._token_ids, self._logprobs)
         delta = Delta(request_id, index, *news, self.finish_reason, self._score, truncated_tokens)
         self._texts, self._token_ids, self._logprobs = [], [], []
+        if self.parser:
+            ended, cut = self.finish_reason is not None, self.finish_reason == "length"
+            delta.text, delta.reasoning, delta.calls = self.parser.feed(delta.text, ended, cut)
+            if ended and not cut and self.parser.calls_made:
+                delta.finish_reason = "tool_calls"
         return delta
 
     @property
@@ -121,7 +132,16 @@ class _LoneBeam(Choice):
             self._score = self._logprob / self._generated**self._length_penalty
 
 
+class _Silent(Choice):
+    """For a request of no new tokens. The step that ends its prompt draws one all the same."""
+
+    def feed(self, tokens: Tokens) -> None:
+        self.finish_reason = "length"
+
+
 def make_choice(options: Options, detokenizer: Detokenizer | None, search: Search | None) -> Choice:
+    if options.max_new_tokens == 0:
+        return _Silent(options, detokenizer)
     if search is None:
         return Choice(options, detokenizer)
     if search.width == 1:

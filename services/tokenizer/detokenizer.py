@@ -1,6 +1,7 @@
 """Tokens to text, one at a time, at a cost that does not grow with the text."""
 
 import codecs
+from collections.abc import Iterable
 
 from octavo.protocol.requests import DecodedPrompt
 from octavo.services.tokenizer.vocabulary import Vocabulary
@@ -18,7 +19,14 @@ class Detokenizer:
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
         self._opens_text = not continues
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._held = ""
+        self._held, self._clean_spaces = "", vocabulary.clean_spaces
+
+    def show(self, token_ids: Iterable[int]) -> None:
+        """These special tokens are markup that is yet to be parsed, or text that a grammar counts on."""
+        self._skipped = self._skipped.difference(token_ids)
+
+    def keep_spaces(self) -> None:
+        self._clean_spaces = None
 
     def skips(self, token_id: int) -> bool:
         return token_id in self._skipped
@@ -40,7 +48,7 @@ class Detokenizer:
 
     def _clean(self, text: str, final: bool) -> str:
         """Holds back an ending whose spaces the next token could still remove."""
-        if (clean := self._vocabulary.clean_spaces) is None:
+        if (clean := self._clean_spaces) is None:
             return text
         text = self._held + text
         cut = -1 if final else text.find(" ", len(text.rstrip(_CLEANABLE)))

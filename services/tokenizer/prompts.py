@@ -7,8 +7,10 @@ from octavo.protocol import limits
 from octavo.protocol.errors import TRUNCATION_HINT, RequestError
 from octavo.protocol.requests import Chat, DecodedPrompt, Encoding, Options, Tokenize
 from octavo.protocol.sequences import Capacity
-from octavo.services.tokenizer.chat import normalise_messages
-from octavo.services.tokenizer.detokenizer import decode_prompt
+from octavo.services.tokenizer.answers import AnswerForm
+from octavo.services.tokenizer.chat import render
+from octavo.services.tokenizer.detokenizer import Detokenizer, decode_prompt
+from octavo.services.tokenizer.echoes import Echo
 from octavo.services.tokenizer.truncation import truncate
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
@@ -19,13 +21,17 @@ class Encoded(NamedTuple):
     token_ids: list[int]
     truncated_tokens: int
     decoded: DecodedPrompt | None = None
+    form: AnswerForm = AnswerForm()
+    # With a continuation it holds that, which also ends `token_ids` unless those are an encoder's.
+    echo: Echo | None = None
 
 
-def rough_size(prompt: Prompt) -> int:
+def rough_size(prompt: Prompt, options: Options) -> int:
     """About how many characters' worth of work the prompt is."""
+    size = len(options.continuation or "") + 1000 * (len(options.tools) + len(options.chat_template_kwargs))
     if isinstance(prompt, Chat):
-        return sum(len(str(message.get("content"))) + 100 for message in prompt.messages)
-    return len(prompt)
+        return size + sum(len(str(message.get("content"))) + 100 for message in prompt.messages)
+    return size + len(prompt)
 
 
 def check_token_ids(token_ids: list[int], vocab_size: int, field: str) -> None:
@@ -53,17 +59,23 @@ class Prompts:
 
     def encode(self, prompt: Prompt, options: Options) -> Encoded:
         field, frame = "messages" if isinstance(prompt, Chat) else "prompt", (0, 0)
+        text, form = None, AnswerForm()
+        if not isinstance(prompt, Chat):
+            _refuse_chat_options(options)
         if isinstance(prompt, list):
             token_ids = prompt
         else:
             vocabulary = self._require_vocabulary(field)
-            text = _render(prompt, vocabulary) if isinstance(prompt, Chat) else prompt
+            text, form = render(prompt, options, vocabulary) if isinstance(prompt, Chat) else (prompt, form)
             self._check_chars(len(text), field)
             # A template writes its own special tokens, so adding the tokenizer's would double BOS.
             token_ids = vocabulary.encode(text, add_special_tokens=not isinstance(prompt, Chat))
             frame = (0, 0) if isinstance(prompt, Chat) else vocabulary.frame
         if not token_ids:
             raise RequestError("has no tokens, and at least 1 is needed", field)
+        continuation: list[int] = []
+        if options.continuation is not None:
+            token_ids, continuation, frame = self._continue(text, token_ids, frame, options.continuation)
         kept = truncate(token_ids, frame, options, self.capacity, self.most_tokens)
         if len(kept) > self.most_tokens:
             limit = length_limit(self.capacity)
@@ -73,14 +85,57 @@ class Prompts:
         check_token_ids(kept, self.capacity.vocab_size, field)
         describe = options.describe_prompt and not self.capacity.has_encoder
         decoded = decode_prompt(kept, self.vocabulary, options.skip_special_tokens) if describe else None
-        return Encoded(kept, len(token_ids) - len(kept), decoded)
+        echo = None
+        if continuation:
+            if len(continuation) > len(kept) - max(frame[0], 1) and not self.capacity.has_encoder:
+                raise RequestError("leaves no token of the prompt from which to predict it", "continuation")
+            echo = Echo(continuation, self.vocabulary, (0, 0), continues=not self.capacity.has_encoder)
+        elif options.echo:
+            echo = Echo(kept, self.vocabulary, frame, continues=False)
+        return Encoded(kept, len(token_ids) - len(kept), decoded, form, echo)
+
+    def _continue(
+        self, text: str | None, token_ids: list[int], frame: tuple[int, int], given: str | list[int]
+    ) -> tuple[list[int], list[int], tuple[int, int]]:
+        """The new prompt, the tokens to score, and the new frame."""
+        has_encoder, (before, after) = self.capacity.has_encoder, frame
+        head = token_ids if has_encoder else token_ids[: len(token_ids) - after]
+        if isinstance(given, list):
+            tail = given
+        else:
+            vocabulary = self._require_vocabulary("continuation")
+            self._check_chars(len(given), "continuation")
+            if text is None or has_encoder or not given:
+                tail = vocabulary.encode(given, add_special_tokens=False)
+            else:  # a token may span the seam, and is then the continuation's
+                whole = head[:before] + vocabulary.encode(text + given, add_special_tokens=False)
+                seam = next(
+                    (at for at, pair in enumerate(zip(head, whole, strict=False)) if pair[0] != pair[1]), len(head)
+                )
+                head, tail = whole[:seam], whole[seam:]
+        if not 1 <= len(tail) <= (most := self.capacity.max_length - 3 * has_encoder):
+            raise RequestError(f"has {len(tail)} tokens, and must have 1 to {most}", "continuation")
+        check_token_ids(tail, self.capacity.vocab_size, "continuation")
+        return (head, tail, frame) if has_encoder else (head + tail, tail, (before, 0))
 
     def tokenize(self, request: Tokenize) -> list[Encoding]:
-        vocabulary = self._require_vocabulary("prompt")
+        vocabulary, texts = self._require_vocabulary("prompt"), request.texts
+        if request.chat:
+            texts = [render(request.chat, request.options or Options(), vocabulary)[0]]
         if len(request.texts) > limits.TEXTS_TO_TOKENIZE:
             raise RequestError(f"has {len(request.texts)} texts, and the limit is {limits.TEXTS_TO_TOKENIZE}", "prompt")
-        self._check_chars(sum(map(len, request.texts)), "prompt")
-        return [vocabulary.locate(text, request.add_special_tokens) for text in request.texts]
+        self._check_chars(sum(map(len, texts)), "messages" if request.chat else "prompt")
+        encodings = [vocabulary.locate(text, request.add_special_tokens) for text in texts]
+        for encoding in encodings if request.with_names else ():
+            encoding.names = vocabulary.names(encoding.token_ids)
+        return encodings
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        if len(token_ids) > (most := max(limits.TOKENS_TO_DECODE_FLOOR, self.capacity.max_length)):
+            raise RequestError(f"has length {len(token_ids)}, and the limit is {most}", "tokens")
+        check_token_ids(token_ids, self.capacity.vocab_size, "tokens")
+        text = Detokenizer(self._require_vocabulary("tokens"), continues=False, skip_special_tokens=False)
+        return "".join(map(text.feed, token_ids)) + text.flush()
 
     def _require_vocabulary(self, field: str) -> Vocabulary:
         if self.vocabulary is None:
@@ -94,7 +149,7 @@ class Prompts:
             raise RequestError(reason, field)
 
 
-def _render(chat: Chat, vocabulary: Vocabulary) -> str:
-    if (template := vocabulary.chat_template) is None:
-        raise RequestError("this model has no chat template. Send a plain prompt, or set --chat-template", "messages")
-    return vocabulary.render_chat(normalise_messages(chat.messages, template))
+def _refuse_chat_options(options: Options) -> None:
+    for field in ("tools", "chat_template_kwargs", "tool_choice"):
+        if (value := getattr(options, field)) and value not in ("none", "auto"):
+            raise RequestError("needs the prompt to be chat messages", field)

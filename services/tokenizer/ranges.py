@@ -39,7 +39,10 @@ _MOST_ITEMS = {
 
 def check_ranges(options: Options) -> None:
     """Each test is written so that NaN fails it."""
+    only_reads = options.max_new_tokens == 0 and (options.echo or options.prompt_logprobs)
     for field, (low, high) in _RANGES.items():
+        if only_reads and field == "max_new_tokens":
+            continue
         if (value := getattr(options, field)) is not None and not low <= value <= high:
             wanted = f"at least {low}" if high >= _INT32_MAX and value < low else f"from {low} to {high}"
             raise RequestError(f"must be {wanted}, not {value}", field)

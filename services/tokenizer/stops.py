@@ -20,7 +20,7 @@ class StopMatcher:
             self._held = ""
             end, start = min(matches)
             return text[old_chars:end] if self._keep else text[:start], True
-        safe_chars = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
+        safe_chars = min((start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe_chars:]
         return text[old_chars:] if self._keep else text[:safe_chars], False
 
@@ -30,7 +30,7 @@ class StopMatcher:
         return "" if self._keep else held
 
 
-def _start_of_prefix(text: str, stop: str) -> int:
+def start_of_prefix(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

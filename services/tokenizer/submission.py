@@ -22,16 +22,28 @@ def build_submit(
     search: Search | None,
     model: ModelDefaults,
     capacity: Capacity,
+    continuation: list[int],
 ) -> Submit:
     if options.choices > capacity.slots:
         raise RequestError(f"is {options.choices}, and the limit is {capacity.slots} (--max-sequences)", "choices")
-    if options.prompt_logprobs and capacity.has_encoder:
-        raise RequestError("is not available, since an encoder does not predict its input", "prompt_logprobs")
+    echoes_scores = options.echo and options.logprobs is not None
+    if capacity.has_encoder and (options.prompt_logprobs or (echoes_scores and not continuation)):
+        reason = "is not available, since an encoder does not predict its input"
+        raise (
+            RequestError(f"with logprobs {reason}", "echo")
+            if echoes_scores
+            else RequestError(reason, "prompt_logprobs")
+        )
+    echoed = len(continuation or prompt) * options.choices * (1 + (options.logprobs or 0))
+    if echoes_scores and echoed > limits.ECHOED_SCORES:
+        raise RequestError(f"would give {echoed} scores, and the limit is {limits.ECHOED_SCORES}", "echo")
     if options.decoder_start_token_id is not None:
         if not capacity.has_encoder:
             raise RequestError("would have no effect, since the model has no encoder", "decoder_start_token_id")
         check_token_ids([options.decoder_start_token_id], capacity.vocab_size, "decoder_start_token_id")
     source, prompt = (prompt, [model.start_token_id]) if capacity.has_encoder else ([], prompt)
+    if source and continuation:
+        prompt += [*([] if model.first_token_id is None else [model.first_token_id]), *continuation]
     lanes = search.width if search else options.choices
     max_new_tokens = _output_budget(len(prompt), len(source), lanes, options, search, model.options, capacity)
     if (options.min_new_tokens or 0) > max_new_tokens:
@@ -42,11 +54,22 @@ def build_submit(
     scope = b"" if options.cache_salt is None else hashlib.sha256(options.cache_salt.encode()).digest()
     submit = Submit(request_id, codec.pack(prompt), lanes, max_new_tokens, sampling, scope, options.prompt_logprobs)
     submit.source, submit.priority = codec.pack(source), options.priority
+    if echoes_scores:
+        submit.score_prompt, submit.prompt_alternatives = True, options.logprobs or 0
+        submit.first_scored = len(prompt) - len(continuation) if continuation else 1
     if search and search.width > 1:
         submit.sampling, submit.beams = replace(sampling, temperature=0.0), search.rules
     elif search:  # its score is summed from these
         submit.sampling = replace(sampling, temperature=0.0, logprobs=sampling.logprobs or 0)
     return submit
+
+
+def reading_only(options: Options) -> Options:
+    """The engine runs a request of no new tokens as one of a single token, which is then dropped."""
+    for field, neutral in (("min_new_tokens", 0), ("num_beams", 1)):
+        if (getattr(options, field) or 0) > neutral:
+            raise RequestError("would have no effect, since no token is to be generated", field)
+    return replace(options, max_new_tokens=1, model_defaults=False)
 
 
 def _check_ids(options: Options, sampling: Sampling, model: ModelDefaults, vocab_size: int) -> None:

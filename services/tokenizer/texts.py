@@ -4,16 +4,18 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octavo.protocol.errors import GenerationError, Problem, ServingError
+from octavo.protocol.errors import GenerationError, Problem, RequestError, ServingError
 from octavo.protocol.requests import Accepted, Chat, Generate, Options, Serving
 from octavo.protocol.sequences import Capacity, Submit
 from octavo.protocol.settings import Settings
+from octavo.services.tokenizer.answers import AnswerForm, AnswerParser
 from octavo.services.tokenizer.choices import Choice, make_choice
+from octavo.services.tokenizer.constraints import Recipe, constrained_defaults, content_part, write_recipe
 from octavo.services.tokenizer.defaults import ModelDefaults
 from octavo.services.tokenizer.detokenizer import Detokenizer, decode_prompt
 from octavo.services.tokenizer.prompts import Encoded, Prompts
 from octavo.services.tokenizer.searches import plan_search
-from octavo.services.tokenizer.submission import build_submit
+from octavo.services.tokenizer.submission import build_submit, reading_only
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ class Prepared(NamedTuple):
     submit: Submit
     choices: list[Choice]
     accepted: Accepted
+    # It must be compiled, for `submit.grammar`.
+    recipe: Recipe | None
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,42 @@ class TextModel:
         return Prompts(self.vocabulary, capacity, self.settings.max_prompt_tokens)
 
     def prepare(self, own_id: int, request: Generate, encoded: Encoded, capacity: Capacity) -> Prepared:
-        vocabulary, options, (prompt, _, decoded) = self.vocabulary, request.options, encoded
+        vocabulary, (prompt, _, decoded, form, echo) = self.vocabulary, encoded
+        options = reading_only(request.options) if request.options.max_new_tokens == 0 else request.options
         model = self._defaults_for(options, is_chat := isinstance(request.prompt, Chat))
-        search = plan_search(options, model.options, capacity.slots)
-        submit = build_submit(own_id, prompt, options, search, model, capacity)
         opens = options.decode_alone or is_chat or capacity.has_encoder
         opens = opens or vocabulary is None or vocabulary.special_ids.issuperset(prompt)
+        if recipe := write_recipe(options, form, bool(opens and vocabulary and vocabulary.drops_first_space)):
+            if vocabulary is None or self.settings.fake_workers:
+                lack = "the workers are fake" if vocabulary else "this deployment has no tokenizer"
+                raise RequestError(f"cannot be enforced, since {lack}", recipe.field)
+            model = constrained_defaults(options, model)
+        search = plan_search(options, model.options, capacity.slots)
+        continuation = echo.token_ids if echo and options.continuation is not None else []
+        submit = build_submit(own_id, prompt, options, search, model, capacity, continuation)
         choices = []
         for _ in range(options.choices):
-            detokenizer = Detokenizer(vocabulary, not opens, options.skip_special_tokens) if vocabulary else None
-            choices.append(make_choice(options, detokenizer, search))
+            detokenizer = self._detokenizer(options, opens, form, recipe is not None)
+            choices.append(choice := make_choice(request.options, detokenizer, search))
+            if any(form) and not echo:
+                choice.parser = AnswerParser(form, plain_content=content_part(options) is not None)
         if options.describe_prompt and capacity.has_encoder:
             decoded = decode_prompt([model.start_token_id], vocabulary, options.skip_special_tokens)
-        return Prepared(submit, choices, Accepted(request.id, len(prompt), submit.sampling.seed, decoded))
+        return Prepared(submit, choices, Accepted(request.id, len(prompt), submit.sampling.seed, decoded), recipe)
+
+    def _detokenizer(self, options: Options, opens: bool, form: AnswerForm, constrained: bool) -> Detokenizer | None:
+        if self.vocabulary is None:
+            return None
+        text, marker_ids = (
+            Detokenizer(self.vocabulary, not opens, options.skip_special_tokens),
+            self.vocabulary.marker_ids,
+        )
+        if constrained:  # the text must be just what the grammar saw
+            text.keep_spaces()
+            text.show(marker_ids.values())
+        elif any(form):
+            text.show(marker_ids[marker] for marker in form.markers if marker in marker_ids)
+        return text
 
     def serving(self, capacity: Capacity) -> Serving:
         return Serving(

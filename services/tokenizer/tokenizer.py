@@ -15,12 +15,15 @@ from octavo.protocol.figures import Figures
 from octavo.protocol.requests import (
     Abort,
     Accepted,
-    Encoding,
+    Detokenize,
+    Detokenized,
     Failed,
     Finished,
     Generate,
+    Options,
     Tokenize,
     Tokenized,
+    TokenLogprobs,
     Update,
     Updates,
 )
@@ -30,13 +33,15 @@ from octavo.services.tokenizer.accounts import Account
 from octavo.services.tokenizer.adapter_commands import Command, Preload, run_command
 from octavo.services.tokenizer.adapters import Adapters
 from octavo.services.tokenizer.choices import Choice
+from octavo.services.tokenizer.compilers import Compilers
 from octavo.services.tokenizer.deadlines import Deadlines
+from octavo.services.tokenizer.echoes import Echo
 from octavo.services.tokenizer.encoders import Encoders
 from octavo.services.tokenizer.prompts import Encoded, rough_size
 from octavo.services.tokenizer.ranges import check_ranges
-from octavo.services.tokenizer.texts import TextModel, as_problem
+from octavo.services.tokenizer.texts import Prepared, TextModel, as_problem
 
-FromClient = Generate | Tokenize | Abort | AskStatus | Command
+FromClient = Generate | Tokenize | Detokenize | Abort | AskStatus | Command
 FromScheduler = Capacity | Events | AdapterFetched
 
 
@@ -53,6 +58,7 @@ class _Open:
     choices: list[Choice] = field(default_factory=list)
     truncated_tokens: int = 0
     adapter_digest: str | None = None
+    echo: Echo | None = None
 
 
 class Tokenizer:
@@ -74,6 +80,7 @@ class Tokenizer:
         self._uninformed: set[Peer] = set()
         self._updates: defaultdict[Peer, list[Update]] = defaultdict(list)
         self._adapters = Adapters(self._settings, store, lambda message: self._to_scheduler.append(message))
+        self._compilers, self._spellings_sent = Compilers(model.vocabulary), False
         self._preload = Preload(self._settings.lora, self._adapters)
 
     @property
@@ -98,11 +105,11 @@ class Tokenizer:
                     self._answer_status(Status(own_id, Load()))
                 else:
                     self._to_scheduler.append(AskStatus(own_id))
-            case LoadAdapter() | UnloadAdapter() | ListAdapters() | Tokenize() if not self.ready:
+            case LoadAdapter() | UnloadAdapter() | ListAdapters() | Tokenize() | Detokenize() if not self.ready:
                 self._updates[client].append(Failed(message.id, Problem("unavailable", "the model is not ready")))
             case LoadAdapter() | UnloadAdapter() | ListAdapters():
                 run_command(self._adapters, message, partial(self._tell, client, self._clients[client]))
-            case Tokenize():
+            case Tokenize() | Detokenize():
                 self._tokenize(message, partial(self._tell, client, self._clients[client]))
             case Hello():
                 self._clients[client] = {}
@@ -128,7 +135,7 @@ class Tokenizer:
             case Welcome():
                 self._to_scheduler.append(Expect(self._model.config_digest, self._settings.names_adapters))
             case Lost():
-                self.capacity = None
+                self.capacity, self._spellings_sent = None, False
                 self._to_scheduler.clear()
                 problem = Problem("unavailable", f"the scheduler is gone: {message.reason}")
                 for entry in list(self._open.values()):
@@ -153,19 +160,27 @@ class Tokenizer:
         to_scheduler, self._to_scheduler = self._to_scheduler, []
         return to_scheduler, to_clients
 
-    def _tokenize(self, request: Tokenize, reply: Callable[[Update], None]) -> None:
-        def then(result: Callable[[], list[Encoding]]) -> None:
+    def _tokenize(self, request: Tokenize | Detokenize, reply: Callable[[Update], None]) -> None:
+        def work() -> Update:
+            if isinstance(request, Tokenize):
+                return Tokenized(request.id, prompts.tokenize(request))
+            return Detokenized(request.id, prompts.detokenize(request.token_ids))
+
+        def then(result: Callable[[], Update]) -> None:
             try:
-                reply(Tokenized(request.id, result()))
+                reply(result())
             except Exception as error:
                 reply(Failed(request.id, as_problem(error)))
 
         assert self.capacity
+        prompts = self._model.prompts(self.capacity)
         if (pending := self._encoders.pending) >= self._settings.max_waiting:
             reply(Failed(request.id, Problem("overloaded", f"{pending} texts are waiting to be encoded")))
+        elif isinstance(request, Detokenize):
+            self._encoders.encode(work, len(request.token_ids), then)
         else:
-            size = sum(len(text) + 10 for text in request.texts)
-            self._encoders.encode(partial(self._model.prompts(self.capacity).tokenize, request), size, then)
+            size = rough_size(request.chat, request.options or Options()) if request.chat else 0
+            self._encoders.encode(work, size + sum(len(text) + 10 for text in request.texts), then)
 
     def _guarded(self, entry: _Open, action: Callable[[], None]) -> None:
         """Whatever goes wrong with one request ends that request, and no other."""
@@ -206,15 +221,36 @@ class Tokenizer:
         def then(result: Callable[[], Encoded]) -> None:
             self._preparing -= 1
             if entry.id in self._open:
-                self._guarded(entry, lambda: self._submit(entry, result(), capacity))
+                self._guarded(entry, lambda: self._prepare(entry, result(), capacity))
 
-        self._encoders.encode(work, rough_size(prompt), then)
+        self._encoders.encode(work, rough_size(prompt, options), then)
 
-    def _submit(self, entry: _Open, encoded: Encoded, capacity: Capacity) -> None:
-        submit, entry.choices, entry.accepted = self._model.prepare(entry.id, entry.request, encoded, capacity)
-        submit.adapter, entry.truncated_tokens = entry.adapter_digest, encoded.truncated_tokens
-        entry.finished = Finished(entry.request.id, len(encoded.token_ids), 0, submit.sampling.seed, [])
+    def _prepare(self, entry: _Open, encoded: Encoded, capacity: Capacity) -> None:
+        prepared = self._model.prepare(entry.id, entry.request, encoded, capacity)
+        entry.truncated_tokens, entry.echo = encoded.truncated_tokens, encoded.echo
         entry.request.prompt = ""  # it may be large, and is not needed again
+        if (recipe := prepared.recipe) is None:
+            self._submit(entry, prepared)
+            return
+
+        def work() -> str:
+            return self._compilers.compile(recipe, capacity.vocab_size) if entry.id in self._open else ""
+
+        def then(result: Callable[[], str]) -> None:
+            self._preparing -= 1
+            if entry.id in self._open:
+                self._guarded(entry, lambda: self._submit(entry, prepared, result()))
+
+        self._preparing += 1
+        self._encoders.start(self._compilers.threads, work, then)
+
+    def _submit(self, entry: _Open, prepared: Prepared, grammar: str = "") -> None:
+        submit, entry.choices, entry.accepted, _ = prepared
+        submit.adapter, submit.grammar = entry.adapter_digest, grammar
+        entry.finished = Finished(entry.request.id, prepared.accepted.prompt_tokens, 0, submit.sampling.seed, [])
+        if grammar and not self._spellings_sent:
+            self._to_scheduler.append(self._compilers.spellings)
+            self._spellings_sent = True
         self._to_scheduler.append(submit)
 
     def _handle_event(self, event: Event) -> None:
@@ -229,23 +265,38 @@ class Tokenizer:
                 self._updates[entry.client].append(entry.accepted)
                 entry.accepted = None
                 entry.account.queue(self.now_s)
+                if entry.echo and entry.request.options.logprobs is None:
+                    self._echo(entry, [], entry.echo.text)
+                elif entry.echo and entry.request.options.continuation is None:
+                    self._echo(entry, entry.echo.unscored_first())
             case Started():
                 entry.finished.cached_tokens = event.cached_tokens
                 entry.account.start(entry.finished, self.now_s)
             case PromptScores():
-                entry.finished.prompt_logprobs += event.logprobs
+                if entry.request.options.prompt_logprobs:
+                    entry.finished.prompt_logprobs += event.logprobs
+                if entry.echo and entry.request.options.logprobs is not None:
+                    self._echo(entry, entry.echo.scored(event))
             case Ended(problem=Problem() as problem):
                 self._fail(entry, problem)
             case Ended():
                 self._forget(entry, "length" if entry.choices[0].finish_reason == "length" else "stop")
                 self._updates[entry.client].append(entry.finished)
 
+    def _echo(self, entry: _Open, entries: list[TokenLogprobs], text: str = "") -> None:
+        text = text or "".join(one.text for one in entries)
+        for index, choice in enumerate(entry.choices):
+            choice.echo(text, entries)
+            if entry.request.stream:
+                self._updates[entry.client].append(choice.take_delta(entry.request.id, index, entry.truncated_tokens))
+
     def _handle_tokens(self, entry: _Open, tokens: Tokens) -> None:
         choice = entry.choices[tokens.lane]
         if choice.finish_reason:
             return
         choice.feed(tokens)
-        entry.account.add_tokens(tokens.lane, len(tokens.token_ids), self.now_s)
+        if entry.request.options.max_new_tokens != 0:
+            entry.account.add_tokens(tokens.lane, len(tokens.token_ids), self.now_s)
         if choice.finish_reason and not tokens.finish_reason:
             self._to_scheduler.append(StopLane(entry.id, tokens.lane))
         if choice.has_news if entry.request.stream else choice.finish_reason:

@@ -11,7 +11,8 @@ def truncate(
     """`frame` counts the special tokens that the tokenizer put before and after the text. They are kept."""
     most = options.truncate_prompt_tokens
     if most == -1:
-        output = 0 if capacity.has_encoder else options.max_new_tokens or options.usual_new_tokens or 1
+        asked = options.usual_new_tokens if options.max_new_tokens is None else options.max_new_tokens
+        output = 0 if capacity.has_encoder else asked or 1
         most = min(capacity.max_length - output, longest)
         if most < 1:
             return token_ids  # it is the output that does not fit, and that is what the refusal will name

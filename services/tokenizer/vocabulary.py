@@ -1,5 +1,6 @@
 """A model's tokenizer: encoding, chat templates, and the bytes that each token stands for."""
 
+import inspect
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.model_files import ModelFiles
 from octavo.protocol.requests import Encoding
 from octavo.protocol.settings import Settings
+from octavo.services.tokenizer.markup import MARKERS
 
 # config.json is among them because AutoTokenizer picks the class from it.
 _SETTINGS_FILES = (
@@ -46,6 +48,7 @@ class Vocabulary:
         self.eos_token_id: int | None = tokenizer.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.marker_ids = {token.content: token_id for token_id, token in added.items() if token.content in MARKERS}
         decoder = self._backend.decoder
         types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in types else None
@@ -60,11 +63,21 @@ class Vocabulary:
         cleans = tokenizer.decode(spaced) != tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
         self.clean_spaces: Callable[[str], str] | None = tokenizer.clean_up_tokenization if cleans else None
         self._bytes: dict[int, bytes] = {}
+        words = self._backend.encode("a a", add_special_tokens=False).ids
+        self.drops_first_space = any(self.token_bytes(one, opens_text=True) != self.token_bytes(one) for one in words)
+        # As keywords, these would steer `transformers`, and one would even replace the template.
+        own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "conversations", "messages"}
+        self._reserved_variables = own - {"documents"}
 
     @property
     def chat_template(self) -> str | None:
+        return self.template_for(has_tools=False)
+
+    def template_for(self, has_tools: bool) -> str | None:
         template: str | dict[str, str] | None = self._tokenizer.chat_template
-        return template.get("default") if isinstance(template, dict) else template
+        if isinstance(template, dict):
+            return template.get("tool_use" if has_tools and "tool_use" in template else "default")
+        return template
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that releases the GIL.
@@ -77,10 +90,29 @@ class Vocabulary:
         spans = found.offsets
         return Encoding(found.ids, [places[start] for start, _ in spans], [places[stop] for _, stop in spans])
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+    def names(self, token_ids: list[int]) -> list[str]:
+        return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
+
+    def spellings(self, vocab_size: int) -> list[bytes]:
+        """What each token is to a grammar. Special ones are nothing, and llguidance keeps the byte FF for itself."""
+        hidden = self.special_ids.difference(self.marker_ids.values())
+        spelled = (b"" if token_id in hidden else self.token_bytes(token_id) for token_id in range(vocab_size))
+        return [b"" if b"\xff" in one else one for one in spelled]
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        template: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
         """`transformers` runs the template in Jinja's sandbox."""
+        if reserved := sorted(self._reserved_variables.intersection(variables or ())):
+            raise RequestError(f"cannot set {reserved[0]}, which is the server's to set", "chat_template_kwargs")
+        own = {"chat_template": template, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **own, **variables or {})
             text.encode()  # a tool call's arguments can unescape to half of a surrogate pair
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused them: {error}", "messages") from None

@@ -58,7 +58,7 @@ BAD = [
     ({"n": 64, "max_tokens": 9000}, "n", "never fit"),
     ({"logprobs": 21}, "logprobs", "0 to 20"),
     ({"best_of": 3}, "best_of", "not supported"),
-    ({"echo": True}, "echo", "not supported"),
+    ({"suffix": "x"}, "suffix", "not supported"),
     ({"num_beams": 65}, "num_beams", "from 1 to 64, not 65"),
     ({"use_beam_search": True, "n": 65}, "n", "from 1 to 64, not 65"),
     ({"use_beam_search": False, "num_beams": 2}, "use_beam_search", "num_beams is 2"),
@@ -76,7 +76,7 @@ BAD = [
     ({"stop_token_sequences": [[1] * 60] * 200}, "stop_token_sequences", "8192"),
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
     ({"truncation_side": "left"}, "truncation_side", "without truncate_prompt_tokens"),
-    ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
     ({"temprature": 1}, "temprature", "not a field"),
     ({"metadata": json.loads("[" * 70 + "]" * 70)}, "metadata", "64"),
 ]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import octavo
-from support.models import BART, FLAN, GPT2, T5, reference_beams, reference_model, reference_tokenizer
+from support.models import BART, FLAN, GPT2, T5, reference_beams, reference_logprobs, reference_model, reference_tokenizer
 from support.servers import Server, wait_until
 from support.triton import Triton
 
@@ -164,6 +164,22 @@ def test_an_input_past_the_limit_is_refused_with_the_numbers_or_cut_on_request_a
         assert client.generate(tokenizer.encode(text)[-20:], max_new_tokens=2)[0].cached_tokens == 20
         with pytest.raises(octavo.RequestError, match="prompt_logprobs: is not available"):
             client.generate(TOWER, prompt_logprobs=True)
+
+
+def test_an_encoder_decoder_scores_continuations_and_keeps_to_what_its_vocabulary_can_spell(flan):
+    question, answers, tokenizer = "Is the sky blue? yes or no", ["yes", "no, it is green ."], reference_tokenizer(FLAN)
+    with flan.sdk() as client:
+        for answer, score in zip(answers, client.score(question, answers), strict=True):
+            token_ids = tokenizer.encode(answer, add_special_tokens=False)
+            expected = reference_logprobs(FLAN, [0, *token_ids], tokenizer.encode(question))
+            assert score.logprob == pytest.approx(expected[range(len(token_ids)), token_ids].sum().item(), abs=1e-3)
+        [chosen] = client.generate(question, choice=answers)
+        assert (chosen.text, chosen.token_ids) == ("yes", tokenizer.encode("yes"))
+        assert client.generate(question, choice=answers[1:])[0].text == answers[1]
+        with pytest.raises(octavo.RequestError, match="json_schema: cannot be enforced: the model has no token"):
+            client.generate(question, json_schema={"type": "object"})
+    with pytest.raises(openai.BadRequestError, match="echo: with logprobs is not available"):
+        flan.openai.completions.create(model=FLAN, prompt=question, echo=True, logprobs=1)
 
 
 def test_a_folder_with_only_bin_weights_and_a_sentencepiece_model_loads(tmp_path):

@@ -9,20 +9,25 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jsonschema
 import openai
 import psutil
 import pytest
 
 import octavo
 from support.adapters import save_adapter
-from support.models import random_ids
+from support.grammars import END, schema_format
+from support.models import random_ids, reference_tokenizer
 from support.servers import Server, alive, streamed_tokens, wait_until
 
 SLOW = ("--fake-workers", "--fake-step-ms", 5)
+# Nearly as long as the other streams, so that it is open when they are.
+CODES = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{20}$"}, "minItems": 4, "maxItems": 4}
+CODES["x-guidance"] = {"whitespace_flexible": False}
 
 
 @pytest.mark.parametrize("shape", ["--replicas", "--tensor-parallel"])
-def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchanged(tiny, shape, tmp_path):
+def test_seeded_streams_beams_adapters_and_schemas_go_through_a_kill_and_a_freeze_unchanged(tiny, shape, tmp_path):
     adapter = save_adapter(tiny, tmp_path, target_modules=["q_proj", "v_proj"])
     wishes = [
         *(
@@ -31,6 +36,7 @@ def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchan
         ),
         {"prompt": random_ids(40), "temperature": 1.0, "seed": 9, "model": "tuned"},
         {"prompt": random_ids(30), "num_beams": 3, "no_repeat_ngram_size": 3},
+        {"prompt": "a", "seed": 1, "model": "tuned", "stop_token_ids": [END], "response_format": schema_format(CODES)},
     ]
 
     def open_streams():
@@ -45,7 +51,8 @@ def test_seeded_streams_beams_and_adapters_go_through_a_kill_and_a_freeze_unchan
     with Server(tiny, shape, 2, "--lora", f"tuned={adapter}", "--stall-timeout-s", 3) as server:
         server.ready()
         expected = list(map(streamed_tokens, open_streams()))
-        assert {len(tokens) for tokens in expected} == {100}
+        assert {len(tokens) for tokens in expected[:-1]} == {100}
+        jsonschema.validate(json.loads(reference_tokenizer(tiny).decode(expected[-1])), CODES)
         for number in (signal.SIGKILL, signal.SIGSTOP):
             before = server.status()["preemptions"]
             while server.status()["preemptions"] == before:  # again, if the streams were too quick to be caught

@@ -7,6 +7,7 @@ import pytest
 
 from octavo.protocol import codec
 from octavo.protocol.adapters import AdapterFetched, DropAdapter, FetchAdapter
+from octavo.protocol.grammars import CompileGrammar, DropGrammar, GrammarCompiled, Spellings
 from octavo.protocol.requests import Abort
 from octavo.protocol.sequences import Capacity, StopLane
 from octavo.protocol.sockets import Lost
@@ -57,6 +58,7 @@ class World(Requests):
         self.resumed_searches, self.doomed, self.void_steps = 0, set(), set()
         self.kills = 0
         self.failure_rate = pick.choice([0, 0, 0.03])
+        self.scheduler.handle(CLIENT, Spellings([]))
         for replica in range(pick.randint(1, 3)):
             self.restart(replica)
 
@@ -64,6 +66,7 @@ class World(Requests):
         peer = b"worker-%d" % replica
         self.scheduler.handle(peer, Lost("killed"))
         self.workers[peer] = FakeRunner(self.capacity), deque(), deque()
+        self.workers[peer][0].grammar_keys = set()
         self.scheduler.handle(peer, Join(replica, 0, 1, self.capacity))
 
     def arrive(self):
@@ -89,11 +92,14 @@ class World(Requests):
             tokens = searched(state_of, new_tokens, lanes, ends, **beams)
         else:
             tokens = [undisturbed(state_of, new_tokens, seed, choice, ends) for choice in range(lanes)]
+        first_scored = pick.choice([1, pick.randint(1, len(prompt))])
         outcome = self.submit(
             given,
             new_tokens,
             lanes,
             score_prompt=scored,
+            first_scored=first_scored,
+            grammar="any" if not beams and pick.random() < 0.3 else "",
             beams=beams,
             adapter=adapter,
             priority=pick.randint(-1, 1),
@@ -101,7 +107,7 @@ class World(Requests):
             end_token_ids=ends,
         )
         fits = lanes <= capacity.slots and len(prompt) + new_tokens <= capacity.longest(len(prompt), lanes, len(source))
-        self.expected[outcome.id] = fits, tokens, [-float(place) for place in range(1, len(prompt))] * scored
+        self.expected[outcome.id] = fits, tokens, [-float(place) for place in range(first_scored, len(prompt))] * scored
         if adapter == CORRUPT:
             self.doomed.add(outcome.id)
 
@@ -133,7 +139,15 @@ class World(Requests):
             replies.append(AdapterFetched(step.digest, 2, "corrupt" if step.digest == CORRUPT else None))
         elif isinstance(step, DropAdapter):
             runner.cached_adapters.remove(step.digest)
-        elif step:
+        elif isinstance(step, CompileGrammar):
+            runner.grammar_keys.add(step.key)
+            replies.append(GrammarCompiled(step.key))
+        elif isinstance(step, DropGrammar):
+            runner.grammar_keys.remove(step.key)
+        elif isinstance(step, Step):
+            for new in step.admissions:
+                if new.grammar_key is not None:
+                    runner.grammar_keys.remove(new.grammar_key)
             try:
                 if self.random.random() < self.failure_rate:
                     raise MemoryError
@@ -176,6 +190,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
 
         load = world.scheduler.load()
         assert (load.running, load.waiting, load.kv_pages_in_use) == (0, 0, 0), seed
+        assert not any(runner.grammar_keys for runner, _, _ in world.workers.values()), seed
         for outcome in world.outcomes.values():
             fits, expected, scores = world.expected[outcome.id]
             [problem] = outcome.endings

@@ -17,14 +17,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from octavo.protocol.adapters import AdapterFetched
+from octavo.protocol.grammars import Spellings
 from octavo.protocol.settings import Settings
 from octavo.services.bench.variations import Variation
-from octavo.worker import beams, runner, sampler, scoring, slots, sources, startup, turns
+from octavo.worker import beams, masks, runner, sampler, scoring, slots, sources, startup, turns
 from octavo.worker.adapters import slots as adapter_slots
 from octavo.worker.kernels import choice, fused
 from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
 from octavo.worker.loading.checkpoint import RandomWeights
-from support.engine import WORKER, Engine
+from support.engine import CLIENT, WORKER, Engine
 
 META = torch.device("meta")
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -53,7 +54,7 @@ def fetch_blank_adapter(engine, message):
 
 def start_on_meta(folder, dtype, layout):
     """Every token that comes back is 1, and every beam's pick is 0."""
-    for module in (beams, runner, sampler, scoring, slots, sources, turns, adapter_slots):
+    for module in (beams, masks, runner, sampler, scoring, slots, sources, turns, adapter_slots):
         module.upload = lambda values, device: torch.tensor(values).to(device)
         module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
     startup.choose_device = lambda *_: META
@@ -74,10 +75,13 @@ def start_on_meta(folder, dtype, layout):
 
 def serve_varied_requests(engine):
     pick, longest = random.Random(0), min(engine.capacity.max_length - 40, 9000)
+    engine.scheduler.handle(CLIENT, Spellings([b"", b"a"] + [b""] * (engine.capacity.vocab_size - 2)))
     for _ in range(60):
         prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
         wish = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
         search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
+        if not search and pick.random() < 0.3:
+            wish = wish | {"grammar": '%llguidance {"no_forcing": true}\nstart: /a+/'}
         engine.submit(
             prompt,
             pick.randint(1, 30),

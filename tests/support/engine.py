@@ -10,10 +10,12 @@ from pathlib import Path
 from octavo.protocol import codec
 from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import DropAdapter
+from octavo.protocol.grammars import CompileGrammar
 from octavo.protocol.sequences import BeamRules, Ended, PromptScores, Sampling, Started, Submit, Tokens
 from octavo.protocol.settings import Settings
 from octavo.protocol.steps import Join, Joined, Step
 from octavo.scheduler.scheduler import Scheduler
+from octavo.worker.grammars import GrammarMessage
 from octavo.worker.loop import StepLoop
 from octavo.worker.startup import start_runner
 
@@ -55,6 +57,8 @@ class Requests:
         start=(0,),
         adapter=None,
         priority=0,
+        grammar="",
+        first_scored=1,
         **sampling,
     ):
         """`beams` holds the fields of `BeamRules`. An encoder takes the prompt, and its decoder takes `start`."""
@@ -67,6 +71,7 @@ class Requests:
             outcome.id, prompt, lanes, new_tokens, Sampling(**sampling), scope, score_prompt, rules, source
         )
         request.adapter, request.priority = adapter, priority
+        request.grammar, request.first_scored = grammar, first_scored
         self.scheduler.handle(CLIENT, request)
         return outcome
 
@@ -119,7 +124,7 @@ class Engine(Requests):
         if not self._unsent:
             return False
         if not isinstance(step := self._unsent.popleft(), Step):
-            self._move_adapter(step)
+            (self._pass_grammar if isinstance(step, GrammarMessage) else self._move_adapter)(step)
             return True
         self.steps.append(step)
         self._loop.launch(step)
@@ -127,6 +132,15 @@ class Engine(Requests):
             for reply in self._loop.replies(may_wait=True):
                 self.scheduler.handle(WORKER, reply)
         return True
+
+    def _pass_grammar(self, message):
+        grammars, answers = self.runner.masks.grammars, []
+        grammars.handle(message, answers.append)
+        if isinstance(message, CompileGrammar):
+            while not answers:
+                select.select([grammars.wake_fd], [], [])
+                grammars.collect()
+            self.scheduler.handle(WORKER, answers[0])
 
     def _move_adapter(self, message):
         cache, answers = self.runner.network.adapters.cache, []

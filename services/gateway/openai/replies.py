@@ -5,9 +5,9 @@ import uuid
 from collections import Counter
 from typing import Any, ClassVar
 
-from octavo.protocol.requests import Delta, Finished, ScoredToken, TokenLogprobs
+from octavo.protocol.requests import Accepted, CallPiece, Delta, Finished, ScoredToken, TokenLogprobs
 from octavo.results import short_reason
-from octavo.services.gateway.openai.requests import Body
+from octavo.services.gateway.openai.requests import Body, ChatBody
 
 Json = dict[str, Any]
 
@@ -36,17 +36,20 @@ class Reply:
         self._body = body
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._usage_throughout = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
         self._chars_sent: Counter[int] = Counter()
 
-    def count(self, finished: Finished) -> None:
-        self._prompt_tokens += finished.prompt_tokens
-        self._cached_tokens += finished.cached_tokens
+    def count(self, update: Accepted | Finished) -> None:
+        if isinstance(update, Accepted):
+            self._prompt_tokens += update.prompt_tokens
+        else:
+            self._cached_tokens += update.cached_tokens
 
     def choice(self, index: int, delta: Delta) -> Json:
         choice = {
             "index": index,
-            **self._content(delta.text, first=index not in self._chars_sent),
+            **self._content(delta, first=index not in self._chars_sent),
             "logprobs": self._logprobs(delta.logprobs, self._chars_sent[index]) if delta.logprobs else None,
             "finish_reason": short_reason(delta),
         }
@@ -66,6 +69,8 @@ class Reply:
 
     def chunk(self, choice: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": [choice]}
+        if self._usage_throughout:
+            return chunk | {"usage": self._usage()}
         return chunk | {"usage": None} if self.wants_usage else chunk
 
     def usage_chunk(self) -> Json:
@@ -79,7 +84,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
-    def _content(self, text: str, first: bool) -> Json:
+    def _content(self, delta: Delta, first: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
@@ -89,8 +94,8 @@ class Reply:
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, text: str, first: bool) -> Json:
-        return {"text": text}
+    def _content(self, delta: Delta, first: bool) -> Json:
+        return {"text": delta.text}
 
     def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
         offsets = []
@@ -99,8 +104,11 @@ class CompletionReply(Reply):
             offset_chars += _chars_begun(entry)
         return {
             "tokens": [_name(entry.chosen) for entry in entries],
-            "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": [{_name(one): one.logprob for one in (*entry.top, entry.chosen)} for entry in entries],
+            "token_logprobs": [entry.chosen.logprob if entry.scored else None for entry in entries],
+            "top_logprobs": [
+                {_name(one): one.logprob for one in (*entry.top, entry.chosen)} if entry.scored else None
+                for entry in entries
+            ],
             "text_offset": offsets,
         }
 
@@ -108,9 +116,26 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, text: str, first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
+    def _content(self, delta: Delta, first: bool) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        may_call = self._body.stream and isinstance(self._body, ChatBody) and self._body.tools
+        if not delta.text and (delta.calls or may_call):  # an answer of calls alone has no content, streamed or not
+            message = {"role": "assistant", "content": None} if first else {}
+        if delta.reasoning:  # clients know one name or the other
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = list(map(self._call, delta.calls))
         return {"delta" if self._body.stream else "message": message}
+
+    def _call(self, piece: CallPiece) -> Json:
+        call: Json = {"index": piece.index} if self._body.stream else {}
+        if not piece.name:
+            return call | {"function": {"arguments": piece.arguments}}
+        return call | {
+            "id": piece.id,
+            "type": "function",
+            "function": {"name": piece.name, "arguments": piece.arguments},
+        }
 
     def _logprobs(self, entries: list[TokenLogprobs], offset_chars: int) -> Json:
         def describe(token: ScoredToken) -> Json:

@@ -8,11 +8,12 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import Upload
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.requests import Chat, EarlyStopping, Options
+from octavo.services.gateway.openai.formats import ResponseFormat, StructuredOutputs, constrain
 
 _DEFAULT_COMPLETION_TOKENS = 16
 # They identify or route a request at OpenAI, and change no answer.
 _LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-# Fields that Octavo does not implement, with the values that ask for nothing.
+# Fields that Octavo, or one of the two routes, does not implement, with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "echo": (False,),
@@ -22,7 +23,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "add_generation_prompt": (True,),
     "chat_template_kwargs": ({},),
@@ -31,6 +31,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None
 
 
@@ -86,6 +87,8 @@ class Body(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     priority: int = 0
     timeout_s: float | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -115,7 +118,8 @@ class Body(msgspec.Struct, kw_only=True):
 
     def field_names(self) -> dict[str, str]:
         """How this body spells the fields of `Options`, for error messages."""
-        names = dict(self.spelling)
+        names = self.spelling | {kind: f"structured_outputs.{kind}" for kind in ("regex", "choice", "grammar")}
+        names["json_schema"] = "structured_outputs.json" if self.structured_outputs else "response_format"
         if self.max_completion_tokens is not None:
             names["max_new_tokens"] = "max_completion_tokens"
         if self.use_beam_search and self.num_beams is None:
@@ -123,7 +127,7 @@ class Body(msgspec.Struct, kw_only=True):
         return names
 
     def options(self) -> Options:
-        return Options(
+        options = Options(
             max_new_tokens=self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
             min_new_tokens=self.min_tokens,
             choices=self.n,
@@ -155,6 +159,8 @@ class Body(msgspec.Struct, kw_only=True):
             timeout_s=self.timeout_s,
             skip_special_tokens=self.skip_special_tokens,
         )
+        constrain(options, self.response_format, self.structured_outputs)
+        return options
 
     def prompts(self) -> list[str | list[int] | Chat]:
         raise NotImplementedError
@@ -163,10 +169,12 @@ class Body(msgspec.Struct, kw_only=True):
 class CompletionBody(Body, kw_only=True):
     prompt: Any
     logprobs: int | None = None
+    echo: bool = False
 
     def options(self) -> Options:
         options = super().options()
         options.logprobs, options.usual_new_tokens = self.logprobs, _DEFAULT_COMPLETION_TOKENS
+        options.echo = self.echo
         return options
 
     def prompts(self) -> list[str | list[int] | Chat]:
@@ -184,12 +192,18 @@ class ChatBody(Body, kw_only=True):
     messages: list[dict[str, Any]]
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
 
     def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
         options = super().options()
         options.logprobs = self.top_logprobs if self.logprobs else None
+        options.tools, options.tool_choice = self.tools, self.tool_choice
+        options.parallel_tool_calls, options.chat_template_kwargs = self.parallel_tool_calls, self.chat_template_kwargs
         return options
 
     def prompts(self) -> list[str | list[int] | Chat]:

@@ -9,10 +9,10 @@ from aiohttp import web
 from octavo.connection import Exchange
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, ServingError, UnknownModelError
-from octavo.protocol.requests import Delta, Finished, Update
+from octavo.protocol.requests import Accepted, Delta, Finished, Update
 from octavo.services.gateway.bodies import json_reply, read_object
 from octavo.services.gateway.dialects import Dialect
-from octavo.services.gateway.openai import adapters
+from octavo.services.gateway.openai import adapters, tokens
 from octavo.services.gateway.openai.errors import error_body, error_reply
 from octavo.services.gateway.openai.replies import ChatReply, CompletionReply, Json, Reply
 from octavo.services.gateway.openai.requests import Body, ChatBody, CompletionBody
@@ -88,7 +88,7 @@ class _Answer:
             if isinstance(update, Delta):
                 first_index = self._exchange.places[update.id] * self._choices_per_prompt
                 yield self._reply.choice(first_index + update.choice, update)
-            elif isinstance(update, Finished):
+            elif isinstance(update, Accepted | Finished):
                 self._reply.count(update)
 
 
@@ -112,4 +112,4 @@ async def _generate(request: web.Request, body: Body, reply_class: type[Reply]) 
         raise error.respelled(body.field_names()) from None
 
 
-DIALECT = Dialect([*routes, *adapters.routes], ("/v1",), error_reply)
+DIALECT = Dialect([*routes, *adapters.routes, *tokens.routes], ("/v1", "/detokenize"), error_reply)

@@ -1,6 +1,7 @@
 """TGI's body, its checks in its own words, and the options that it comes to."""
 
-from typing import Any, Self
+import json
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -14,11 +15,28 @@ _SPELLING = {
     "stop_strings": "stop",
     "truncate_prompt_tokens": "truncate",
     "logprobs": "top_n_tokens",
+    "json_schema": "grammar",
+    "regex": "grammar",
 }
 
 
 def most_best_of(rules: TgiRules, serving: Serving) -> int:
     return min(rules.max_best_of or serving.max_sequences, serving.max_waiting)
+
+
+class Grammar(msgspec.Struct):
+    type: Literal["json", "json_schema", "regex"]
+    value: str | dict[str, Any]
+
+    def constrain(self, options: Options) -> None:
+        value = self.value
+        if self.type == "regex":
+            _require(isinstance(value, str), "`grammar` of the type regex must have a string as its value")
+            options.regex = str(value)
+            return
+        if self.type == "json_schema" and isinstance(value, dict):  # clients send it with a name, or bare
+            value = value.get("schema", value)
+        options.json_schema = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Parameters(msgspec.Struct, kw_only=True):
@@ -39,7 +57,7 @@ class Parameters(msgspec.Struct, kw_only=True):
     decoder_input_details: bool = False
     return_full_text: bool | None = None
     watermark: bool = False
-    grammar: Any = None
+    grammar: Grammar | None = None
     adapter_id: str | None = None
 
     @property
@@ -94,12 +112,11 @@ class Body(msgspec.Struct, kw_only=True):
         _require(not streams_prompt, "`decoder_input_details` == true is not supported when streaming tokens")
         _require(bool(self.inputs), "`inputs` cannot be empty")
         _require(not given.watermark, "`watermark` is not supported")
-        _require(given.grammar is None, "grammar is not supported")
 
     def options(self, serving: Serving) -> Options:
         given = self.parameters
         scored = self.stream or given.wants_details or given.best_of > 1
-        return Options(
+        options = Options(
             model_defaults=False,
             max_new_tokens=given.max_new_tokens,
             temperature=given.temperature if given.samples else 0.0,
@@ -118,6 +135,9 @@ class Body(msgspec.Struct, kw_only=True):
             prompt_logprobs=given.decoder_input_details and not serving.has_encoder,
             adapter=given.adapter_id,
         )
+        if given.grammar:
+            given.grammar.constrain(options)
+        return options
 
     def reword(self, error: ServingError, serving: Serving) -> ServingError:
         """Clients match on TGI's words for the two limits of length."""

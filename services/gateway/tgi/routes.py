@@ -12,6 +12,7 @@ from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.requests import Update
 from octavo.services.gateway.bodies import json_reply, parse_object, read_bytes
 from octavo.services.gateway.dialects import Dialect, StatusError
+from octavo.services.gateway.openai import tokens
 from octavo.services.gateway.state import CLUSTER
 from octavo.services.gateway.streams import event, events, start_events
 from octavo.services.gateway.tgi.accounts import Account
@@ -25,13 +26,16 @@ _IGNORED_HEADER_CHARS = 1000
 _version = functools.cache(importlib.metadata.version)
 
 
-async def _read(request: web.Request) -> tuple[Body, dict[str, str]]:
-    """Also returns headers for the reply."""
+async def _read(request: web.Request) -> Json:
     content = await read_bytes(request, request.app[CLUSTER].actor.settings.tgi.payload_limit)
     try:
-        given = parse_object(content)
+        return parse_object(content)
     except RequestError as error:
         raise StatusError(str(error), 400) from None
+
+
+def _parse(given: Json) -> tuple[Body, dict[str, str]]:
+    """Also returns headers for the reply."""
     body, unknown = Body.parse(given)
     ignored = ",".join(quote(name[:100], safe="") for name in unknown[:100])[:_IGNORED_HEADER_CHARS]
     return body, {"x-ignored-parameters": ignored} if unknown else {}
@@ -42,7 +46,7 @@ async def _read(request: web.Request) -> tuple[Body, dict[str, str]]:
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
     cluster, is_root = request.app[CLUSTER], request.path == "/"
-    rules, (body, headers) = cluster.actor.settings.tgi, await _read(request)
+    rules, (body, headers) = cluster.actor.settings.tgi, _parse(await _read(request))
     with Account(rules.max_concurrent_requests) as account, Exchange(cluster.connection) as exchange:
         serving = cluster.connection.require_serving()
         if not is_root:
@@ -99,17 +103,19 @@ async def _stream(
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
-    body, headers = await _read(request)
+    if tokens.is_for_vllm(given := await _read(request)):
+        return await tokens.tokenize(request, given)
+    body, headers = _parse(given)
     try:
         [found] = await request.app[CLUSTER].connection.tokenize([body.inputs], add_special_tokens=True)
     except ServingError as error:
         raise error.respelled({"prompt": "inputs"}) from None
     utf8 = body.inputs.encode()
-    tokens = [
+    listed = [
         {"id": token_id, "text": utf8[start:stop].decode(), "start": start, "stop": stop}
         for token_id, start, stop in zip(found.token_ids, found.starts, found.stops, strict=True)
     ]
-    return json_reply(tokens, headers=headers)
+    return json_reply(listed, headers=headers)
 
 
 @routes.get("/")

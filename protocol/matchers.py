@@ -1,0 +1,36 @@
+"""llguidance, set up in one way for the process that checks grammars and for the workers that follow them."""
+
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_FAULT_CHARS = 500
+
+
+class _Source(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance encodes only text that it forces, and our grammars turn forcing off."""
+        return []
+
+
+class Matchers:
+    """Requests differ in the tokens that end them, so a made-up one, `end_id`, stands for those in every mask."""
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        self.end_id = len(tokens)
+        source = _Source(tokens=[*tokens, b"\xff<end>"], eos_token_id=self.end_id, bos_token_id=None)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(source))
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """It releases the GIL. A bad grammar gives a matcher that has a fault."""
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+def fault_of(matcher: LLMatcher) -> str:
+    if not matcher.is_error():
+        return ""
+    error = " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())
+    if error.startswith("NoExtension"):
+        return "the model has no token with which to go on"
+    return error[:_FAULT_CHARS]

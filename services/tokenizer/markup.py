@@ -1,0 +1,74 @@
+"""How each family of models marks its tool calls and its reasoning, as told by its chat template."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """From `head` on, the fields are Lark. They give the one spelling that is enforced; the parser takes more."""
+
+    name: str
+    opener: str
+    closer: str
+    # One call: before its arguments, where NAME stands for the tool's, and after them.
+    head: str
+    tail: str
+    # After the opener, between calls, and after the last. Without `between`, an answer has one call.
+    before: str = ""
+    between: str | None = None
+    after: str = ""
+    # A call that begins the answer needs no opener.
+    bare: bool = False
+    # The template takes only ids of nine letters and digits.
+    short_ids: bool = False
+    more_markers: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opener, self.closer, *self.more_markers)
+
+
+_JSON_HEAD = r'"{\"name\": \"NAME\", \"arguments\": "'
+HERMES = CallFormat(
+    "Hermes", "<tool_call>", "</tool_call>", _JSON_HEAD, r'"}\n</tool_call>"', r'"\n"', r'"\n<tool_call>\n"'
+)
+LLAMA = CallFormat("Llama 3", "<|python_tag|>", "", _JSON_HEAD.replace("arguments", "parameters"), '"}"', bare=True)
+MISTRAL_LIST = CallFormat("Mistral", "[TOOL_CALLS]", "", _JSON_HEAD, '"}"', r"/ ?\[/", '", "', '"]"', short_ids=True)
+MISTRAL_NAMED = CallFormat(
+    *("Mistral", "[TOOL_CALLS]", "", '"NAME" ("[CALL_ID]" /[a-zA-Z0-9]{9}/)? "[ARGS]"', ""),
+    between='"[TOOL_CALLS]"',
+    short_ids=True,
+    more_markers=("[CALL_ID]", "[ARGS]"),
+)
+_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# A tokenizer may hold any of these as a special token, which must then count as text.
+MARKERS = frozenset().union(*(one.markers for one in (HERMES, LLAMA, MISTRAL_NAMED)), *_THOUGHT_MARKERS)
+
+
+def call_format(template: str) -> CallFormat | None:
+    """None if the template shows no tools, or asks for calls in some other form."""
+    if "tools" not in template:
+        return None
+    if "<tool_call>" in template:
+        return None if "<function=" in template or "<arg_key>" in template else HERMES
+    if "[TOOL_CALLS]" in template:
+        return MISTRAL_NAMED if "[ARGS]" in template else MISTRAL_LIST
+    return LLAMA if "<|start_header_id|>" in template and '"parameters"' in template else None
+
+
+@dataclass(frozen=True)
+class Thought:
+    """Reasoning that may begin an answer."""
+
+    opener: str
+    closer: str
+    # The prompt has opened it.
+    begun: bool
+
+
+def expected_thought(template: str, prompt: str) -> Thought | None:
+    ending = prompt[-200:].rstrip()
+    for opener, closer in _THOUGHT_MARKERS:
+        if (opener in template or closer in template) and not ending.endswith(closer):
+            return Thought(opener, closer, ending.endswith(opener))
+    return None

@@ -1,0 +1,56 @@
+"""Grammars built as the tokenizer builds them, and schemas to try."""
+
+import functools
+import json
+
+from octavo.protocol.matchers import Matchers
+from octavo.protocol.requests import Options
+from octavo.services.tokenizer.answers import AnswerForm
+from octavo.services.tokenizer.compiler import build
+from octavo.services.tokenizer.constraints import write_recipe
+from support.models import VOCAB
+
+# Each byte is its own token id, and END is a token with no text.
+BYTES = [bytes([byte]) for byte in range(255)] + [b""] * (VOCAB - 255)
+END = 300
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+_WORD = {"type": "string", "maxLength": 6}
+_DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+_TREE = closed(value=_DIGIT, next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})
+SCHEMAS = [
+    closed(name=_WORD, age={"type": "integer", "minimum": -5, "maximum": 120}),
+    closed(colour={"enum": ["red", "grün", "青", 'a"b', 7, None]}, fixed={"const": {"a": [1, 2]}}),
+    {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 4},
+    {"type": "array", "prefixItems": [_WORD, _DIGIT], "items": False, "minItems": 2},
+    closed(code={"type": "string", "pattern": "^[A-Z]{2}-\\d{3}$"}, day={"type": "string", "format": "date"}),
+    {"$defs": {"node": _TREE}, "$ref": "#/$defs/node"},
+    {"type": "object", "properties": {"a": _DIGIT, "b": _WORD}, "required": ["b"], "additionalProperties": False},
+    {"anyOf": [closed(kind={"const": "x"}, x=_DIGIT), closed(kind={"const": "y"}, y=closed(z=_WORD))]},
+    closed(n={"type": "integer", "multipleOf": 7, "minimum": 10, "maximum": 999}, id={"format": "ipv4", "type": "string"}),
+    {"type": ["string", "null"], "minLength": 3, "maxLength": 5},
+]
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@functools.cache
+def byte_matchers():
+    return Matchers(BYTES)
+
+
+def grammar_of(form=None, lead=False, **options):
+    if isinstance(options.get("json_schema"), dict):
+        options["json_schema"] = json.dumps(options["json_schema"])
+    return build(write_recipe(Options(**options), form or AnswerForm(), lead), byte_matchers())
+
+
+def accepts(grammar, text):
+    matcher = byte_matchers().compile(grammar)
+    return matcher.try_consume_tokens(list(text.encode())) == len(text.encode()) and matcher.is_accepting()

@@ -1,0 +1,15 @@
+"""The tokenizer's work on one request, without its process."""
+
+from octavo.protocol.requests import Generate, Options
+from octavo.protocol.sequences import Capacity
+from octavo.protocol.settings import Settings
+from octavo.services.tokenizer.defaults import ModelDefaults
+from octavo.services.tokenizer.texts import TextModel
+from support.models import VOCAB
+
+
+def prepare(vocabulary, prompt, options, defaults=None, has_encoder=False):
+    capacity = Capacity(VOCAB, 2000, "as set", 200, 16, 4, 64, 2, has_encoder=has_encoder)
+    model = TextModel(Settings(model="any"), vocabulary, defaults or ModelDefaults([2], Options()), "", None)
+    encoded = model.prompts(capacity).encode(prompt, options)
+    return model.prepare(0, Generate(0, prompt, options, False), encoded, capacity)

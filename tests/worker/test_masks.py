@@ -1,0 +1,92 @@
+"""Grammars in the engine, against `transformers` with a matcher of its own beside it."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from llguidance import LLExecutor
+
+from octavo.protocol.grammars import CompileGrammar, DropGrammar, GrammarCompiled, Spellings
+from octavo.protocol.requests import Abort
+from octavo.protocol.steps import Step
+from octavo.worker.masks import ban_on_device
+from support.engine import CLIENT, WORKER, Engine
+from support.grammars import BYTES, END, byte_matchers, grammar_of
+from support.models import VOCAB, random_ids, reference_logprobs, reference_tokens, save_model
+
+PATTERN = r"([a-m]{3}[0-9]é){3,4}"
+
+
+def constrained_engine(folder, **settings):
+    engine = Engine.of(folder, **settings)
+    engine.scheduler.handle(CLIENT, Spellings(BYTES))
+    return engine
+
+
+def constrained_reference(folder, prompt, grammar, encodes=False, first=()):
+    matcher, output = byte_matchers().compile(grammar), [*first]
+    while END not in output:
+        logprobs = reference_logprobs(folder, [0, *output], prompt) if encodes else reference_logprobs(folder, prompt + output)
+        allowed = [END if one == VOCAB else one for one, bias in enumerate(matcher.compute_logit_bias()) if bias]
+        output.append(max(allowed, key=lambda token_id: logprobs[-1, token_id]))
+        matcher.consume_token(output[-1])
+    return output
+
+
+@pytest.mark.parametrize("threads", [None, 2])
+def test_chunks_preemption_and_free_neighbours_change_no_token(tiny, threads):
+    engine, grammar = constrained_engine(tiny, kv_cache_tokens=112, step_tokens=10, max_sequences=4), grammar_of(regex=PATTERN)
+    engine.runner.masks._threads = threads and LLExecutor(threads)  # as on a GPU
+    prompts = [random_ids(15, seed) for seed in range(4)]
+    free = engine.submit(prompts[3], 30)
+    held = [engine.submit(one, 30, grammar=grammar, end_token_ids=[END], logprobs=0) for one in prompts[:3]]
+    engine.finish()
+    assert any(lane.output and new.grammar_key for step in engine.steps for new in step.admissions for lane in new.lanes)
+    assert [one.tokens for one in held] == [constrained_reference(tiny, one, grammar) for one in prompts[:3]]
+    assert free.tokens == reference_tokens(tiny, prompts[3], 30)
+    own = reference_logprobs(tiny, prompts[0])[-1, held[0].tokens[0]]
+    assert held[0].scores[0].logprob == pytest.approx(float(own), abs=1e-4)
+    assert not engine.runner.masks.grammars._compiled
+
+
+def test_each_choice_has_its_own_place_in_the_grammar(tiny):
+    wish = {"temperature": 1.5, "top_p": 0.9, "end_token_ids": [END, ord("a")]}
+    lanes = constrained_engine(tiny).generate([1], 30, lanes=6, grammar=grammar_of(regex=PATTERN), **wish).lanes
+    assert len(set(map(tuple, lanes))) == 6
+    assert all(re.fullmatch(PATTERN, bytes(lane[:-1]).decode()) and ord("a") not in lane[:-1] for lane in lanes)
+
+
+def test_an_encoder_decoder_keeps_its_forced_first_token(tmp_path):
+    folder, grammar, prompt = save_model(tmp_path, "bart"), grammar_of(regex=PATTERN), random_ids(9)
+    outcome = constrained_engine(folder).generate(prompt, 30, grammar=grammar, end_token_ids=[END], first_token_id=299)
+    assert outcome.tokens == constrained_reference(folder, prompt, grammar, encodes=True, first=[299])
+
+
+def test_a_grammar_that_cannot_go_on_fails_alone(tiny):
+    engine, grammar = Engine.of(tiny), grammar_of(regex="aaaaz")
+    engine.scheduler.handle(CLIENT, Spellings([b"" if one == b"z" else one for one in BYTES]))
+    stuck, bad = (engine.submit([1], 9, grammar=one, end_token_ids=[END]) for one in (grammar, "start: ("))
+    good = engine.submit([1], 9, grammar=grammar_of(regex="a{7}"), end_token_ids=[END])
+    engine.finish()
+    assert (bytes(stuck.tokens), good.tokens, good.endings) == (b"aaaa", [*b"aaaaaaa", END], [None])
+    assert "the model has no token" in stuck.endings[0].reason and bad.endings[0].kind == "invalid"
+
+
+def test_a_slow_compilation_holds_up_no_request_and_an_abort_drops_it(tiny):
+    engine = constrained_engine(tiny)
+    slow = engine.submit([1], 2, grammar="start: /a/")
+    others = [engine.submit([2], 2) for _ in range(50)]
+    sent = [message for _, message in engine.flush()]
+    assert sum(len(one.admissions) for one in sent if isinstance(one, Step)) == len(others)
+    [key] = [one.key for one in sent if isinstance(one, CompileGrammar)]
+    engine.scheduler.handle(CLIENT, Abort(slow.id))
+    engine.scheduler.handle(WORKER, GrammarCompiled(key))
+    assert [message for _, message in engine.flush()] == [DropGrammar(key)]
+
+
+def test_a_card_bans_the_tokens_whose_bits_are_clear():
+    bits = np.random.default_rng(0).integers(0, 256, (3, 44), np.uint8)
+    scores = torch.ones(3, VOCAB, device="cuda" if torch.cuda.is_available() else "cpu")
+    ban_on_device(scores, *(scores.new_tensor(one, dtype=torch.uint8) for one in (bits, 1 << np.arange(8))))
+    assert (scores == 1).tolist() == np.unpackbits(bits, axis=1, bitorder="little")[:, :VOCAB].tolist()
