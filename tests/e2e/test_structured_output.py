@@ -21,6 +21,9 @@ from support.servers import alive, wait_until
 
 FRANCE = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
 ENDS = {"stop_token_ids": [END]}
+# The first takes minutes to convert, and the second overflows the compiler's stack.
+SLOW_GRAMMAR = "root ::= r0\n" + "".join(f'r{n} ::= r{n + 1} "b"\n' for n in range(30_000)) + 'r30000 ::= "a"'
+DEEP_GRAMMAR = "start: R0\n" + "".join(f'R{n}: R{n + 1} "b"\n' for n in range(9000)) + 'R9000: "a"'
 
 
 class Capital(pydantic.BaseModel):
@@ -114,6 +117,7 @@ def chain(links):
         ({"structured_outputs": {"regex": "(?<=a)b"}}, "structured_outputs.regex", "look-around"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least one"),
         ({"structured_outputs": {"grammar": "root ::= nowhere"}}, "structured_outputs.grammar", "nowhere"),
+        ({"structured_outputs": {"grammar": DEEP_GRAMMAR}}, "structured_outputs.grammar", "nested too deeply"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
         ({"structured_outputs": {"regex": "a"}, "num_beams": 2}, "num_beams", "cannot be combined"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos", "cannot be combined"),
