@@ -52,7 +52,9 @@ async def main(arguments):
         for repeat in range(arguments.repeats):
             for constrained in (False, True) if repeat % 2 else (True, False):
                 began_s = time.perf_counter()
-                own = [generate(session, next(numbers), arguments.tokens, constrained) for _ in range(arguments.requests)]
+                own = [
+                    generate(session, next(numbers), arguments.tokens, constrained) for _ in range(arguments.requests)
+                ]
                 rates[constrained].append(sum(await asyncio.gather(*own)) / (time.perf_counter() - began_s))
     for name, own in (("unconstrained", rates[False]), ("constrained", rates[True])):
         share = statistics.median(own) / statistics.median(rates[False])

@@ -11,7 +11,16 @@ import pytest
 import torch
 
 import octavo
-from support.models import BART, FLAN, GPT2, T5, reference_beams, reference_logprobs, reference_model, reference_tokenizer
+from support.models import (
+    BART,
+    FLAN,
+    GPT2,
+    T5,
+    reference_beams,
+    reference_logprobs,
+    reference_model,
+    reference_tokenizer,
+)
 from support.servers import Server, wait_until
 from support.triton import Triton
 

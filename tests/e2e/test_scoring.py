@@ -104,4 +104,9 @@ def test_the_token_routes_tell_vllms_bodies_from_tgis(smol_server):
 def test_a_stream_can_carry_its_usage_in_every_chunk(tiny_server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = tiny_server.open_stream(prompt=[1, 2], max_tokens=3, stream_options=options)
-    assert [(one.usage.prompt_tokens, one.usage.completion_tokens) for one in chunks] == [(2, 1), (2, 2), (2, 3), (2, 3)]
+    assert [(one.usage.prompt_tokens, one.usage.completion_tokens) for one in chunks] == [
+        (2, 1),
+        (2, 2),
+        (2, 3),
+        (2, 3),
+    ]

@@ -174,7 +174,11 @@ def test_tokenize_gives_byte_offsets(smol_server):
         ("a", {"best_of": 65, "top_k": 2}, "`best_of` must be > 0 and <= 64. Given: 65"),
         ("a", {"top_n_tokens": 21}, "`top_n_tokens` must be >= 0 and <= 20. Given: 21"),
         ("a", {"watermark": True}, "`watermark` is not supported"),
-        ("a", {"grammar": {"type": "regex", "value": {}}}, "`grammar` of the type regex must have a string as its value"),
+        (
+            "a",
+            {"grammar": {"type": "regex", "value": {}}},
+            "`grammar` of the type regex must have a string as its value",
+        ),
         ("a", {"top_k": "many"}, "`parameters.top_k` expected `int | null`, got `str`"),
         ("a", {"repetition_penalty": 1e9}, "`repetition_penalty` must be from 0.001 to 1000, not 1000000000.0"),
         ("", {}, "`inputs` cannot be empty"),

@@ -142,7 +142,11 @@ def test_a_model_whose_template_has_no_tools_makes_a_forced_call_and_reads_its_r
     messages = [{"role": "user", "content": "How warm is Paris?"}]
     asked = {"model": SMOL, "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0, "max_tokens": 60}
     completions = smol_server.openai.chat.completions
-    message = completions.parse(messages=messages, tool_choice="required", parallel_tool_calls=False, **asked).choices[0].message
+    message = (
+        completions.parse(messages=messages, tool_choice="required", parallel_tool_calls=False, **asked)
+        .choices[0]
+        .message
+    )
     [call] = message.tool_calls
     assert isinstance(call.function.parsed_arguments, Weather)
     messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Paris has 37 degrees"}]

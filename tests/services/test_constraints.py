@@ -139,7 +139,11 @@ def test_a_vocabulary_that_cannot_begin_the_text_is_refused():
 
 CALLED = [
     {"role": "user", "content": "Q"},
-    {"role": "assistant", "reasoning": "R", "tool_calls": [{"id": "call_1", "function": {"name": "now", "arguments": ""}}]},
+    {
+        "role": "assistant",
+        "reasoning": "R",
+        "tool_calls": [{"id": "call_1", "function": {"name": "now", "arguments": ""}}],
+    },
     {"role": "tool", "tool_call_id": "call_1", "content": "1"},
     {"role": "tool", "tool_call_id": "call_2", "content": "2"},
 ]
@@ -193,7 +197,9 @@ def test_a_template_gets_tools_variables_reasoning_and_ids_that_it_takes():
 
 @pytest.mark.parametrize(("ending", "thought"), [("", MAY_THINK), ("<think>\n", THINKING), ("<think></think>\n", None)])
 def test_the_end_of_the_prompt_says_whether_reasoning_comes(ending, thought):
-    assert render(Chat(CALLED[:1]), Options(), vocabulary_with(f"{{# </think> #}}{PLAIN}{ending}"))[1].thought == thought
+    assert (
+        render(Chat(CALLED[:1]), Options(), vocabulary_with(f"{{# </think> #}}{PLAIN}{ending}"))[1].thought == thought
+    )
 
 
 def test_markers_that_are_special_tokens_are_enforced_and_parsed():

@@ -31,7 +31,9 @@ SCHEMAS = [
     {"$defs": {"node": _TREE}, "$ref": "#/$defs/node"},
     {"type": "object", "properties": {"a": _DIGIT, "b": _WORD}, "required": ["b"], "additionalProperties": False},
     {"anyOf": [closed(kind={"const": "x"}, x=_DIGIT), closed(kind={"const": "y"}, y=closed(z=_WORD))]},
-    closed(n={"type": "integer", "multipleOf": 7, "minimum": 10, "maximum": 999}, id={"format": "ipv4", "type": "string"}),
+    closed(
+        n={"type": "integer", "multipleOf": 7, "minimum": 10, "maximum": 999}, id={"format": "ipv4", "type": "string"}
+    ),
     {"type": ["string", "null"], "minLength": 3, "maxLength": 5},
 ]
 

@@ -27,7 +27,9 @@ def constrained_engine(folder, **settings):
 def constrained_reference(folder, prompt, grammar, encodes=False, first=()):
     matcher, output = byte_matchers().compile(grammar), [*first]
     while END not in output:
-        logprobs = reference_logprobs(folder, [0, *output], prompt) if encodes else reference_logprobs(folder, prompt + output)
+        logprobs = (
+            reference_logprobs(folder, [0, *output], prompt) if encodes else reference_logprobs(folder, prompt + output)
+        )
         allowed = [END if one == VOCAB else one for one, bias in enumerate(matcher.compute_logit_bias()) if bias]
         output.append(max(allowed, key=lambda token_id: logprobs[-1, token_id]))
         matcher.consume_token(output[-1])
@@ -36,13 +38,18 @@ def constrained_reference(folder, prompt, grammar, encodes=False, first=()):
 
 @pytest.mark.parametrize("threads", [None, 2])
 def test_chunks_preemption_and_free_neighbours_change_no_token(tiny, threads):
-    engine, grammar = constrained_engine(tiny, kv_cache_tokens=112, step_tokens=10, max_sequences=4), grammar_of(regex=PATTERN)
+    engine, grammar = (
+        constrained_engine(tiny, kv_cache_tokens=112, step_tokens=10, max_sequences=4),
+        grammar_of(regex=PATTERN),
+    )
     engine.runner.masks._threads = threads and LLExecutor(threads)  # as on a GPU
     prompts = [random_ids(15, seed) for seed in range(4)]
     free = engine.submit(prompts[3], 30)
     held = [engine.submit(one, 30, grammar=grammar, end_token_ids=[END], logprobs=0) for one in prompts[:3]]
     engine.finish()
-    assert any(lane.output and new.grammar_key for step in engine.steps for new in step.admissions for lane in new.lanes)
+    assert any(
+        lane.output and new.grammar_key for step in engine.steps for new in step.admissions for lane in new.lanes
+    )
     assert [one.tokens for one in held] == [constrained_reference(tiny, one, grammar) for one in prompts[:3]]
     assert free.tokens == reference_tokens(tiny, prompts[3], 30)
     own = reference_logprobs(tiny, prompts[0])[-1, held[0].tokens[0]]
