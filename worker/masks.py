@@ -11,7 +11,6 @@ from torch import Tensor
 
 from octavo.protocol.matchers import fault_of
 from octavo.protocol.steps import NO_TOKEN, Step
-from octavo.worker import host
 from octavo.worker.device import upload
 from octavo.worker.grammars import Grammars
 from octavo.worker.kernels.interface import Ints
@@ -53,8 +52,7 @@ class Masks:
         # A mask has whole 32-bit words, and a bit past the vocabulary that says whether the text may end.
         self._mask_bytes = (vocab_size // 32 + 1) * 4
         self._bit_values = upload(1 << np.arange(8, dtype=np.uint8), device)
-        # On a CPU the cores are the model's, and handing over to a thread would only add a wait.
-        self._threads = None if device.type == "cpu" else LLExecutor(min(host.usable_cores(), _MOST_THREADS))
+        self._threads = LLExecutor(min(torch.get_num_threads(), _MOST_THREADS))
         self._cursors: dict[int, _Cursor] = {}
         # The last constrained step's cursors by row, and how to wait for the tokens that they have yet to see.
         self._behind: dict[int, _Cursor] = {}
@@ -105,13 +103,8 @@ class Masks:
 
     def _build(self, cursors: dict[int, _Cursor], rows: int) -> Bits:
         bits = np.full((rows, self._mask_bytes), 0xFF, np.uint8)
-        address, size = bits.ctypes.data, self._mask_bytes
-        if self._threads:
-            matchers = [(cursor.matcher, row) for row, cursor in cursors.items()]
-            self._threads.unsafe_compute_mask_ptr(matchers, address, size, rows)
-        else:
-            for row, cursor in cursors.items():
-                cursor.matcher.unsafe_compute_mask_ptr(address + row * size, size)
+        matchers, size = [(cursor.matcher, row) for row, cursor in cursors.items()], self._mask_bytes
+        self._threads.unsafe_compute_mask_ptr(matchers, bits.ctypes.data, size, rows)
         flat, (end_byte, end_bit) = bits.reshape(-1).data, divmod(self._vocab_size, 8)
         for row, cursor in cursors.items():
             may_end = flat[row * size + end_byte] >> end_bit & 1

@@ -30,10 +30,13 @@ _ALWAYS = {
     "--block-size": ("16",),
     "--tokenizer-mode": ("auto",),
     "--distributed-executor-backend": ("mp",),
+    "--tool-call-parser": ("hermes", "llama3_json", "mistral"),
+    "--reasoning-parser": ("qwen3", "deepseek_r1", "mistral"),
 }
 _WITHOUT_MEANING = {
     "--enable-prefix-caching": "prefixes are always cached",
     "--enable-chunked-prefill": "prompts are always computed in chunks",
+    "--enable-auto-tool-choice": "tool calls are always parsed",
     "--disable-log-requests": "prompts are never logged",
     "--disable-log-stats": "figures are at /metrics, and never in the log",
     "--trust-remote-code": "a repository's code is never run",

@@ -92,6 +92,7 @@ def _fault(grammar: str, matchers: Matchers) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for which, most in (
         (resource.RLIMIT_DATA, limits.GRAMMAR_COMPILE_BYTES),
         (resource.RLIMIT_STACK, _STACK_BYTES),

@@ -32,10 +32,12 @@ def test_logits_match_where_heads_do_not_divide(variant, ranks, tmp_path):
     folder, prompt = save_model(tmp_path, model_type, **overrides), random_ids(50)
     with octavo.serve(folder, tensor_parallel=ranks, device="cpu", step_tokens=16) as client:
         [result] = client.generate(prompt, max_new_tokens=8, temperature=1.0, logprobs=0, prompt_logprobs=True)
+        [score] = client.score(prompt[:20], [prompt[20:]])
     tokens = prompt + result.token_ids
     expected = reference_logprobs(folder, tokens)[range(57), tokens[1:]]
     ours = torch.tensor(result.prompt_logprobs + [entry.logprob for entry in result.logprobs])
     torch.testing.assert_close(ours, expected, atol=5e-4, rtol=0)
+    assert score.logprob == pytest.approx(expected[19:49].sum().item(), abs=5e-3)
 
 
 def test_two_ranks_give_one_reply_log_nothing_and_leave_nothing_when_a_client_stops_them(tiny):

@@ -16,6 +16,7 @@ from octavo.services.tokenizer.answers import AnswerForm, AnswerParser
 from octavo.services.tokenizer.chat import render
 from octavo.services.tokenizer.compiler import build
 from octavo.services.tokenizer.constraints import write_recipe
+from octavo.services.tokenizer.defaults import ModelDefaults
 from octavo.services.tokenizer.markup import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, Thought
 from octavo.services.tokenizer.tools import plan_calls
 from octavo.services.tokenizer.vocabulary import Vocabulary
@@ -217,6 +218,13 @@ def test_markers_that_are_special_tokens_are_enforced_and_parsed():
     matchers = Matchers(vocabulary.spellings(331))
     matcher = matchers.compile(build(prepared.recipe, matchers))
     assert matcher.consume_tokens(token_ids) and matcher.is_accepting()
+
+
+def test_a_constraint_declines_the_checkpoints_beams_and_bans_and_keeps_its_length():
+    own = Options(num_beams=4, min_new_tokens=55, max_new_tokens=141, no_repeat_ngram_size=3)
+    submit = prepare(vocabulary_with(PLAIN), "hello", Options(regex="a"), ModelDefaults([2], own), True).submit
+    assert (submit.beams, submit.lanes, submit.max_new_tokens) == (None, 1, 141)
+    assert (submit.sampling.min_new_tokens, submit.sampling.no_repeat_ngram_size) == (0, 0)
 
 
 def test_the_space_that_sentencepiece_drops_may_begin_only_a_text_of_its_own():

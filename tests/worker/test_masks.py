@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from llguidance import LLExecutor
 
 from octavo.protocol.grammars import CompileGrammar, DropGrammar, GrammarCompiled, Spellings
 from octavo.protocol.requests import Abort
@@ -36,13 +35,11 @@ def constrained_reference(folder, prompt, grammar, encodes=False, first=()):
     return output
 
 
-@pytest.mark.parametrize("threads", [None, 2])
-def test_chunks_preemption_and_free_neighbours_change_no_token(tiny, threads):
+def test_chunks_preemption_and_free_neighbours_change_no_token(tiny):
     engine, grammar = (
         constrained_engine(tiny, kv_cache_tokens=112, step_tokens=10, max_sequences=4),
         grammar_of(regex=PATTERN),
     )
-    engine.runner.masks._threads = threads and LLExecutor(threads)  # as on a GPU
     prompts = [random_ids(15, seed) for seed in range(4)]
     free = engine.submit(prompts[3], 30)
     held = [engine.submit(one, 30, grammar=grammar, end_token_ids=[END], logprobs=0) for one in prompts[:3]]
