@@ -24,6 +24,7 @@ EXTRAS = {
         "langchain-openai>=1",
         "openai>=2",
         "peft>=0.18",
+        "playwright>=1.56",
         "pytest>=8",
         "pytest-timeout>=2.3",
         "pytest-xdist>=3.6",
@@ -63,7 +64,7 @@ setup(
     python_requires=">=3.11",
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
-    package_data={"octavo": ["py.typed"]},
+    package_data={"octavo": ["py.typed"], "octavo.services.gateway.ui": ["static/*"]},
     ext_modules=list(map(cpu_kernels, KERNEL_FLAGS)),
     options={"build_ext": {"parallel": len(KERNEL_FLAGS)}},
     install_requires=[

@@ -12,7 +12,6 @@ from octavo.protocol.settings import Settings
 from octavo.services.gateway.dialects import Handler, StatusError
 
 NO_KEY = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`"
-# Every other path needs the key, whether or not it is a route.
 PROBES = frozenset({"/health", "/live", "/healthz", "/ping", "/", "/v2/health/live", "/v2/health/ready"})
 
 
@@ -38,11 +37,13 @@ class ApiKey:
         return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(errors="replace"), self._key)
 
 
-def require_key(key: ApiKey) -> Middleware:
+def require_key(key: ApiKey, open_paths: frozenset[str]) -> Middleware:
+    """Every other path needs the key, whether or not it is a route."""
+
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_probe = request.method in ("GET", "HEAD") and request.path in PROBES
-        if not (is_probe or key.admits(request.headers.get("Authorization", ""))):
+        is_open = request.method in ("GET", "HEAD") and request.path in open_paths
+        if not (is_open or key.admits(request.headers.get("Authorization", ""))):
             raise StatusError(NO_KEY, 401, {"WWW-Authenticate": "Bearer"})
         return await handler(request)
 

@@ -11,7 +11,7 @@ from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.control import Load, Status
 from octavo.protocol.errors import UnavailableError
 
-_ANSWER_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 5
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Cluster:
     async def status(self, with_figures: bool = False) -> Status:
         """It travels as a request does, through the tokenizer and the scheduler, so an answer shows that both work."""
         try:
-            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
                 status = await self.connection.status(with_figures)
         except (UnavailableError, TimeoutError):
             status = Status(0, Load())

@@ -14,7 +14,7 @@ from octavo.services.gateway.access import PROBES
 from octavo.services.gateway.dialects import Handler
 
 _PLAIN_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
-_UNLOGGED = {*PROBES, "/metrics", "/status"}
+_UNLOGGED = {*PROBES, "/metrics", "/status", "/ui/state"}
 
 
 class Traffic:

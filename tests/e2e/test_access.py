@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2
 
 from octavo.services.gateway.application import ROUTES
+from octavo.services.gateway.ui.routes import OPEN_ROUTES
 from support.servers import Server, command, wait_until
 
 KEY, SECRET_PROMPT = "s3cret-key", "my private words"
@@ -39,8 +40,9 @@ def server(tiny):
         yield server.ready()
 
 
-def test_every_route_but_the_probes_needs_the_key(server):
-    routes = {(route.method, re.sub(r"\{.*?\}", "x", route.path)) for route in ROUTES} | {("GET", "/no/such/route")}
+def test_every_route_but_the_probes_and_the_pages_files_needs_the_key(server):
+    routes = {(route.method, re.sub(r"\{.*?\}", "x", route.path)) for route in ROUTES if route not in OPEN_ROUTES}
+    routes |= {("GET", "/no/such/route"), ("GET", "/ui/routes.py"), ("GET", "/ui/../status"), ("POST", "/ui")}
     assert len(routes) > 30
     for method, path in routes:
         for wrong in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": KEY}, {"Authorization": "Bearer é"}):
@@ -48,6 +50,14 @@ def test_every_route_but_the_probes_needs_the_key(server):
             expected = (200, None) if method == "GET" and path in OPEN else (401, "Bearer")
             assert (status, headers["WWW-Authenticate"]) == expected, (method, path)
         assert ask(server, method, path, **AUTHORISED)[0] != 401
+
+
+def test_the_pages_files_are_open_and_say_nothing_of_the_deployment(server):
+    for path in {route.path for route in OPEN_ROUTES} - {"/ui/"}:
+        status, headers, content = ask(server, "GET", path)
+        assert re.fullmatch(r"/ui(/\w+\.(css|js|svg))?", path)
+        assert (status, headers["Content-Security-Policy"].partition(";")[0]) == (200, "default-src 'none'")
+        assert server.model not in content
 
 
 def test_every_grpc_method_but_the_probes_needs_it_too(server):

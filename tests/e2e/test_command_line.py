@@ -99,6 +99,8 @@ def test_it_installs_outside_the_checkout_and_generates(source, tiny, tmp_path):
     run(python, *pip[1:], "install", "--ignore-installed", *offline, requirement)
     shutil.rmtree(copy)
     assert run(python, "-c", "import octavo.worker as one; print(one.__file__)").startswith(str(packages))
+    page = "services/gateway/ui/static"
+    assert sorted(os.listdir(packages / "octavo" / page)) == sorted(os.listdir(ROOT / page))
     answer = run(python.with_name("octavo"), "generate", tiny, "hi", "--max-new-tokens", "5", env=os.environ | CPU)
     tokenizer = reference_tokenizer(tiny)
     assert answer == tokenizer.decode(reference_tokens(tiny, tokenizer.encode("hi"), 5)) + "\n"

@@ -1,0 +1,81 @@
+"""The page's files, and the one route that exists for its sake. It generates through OpenAI's routes."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from octavo.protocol.errors import UnavailableError
+from octavo.protocol.figures import Figures
+from octavo.services.gateway.bodies import json_reply
+from octavo.services.gateway.dialects import Handler
+from octavo.services.gateway.state import ANSWER_TIMEOUT_S, CLUSTER, Cluster
+
+_FOLDER = Path(__file__).with_name("static")
+_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    # With no trusted types allowed, the browser refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def _serve(file: Path) -> Handler:
+    content = file.read_bytes()
+
+    async def handler(request: web.Request) -> web.Response:
+        return web.Response(body=content, content_type=_TYPES[file.suffix], charset="utf-8", headers=_HEADERS)
+
+    return handler
+
+
+async def _drop_slash(request: web.Request) -> web.Response:
+    """Like every address in the page, this one is relative, so that a proxy's prefix survives."""
+    return web.Response(status=307, headers={"Location": "../ui"})
+
+
+async def _model(cluster: Cluster) -> dict[str, object] | None:
+    with contextlib.suppress(UnavailableError, TimeoutError):
+        serving = cluster.connection.require_serving()
+        facts = ("max_length", "has_chat_template", "has_encoder", "device_type", "dtype")
+        async with asyncio.timeout(ANSWER_TIMEOUT_S):
+            return {"adapters": await cluster.connection.adapters()} | {name: getattr(serving, name) for name in facts}
+    return None
+
+
+def _totals(figures: Figures) -> dict[str, object]:
+    counts = ("prompt_tokens", "cached_tokens", "generated_tokens")
+    times = ("queued_s", "first_token_s", "inter_token_s", "request_s")
+    histograms = {name: msgspec.structs.asdict(getattr(figures, name)) for name in times}
+    return {name: getattr(figures, name) for name in counts} | histograms
+
+
+async def _state(request: web.Request) -> web.Response:
+    """It answers through loading and recovery too, with null for what cannot be known then."""
+    cluster = request.app[CLUSTER]
+    status, model = await asyncio.gather(cluster.status(with_figures=True), _model(cluster))
+    state = {
+        "name": cluster.actor.settings.public_model_name,
+        "draining": status.draining or cluster.actor.draining,
+        "model": model,
+        "totals": status.figures and _totals(status.figures),
+    }
+    return json_reply(status.as_json() | state, headers={"Cache-Control": "no-store"})
+
+
+# They are the same for every deployment, so they need no key.
+OPEN_ROUTES = [
+    web.get("/ui", _serve(_FOLDER / "index.html")),
+    web.get("/ui/", _drop_slash),
+    *(web.get(f"/ui/{file.name}", _serve(file)) for kind in ("css", "js", "svg") for file in _FOLDER.glob(f"*.{kind}")),
+]
+ROUTES = [*OPEN_ROUTES, web.get("/ui/state", _state)]

@@ -1,0 +1,156 @@
+// Sending prompts, and the two transcripts: one for chat, and one for plain completion.
+
+import { stream } from "./api.js";
+import { byId, element } from "./dom.js";
+import { blame, readSettings, suitModel } from "./settings.js";
+import { Turn } from "./turn.js";
+
+const [prompt, transcript, error] = ["prompt", "transcript", "error"].map(byId);
+const [send, again, clear] = ["send", "again", "clear"].map(byId);
+const modes = byId("toolbar").elements.mode;
+const turns = { chat: [], completion: [] };
+const FOLLOW_WITHIN_PX = 40;
+const LEAST_PAUSE_MS = 25;
+const PAUSE_PER_LAYOUT = 5;
+// Until the model has loaded, nothing is ruled out.
+let model = { has_chat_template: true };
+let running = null;
+let following = true;
+let timer = null;
+let pauseMs = 0;
+let lastTopPx = 0;
+
+const isChat = () => modes.value === "chat";
+
+function invitation() {
+  if (isChat()) return ["Write a message", "Ask something. Each message is sent with those before it."];
+  if (model.has_encoder) return ["Write the encoder's input", "This model reads your text and writes a new one."];
+  const reason = model.has_chat_template ? "Nothing is added to it." : "It has no chat template, so chat is off.";
+  return ["Write the start of a text", `The model goes on from your text. ${reason}`];
+}
+
+function render() {
+  const [placeholder, hint] = invitation();
+  const nodes = turns[modes.value].map((turn) => turn.node);
+  const shown = nodes.length ? nodes : [element("p", { className: "hint" }, hint)];
+  // Only what has changed is touched, since a screen reader reads out whatever is added.
+  for (const node of [...transcript.children]) if (!shown.includes(node)) node.remove();
+  transcript.append(...shown.filter((node) => !node.isConnected));
+  prompt.placeholder = placeholder;
+  byId("system").hidden = !isChat();
+  send.textContent = running ? "Stop" : "Send";
+  again.disabled = clear.disabled = Boolean(running) || !nodes.length;
+  for (const mode of modes) mode.disabled = Boolean(running) || (mode.value === "chat" && !model.has_chat_template);
+  follow();
+}
+
+/** Keeps the end in view, unless the user has scrolled away. */
+function follow() {
+  const heightPx = transcript.scrollHeight;
+  if (following) transcript.scrollTop = heightPx;
+}
+
+/** Laying out a long answer is slow, so it is done less often as it grows, and Stop always gets its turn. */
+function showSoon(turn) {
+  timer ??= setTimeout(() => {
+    const beganMs = performance.now();
+    turn.showAdded();
+    follow();
+    pauseMs = Math.max(LEAST_PAUSE_MS, PAUSE_PER_LAYOUT * (performance.now() - beganMs));
+    timer = null;
+  }, pauseMs);
+}
+
+function showError(failure) {
+  error.hidden = !failure;
+  error.textContent = failure?.message ?? "";
+  blame(failure?.field);
+}
+
+function request(text, earlier, { system, options }) {
+  if (!isChat()) return ["v1/completions", { ...options, prompt: text }];
+  const opening = system ? [{ role: "system", content: system }] : [];
+  const messages = [...opening, ...earlier.flatMap((turn) => turn.messages), { role: "user", content: text }];
+  return ["v1/chat/completions", { ...options, messages }];
+}
+
+/** Answers `text` after the `earlier` turns. If that ends with nothing to show, all is put back as it was. */
+async function answer(text, earlier, typed) {
+  const settings = readSettings();
+  if (!settings) return;
+  const [mode, before] = [modes.value, turns[modes.value]];
+  const turn = new Turn(text, settings.options, isChat());
+  // A completion's prompt stays, to be changed and tried again.
+  const taken = typed && isChat();
+  if (taken) prompt.value = "";
+  turns[mode] = [...earlier, turn];
+  running = new AbortController();
+  following = true;
+  showError(null);
+  render();
+  prompt.focus();
+  try {
+    for await (const chunk of stream(...request(text, earlier, settings), running.signal)) {
+      turn.add(chunk);
+      showSoon(turn);
+    }
+    turn.end();
+  } catch (failure) {
+    const stopped = running.signal.aborted;
+    turn.end(stopped ? "stopped" : "failed");
+    if (!stopped) showError(failure);
+    if (turn.isEmpty) {
+      turns[mode] = before;
+      if (taken) prompt.value = [text, prompt.value].filter(Boolean).join("\n");
+    }
+  }
+  running.abort();
+  clearTimeout(timer);
+  running = timer = null;
+  pauseMs = 0;
+  render();
+}
+
+function sendTyped() {
+  if (!running && prompt.value.trim()) answer(prompt.value, turns[modes.value], true);
+}
+
+/** Another model may be served at the same address while the page stays open. */
+export function useModel(facts) {
+  if (["has_chat_template", "has_encoder", "max_length"].every((fact) => facts[fact] === model[fact])) return;
+  model = facts;
+  if (!model.has_chat_template) modes.value = "completion";
+  suitModel(model);
+  render();
+}
+
+byId("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (running) running.abort();
+  else sendTyped();
+});
+prompt.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  sendTyped();
+});
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
+again.addEventListener("click", () => answer(turns[modes.value].at(-1).prompt, turns[modes.value].slice(0, -1), false));
+clear.addEventListener("click", () => {
+  turns[modes.value] = [];
+  showError(null);
+  render();
+  prompt.focus();
+});
+byId("toolbar").addEventListener("change", () => {
+  showError(null);
+  render();
+});
+transcript.addEventListener("scroll", () => {
+  const { scrollTop, scrollHeight, clientHeight } = transcript;
+  // Text may arrive between a scroll and its event, so being far from the end does not show that the user left it.
+  if (scrollHeight - scrollTop - clientHeight < FOLLOW_WITHIN_PX) following = true;
+  else if (scrollTop < lastTopPx) following = false;
+  lastTopPx = scrollTop;
+});
+render();

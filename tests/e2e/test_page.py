@@ -1,0 +1,268 @@
+"""The page at `/ui`, in Chromium."""
+
+import json
+import os
+import random
+import re
+import signal
+
+import pytest
+import tokenizers
+import transformers
+from playwright.sync_api import Error, expect
+
+from support.adapters import peft_tokens, save_adapter
+from support.browser import CHROMIUM, chromium, proxy
+from support.models import reference_beams, reference_tokenizer, save_model
+from support.servers import Server, wait_until
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs the chromium command")
+
+KEY = "s3cret key"
+IMAGE = "<img/src=x/onerror=document.title='run'>"
+WORDS = [IMAGE, "<script>document.title='run'</script>", "</p></div><h1>", "<!--", "&lt;b&gt;", "é😀", "x" * 90]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A chat model whose every token is awkward in a page, and whose name is markup too."""
+    folder = tmp_path_factory.mktemp("markup")
+    (folder / "config.json").write_text(json.dumps({"vocab_size": len(WORDS), "max_position_embeddings": 100_000}))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, IMAGE))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    flags = ("--fake-workers", "--fake-step-ms", 2, "--max-sequences", 4, "--served-model-name", IMAGE)
+    with Server(folder, *flags, "--api-key", KEY) as server:
+        server.ready().openai.api_key = KEY
+        with server.sdk() as server.client:
+            yield server
+
+
+@pytest.fixture(scope="module")
+def _tab():
+    with chromium() as browser:
+        tab = browser.new_page()
+        tab.clock.install()
+        yield tab
+
+
+@pytest.fixture
+def tab(_tab):
+    """Tests share it, since a new one takes a second."""
+    _tab.set_viewport_size({"width": 1280, "height": 720})
+    _tab.context.set_offline(False)
+    yield _tab
+    _tab.evaluate("sessionStorage.clear()")
+    assert _tab.page_errors() == []
+
+
+@pytest.fixture
+def page(tab, server):
+    tab.goto(f"{server.url}/ui")
+    unlock(tab, KEY)
+    expect(tab.locator("#health")).to_have_text("ready")
+    return tab
+
+
+def unlock(page, key):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.insert_text(key)
+    page.keyboard.press("Enter")
+
+
+def choose(page, settings):
+    for label, value in settings.items():
+        control = page.get_by_label(label, exact=label != "System prompt")
+        control.check() if value is True else control.fill(str(value))
+
+
+def send(page, text):
+    """Returns the request's body."""
+    page.get_by_label("Prompt", exact=True).fill(text)
+    with page.expect_request("**/completions") as request:
+        page.keyboard.press("Enter")
+    return request.value.post_data_json
+
+
+def answers(page):
+    """The last turn's texts, once it has ended."""
+    page.wait_for_function("() => document.getElementById('send').textContent === 'Send'")
+    return page.locator("article").last.locator(".text").all_text_contents()
+
+
+def soon(page, selector, pattern):
+    """Hurries the page's polling until an element's text matches."""
+
+    def found():
+        page.clock.fast_forward(1000)
+        return re.search(pattern, page.locator(selector).inner_text())
+
+    return wait_until(found, 30)
+
+
+def test_behind_a_proxy_it_asks_for_the_key_and_calls_nothing_else(tab, server):
+    with proxy(server.url, "/team/llm") as (url, paths), proxy(server.url, "") as (elsewhere, strays):
+        asked = []
+        tab.on("request", lambda request: asked.append(request.url))
+        tab.goto(f"{url}/ui/")
+        unlock(tab, "wrong")
+        expect(tab.get_by_role("alert")).to_have_text("The server did not accept that key.")
+        unlock(tab, KEY)
+        expect(tab.locator("#name")).to_have_text(IMAGE)
+        tab.reload()
+        expect(tab.get_by_label("Prompt", exact=True)).to_be_focused()
+        choose(tab, {"Max tokens": 3})
+        send(tab, "hello")
+        assert len(answers(tab)[0].split()) == 3
+        assert "/team/llm/v1/chat/completions" in paths
+        assert [one for one in asked if not one.startswith(f"{url}/") or "s3cret" in one] == []
+
+        # The browser holds the page to its policy, whatever its scripts try.
+        assert tab.evaluate("url => fetch(url, {mode: 'no-cors'}).catch(() => 'no')", f"{elsewhere}/live") == "no"
+        tab.evaluate("src => new Promise(onerror => Object.assign(new Image(), {onerror, src}))", f"{elsewhere}/live")
+        assert strays == []
+        with pytest.raises(Error, match="TrustedHTML"):
+            tab.evaluate("document.body.innerHTML = '<b>'")
+
+        tab.get_by_role("button", name="Forget key").click()
+        expect(tab.get_by_label("API key")).to_be_focused()
+
+
+def test_a_chat_sends_its_settings_and_history_and_markup_stays_text(page, server):
+    choose(page, {"System prompt": "<!--", "Answers": 3, "Seed": 5, "Max tokens": 30, "Stop strings": "a\\nb\n\nzz"})
+    assert send(page, IMAGE)["stop"] == ["a\nb", "zz"]
+    messages = [{"role": "system", "content": "<!--"}, {"role": "user", "content": IMAGE}]
+    reply = server.openai.chat.completions.create(
+        model=IMAGE, messages=messages, n=3, seed=5, max_tokens=30, temperature=0.7
+    )
+    expected = [choice.message.content for choice in reply.choices]
+    assert answers(page) == expected
+    assert len(set(expected)) == 3 and set(" ".join(expected).split()) == set(WORDS)
+    assert page.locator("main img, main script, main h1").count() == 0
+    assert page.title() == f"{IMAGE} · Octavo"
+
+    choose(page, {"Answer 2": True, "Greedy": True})
+    messages += [{"role": "assistant", "content": expected[1]}, {"role": "user", "content": "more"}]
+    body = send(page, "more")
+    assert (body["messages"], body["temperature"], body["n"], "seed" in body) == (messages, 0, 1, False)
+    answers(page)
+    choose(page, {"Max tokens": 2})
+    with page.expect_request("**/completions") as request:
+        page.get_by_role("button", name="Again").press("Enter")
+    assert request.value.post_data_json["messages"] == messages
+    assert (len(answers(page)[0].split()), page.locator("article").count()) == (2, 2)
+
+    backgrounds = set()
+    for width, scheme in ((320, "dark"), (800, "light")):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        boxes = page.locator("html, header, #transcript, .answer, #live, #drawer")
+        assert set(boxes.evaluate_all("boxes => boxes.map(box => box.scrollWidth - box.clientWidth)")) == {0}
+    assert len(backgrounds) == 2
+
+
+def test_a_refusal_names_its_setting_and_loses_nothing(page):
+    choose(page, {"Top-p": 3})
+    send(page, "my long message")
+    expect(page.get_by_role("alert")).to_contain_text("top_p: must be from 0 to 1")
+    expect(page.get_by_label("Top-p")).to_have_attribute("aria-invalid", "true")
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("my long message")
+    assert page.locator("article").count() == 0
+
+    page.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>A proxy's page</h1>"), times=1)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("The server answered 502 Bad Gateway")
+
+
+def test_reasoning_is_shown_apart_however_the_stream_is_cut(page):
+    # Where the network cuts a stream cannot be chosen, so this stands in for it.
+    serve = """pieces => {
+        const real = fetch, body = new ReadableStream({start(stream) {
+            for (const piece of pieces) stream.enqueue(new Uint8Array(piece));
+            stream.close();
+        }});
+        window.fetch = async (url, options) => {
+            if (options.method !== "POST") return real(url, options);
+            window.fetch = real;
+            return new Response(body);
+        };
+    }"""
+    for seed, fields in enumerate([["reasoning_content"], ["reasoning"], ["reasoning_content", "reasoning"]]):
+        deltas = [*(dict.fromkeys(fields, word) for word in WORDS), *({"content": f"{word}\n"} for word in WORDS)]
+        events = [json.dumps({"choices": [{"index": 0, "delta": delta}]}, ensure_ascii=False) for delta in deltas]
+        ending, error = (["[DONE]"], "") if seed else ([], "The connection was lost before the answer ended.")
+        data = "".join(f": keep-alive\n\ndata: {event}\n\n" for event in events + ending).encode()
+        cuts = sorted(random.Random(seed).sample(range(len(data)), len(data) // 2))
+        page.evaluate(serve, [list(data[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True)])
+        page.get_by_label("Prompt", exact=True).fill("think")
+        page.keyboard.press("Enter")
+        assert answers(page) == ["".join(f"{word}\n" for word in WORDS)]
+        assert page.locator("article details p").last.text_content() == "".join(WORDS)
+        assert page.locator("#error").text_content() == error
+    assert send(page, "next")["messages"][1] == {"role": "assistant", "content": "".join(f"{word}\n" for word in WORDS)}
+
+
+def test_the_live_view_follows_load_a_stop_and_a_restart(page, server):
+    choose(page, {"Completion": True, "Answers": 4, "Max tokens": 20_000, "Stop strings": "never"})
+    send(page, "hello")
+    expect(page.locator(".text").first).not_to_be_empty()
+    with server.openai.completions.create(model=IMAGE, prompt="x", max_tokens=1, stream=True):
+        soon(page, "#queue", "1 running · 1 waiting")
+    soon(page, "#rate b", "^[1-9]")
+    soon(page, "#cache p", r"^[1-9][\d,]* of")
+    soon(page, "#latency", r"Between tokens\s+[<\d.]+ ms\s+≤")
+    page.keyboard.press("Escape")
+    assert all(answers(page))
+    assert page.locator(".ending").all_text_contents() == ["stopped"] * 4
+    soon(page, "#cache p", "^0 of")
+
+    choose(page, {"Answers": 1})
+    send(page, "hello")
+    expect(page.locator("article").nth(1).locator(".text")).not_to_be_empty()
+    [scheduler] = (actor["pid"] for actor in server.client.status()["actors"] if actor["role"] == "scheduler")
+    soon(page, "#actors", rf"scheduler\s+{scheduler}\s+ready")
+    os.kill(scheduler, signal.SIGKILL)
+    expect(page.get_by_role("alert")).to_contain_text("scheduler")
+    assert all(answers(page))
+    soon(page, "#actors", r"scheduler 1 restart\s+\d+\s+ready")
+    soon(page, "#health", "ready")
+
+    page.context.set_offline(True)
+    soon(page, "#health", "unreachable")
+    assert not re.search(r"\d", "".join(page.locator("#live td, #live figure").all_text_contents()))
+
+
+def test_an_encoder_decoder_without_a_template_shows_its_beams_and_takes_an_adapter(tab, tmp_path):
+    model = save_model(tmp_path / "t5", "t5")
+    with Server(model, "--dtype", "float32", "--lora-slots", 1, "--max-length", 64, "--max-sequences", 4) as server:
+        adapter = save_adapter(model, tmp_path / "adapter", target_modules="all-linear", lora_alpha=64)
+        tab.goto(f"{wait_until(lambda: server.record).url}/ui")
+        soon(tab, "#transcript", "reads your text and writes a new one")
+        expect(tab.get_by_label("Chat")).to_be_disabled()
+        expect(tab.get_by_label("Max tokens")).to_have_value("32")
+        tokenizer = reference_tokenizer(model)
+        prompt = tokenizer.encode("Good morning")
+
+        choose(tab, {"Beams": True, "Width": 3, "Max tokens": 8})
+        send(tab, "Good morning")
+        beams, scores = reference_beams(model, prompt, 8, 3)
+        assert answers(tab) == [tokenizer.decode(beam) for beam in beams]
+        assert list(map(float, tab.locator(".score").all_text_contents())) == pytest.approx(scores, abs=1e-3)
+        boxes = [box.bounding_box() for box in tab.locator(".answer").all()]
+        assert (len({box["y"] for box in boxes}), len({box["x"] for box in boxes})) == (1, 3)
+
+        with server.ready().sdk() as client:
+            client.load_adapter("<b>tuned", adapter)
+            soon(tab, "select", "<b>tuned")
+            tab.get_by_label("Adapter").select_option("<b>tuned")
+            choose(tab, {"Greedy": True})
+            send(tab, "Good morning")
+            tuned, base = (tokenizer.decode(peft_tokens(model, one, prompt, 8)) for one in (adapter, None))
+            assert answers(tab) == [tuned] != [base]
+            client.unload_adapter("<b>tuned")
+        with tab.expect_response("**/state"):
+            tab.clock.fast_forward(1000)
+        send(tab, "Good morning")
+        expect(tab.get_by_role("alert")).to_contain_text("'<b>tuned'")
