@@ -54,7 +54,9 @@ def tab(_tab):
     _tab.context.set_offline(False)
     yield _tab
     _tab.evaluate("sessionStorage.clear()")
-    assert _tab.page_errors() == []
+    faults = _tab.page_errors()
+    _tab.goto("about:blank")
+    assert faults == []
 
 
 @pytest.fixture
@@ -205,7 +207,7 @@ def test_reasoning_is_shown_apart_however_the_stream_is_cut(page):
 
 
 def test_the_live_view_follows_load_a_stop_and_a_restart(page, server):
-    choose(page, {"Completion": True, "Answers": 4, "Max tokens": 20_000, "Stop strings": "never"})
+    choose(page, {"Completion": True, "Answers": 4, "Max tokens": 20_000})
     send(page, "hello")
     expect(page.locator(".text").first).not_to_be_empty()
     with server.openai.completions.create(model=IMAGE, prompt="x", max_tokens=1, stream=True):
