@@ -64,6 +64,12 @@ ADAPTER_RANK = 1024
 ADAPTER_PATTERN_CHARS = 512
 ADAPTER_PATTERNS_S = 10
 
+BATCH_ROW_CHARS = 32 << 20
+# How far down a table's header may be, not counting blank lines.
+BATCH_HEADER_LINES = 100
+# In the rows that are being answered. Past this, the next waits on disk.
+BATCH_OPEN_CHARS = 256 << 20
+
 # A gRPC message, or an HTTP body with binary tensors. LoRA weights are what make one large.
 TRITON_MESSAGE_BYTES = 1 << 30
 # In a request's tensors besides LoRA weights, and in an output that is padded to a fixed width.

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import enum
 import json
 import logging
 import sys
@@ -15,6 +16,8 @@ from octavo.protocol import deployments
 from octavo.protocol.errors import OctavoError
 from octavo.services.cli import vllm
 from octavo.services.cli.flags import with_settings
+from octavo.services.cli.generation import with_generation
+from octavo.services.cli.terminal import inert
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -24,6 +27,13 @@ _SERVER_SETTINGS = (
     *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
     "keep_alive_s",
 )
+# A batch line names its model, as a request over HTTP does.
+_BATCH_LACKS = tuple(name for name in _SERVER_SETTINGS if name not in ("served_model_name", "model_alias"))
+_TARGET = "A running deployment's name, or a hub id or folder to start. By default, the only running deployment."
+Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
+System = Annotated[str | None, Option(help="The system message.")]
+Adapter = Annotated[str | None, Option(help="Answer with this adapter. By default, the one --lora.")]
+_InputFormat = enum.StrEnum("_InputFormat", ["jsonl", "csv", "lines"])
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,17 +49,12 @@ def _root(version: Annotated[bool, Option("--version", callback=_print_version, 
 
 @app.command()
 @with_settings(without=_SERVER_SETTINGS)
+@with_generation
 def generate(
     model: Model,
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
-    max_new_tokens: Annotated[int | None, Option(help="By default, until the model stops or its context ends.")] = None,
-    temperature: Annotated[float | None, Option(help="Greedy unless this, --top-k or --top-p is given.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
-    num_beams: Annotated[int | None, Option(help="Search with this many beams, and print the best.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End the answer at this text. May be repeated.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")] = False,
+    keywords: Any,
+    raw: Raw = False,
     **settings: Any,
 ) -> None:
     """Stream one answer, from a cluster that is started and stopped for it."""
@@ -59,18 +64,58 @@ def generate(
     with octavo.serve(model, **settings) as client:
         pieces = client.stream(
             [{"role": "user", "content": text}] if client.has_chat_template and not raw else text,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
             adapter=next(iter(adapters), None),
-            num_beams=num_beams,
-            stop_strings=stop,
+            **keywords,
         )
         for piece in pieces:
-            print(piece.text, end="", flush=True)
+            print(inert(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
         print(flush=True)
+
+
+@app.command()
+@with_settings(without=_SERVER_SETTINGS, needs_model=False, log_level="warning")
+@with_generation
+def chat(
+    context: typer.Context,
+    keywords: Any,
+    model: Annotated[str | None, Argument(help=_TARGET, envvar="OCTAVO_MODEL")] = None,
+    system: System = None,
+    adapter: Adapter = None,
+    **settings: Any,
+) -> None:
+    """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    from octavo.services.cli.chat import run_chat
+    from octavo.services.cli.targets import Target
+
+    target = Target("chat", model, settings, _typed(context))
+    run_chat(target, keywords | ({"adapter": adapter} if adapter else {}), system)
+
+
+@app.command()
+@with_settings(without=_BATCH_LACKS, needs_model=False, log_level="warning")
+@with_generation
+def batch(
+    context: typer.Context,
+    keywords: Any,
+    path: Annotated[Path, Argument(metavar="IN", help="OpenAI batch lines, other JSON Lines, CSV or plain lines.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="JSON Lines, or a table if it ends in .csv or .tsv.")],
+    model: Annotated[str | None, Option(help=_TARGET, envvar="OCTAVO_MODEL")] = None,
+    template: Annotated[str | None, Option(help="As in 'Translate {text}', or a file. By default {prompt}.")] = None,
+    id_column: Annotated[str | None, Option(help="By default custom_id or id, or else rows are numbered.")] = None,
+    system: System = None,
+    raw: Raw = False,
+    adapter: Adapter = None,
+    input_format: Annotated[_InputFormat | None, Option(help="By default, from the name of IN.")] = None,
+    encoding: Annotated[str | None, Option(help="By default UTF-8, or what a byte-order mark says.")] = None,
+    **settings: Any,
+) -> None:
+    """Answer every row of a file, in order. After a kill, the same command resumes."""
+    from octavo.services.cli.batch import Reading, run_batch
+    from octavo.services.cli.targets import Target
+
+    reading = Reading(template, id_column, system, raw, input_format and input_format.value, encoding)
+    target = Target("batch", model, settings, _typed(context))
+    run_batch(path, out, reading, target, keywords | ({"adapter": adapter} if adapter else {}))
 
 
 @app.command()
@@ -179,6 +224,11 @@ def bench(
         output.write_text(report.as_json(measured) + "\n")
 
 
+def _typed(context: typer.Context) -> set[str]:
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+
+
 def _cell(value: object) -> str:
     text = "-" if value is None else str(value)
     return text if text.isprintable() else ascii(text)
@@ -195,7 +245,7 @@ def main() -> None:
         arguments = sys.argv[1:]
         app(["serve", *vllm.translate(arguments[1:])] if arguments[:1] == ["serve"] else arguments, prog_name="octavo")
     except (OctavoError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(inert(f"error: {error}"))
 
 
 if __name__ == "__main__":

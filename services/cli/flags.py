@@ -51,7 +51,9 @@ def _setting(field: msgspec.structs.FieldInfo, default: object) -> inspect.Param
     return _parameter(field.name, list[str] if field.name in _REPEATED else _plain_type(field.type), option)
 
 
-def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Callable[..., Callable[..., None]]:
+def with_settings(
+    *, without: tuple[str, ...] = (), needs_model: bool = True, **defaults: object
+) -> Callable[..., Callable[..., None]]:
     """The command receives them as `**settings`, less those that are unset."""
     fields = [field for field in msgspec.structs.fields(Settings) if field.name not in (*_NOT_FLAGS, *without)]
 
@@ -63,7 +65,7 @@ def with_settings(*, without: tuple[str, ...] = (), **defaults: object) -> Calla
             file = Config(config)
             stored = {name: value for name, value in file.values.items() if name not in without}
             model = stored.pop("model", None)
-            if not values["model"] and not model:
+            if needs_model and not values["model"] and not model:
                 raise StartupError("MODEL is required: a Hugging Face hub id, or a folder")
             with file.blamed(overridden=flags):
                 command(**values | {"model": values["model"] or model}, **defaults | stored | _parsed(flags))

@@ -1,0 +1,1 @@
+"""`octavo batch`: a file of requests or prompts in, a file of results out."""

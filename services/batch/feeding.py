@@ -1,0 +1,63 @@
+"""Keeps a deployment full of rows, and records each result as it comes."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from octavo.async_client import AsyncClient
+from octavo.protocol import deployments, limits
+from octavo.protocol.errors import UnavailableError
+from octavo.services.batch.answers import Answer, Answerer
+from octavo.services.batch.inputs import Row
+
+_LOOK_S = 1.0
+
+Finished = list[tuple[Row, Answer]]
+
+
+class Feeder:
+    def __init__(self, client: AsyncClient, answerer: Answerer) -> None:
+        self._client, self._answerer = client, answerer
+        self._most_rows = self._room(replicas=1)
+
+    async def run(self, rows: Iterator[Row], record: Callable[[Finished], None]) -> None:
+        """`record` is called at least once a second, with or without results."""
+        watcher = asyncio.create_task(self._watch())
+        tasks: dict[asyncio.Task[Answer], Row] = {}
+        open_chars = 0
+        try:
+            while True:
+                while (
+                    len(tasks) < self._most_rows and open_chars < limits.BATCH_OPEN_CHARS and (row := next(rows, None))
+                ):
+                    tasks[asyncio.create_task(self._answerer.answer(row))] = row
+                    open_chars += row.chars
+                if not tasks:
+                    return
+                await asyncio.wait(tasks, timeout=_LOOK_S, return_when=asyncio.FIRST_COMPLETED)
+                ended = [task for task in tasks if task.done()]
+                finished = [(tasks.pop(task), task.result()) for task in ended if not task.exception()]
+                open_chars -= sum(row.chars for row, _ in finished)
+                record(finished)
+                for task in (*ended, watcher):
+                    if task.done():
+                        task.result()
+        finally:
+            for task in (*tasks, watcher):
+                task.cancel()
+            await asyncio.gather(*tasks, watcher, return_exceptions=True)
+
+    def _room(self, replicas: int) -> int:
+        """A row waits for each that runs, while half of the queue is left to other clients."""
+        serving = self._client._connection.require_serving()
+        running = serving.max_sequences * max(1, replicas)
+        return min(2 * running, running + serving.max_waiting // 2, serving.max_waiting)
+
+    async def _watch(self) -> None:
+        """Follows replicas that join or leave, and raises once the deployment is gone."""
+        while any(live.folder == self._client._deployment.folder for live in deployments.list_deployments()):
+            with contextlib.suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(5 * _LOOK_S):
+                    self._most_rows = self._room((await self._client._connection.status()).load.replicas)
+            await asyncio.sleep(_LOOK_S)
+        raise UnavailableError(f"the deployment {self._client.name!r} has stopped")

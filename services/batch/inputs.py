@@ -1,0 +1,183 @@
+"""From a file of any kind to its rows."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+from octavo.services.batch.source import BatchError, Line, Source
+from octavo.services.batch.tables import Table, readings
+from octavo.services.batch.templates import Template, field_key
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_ID_FIELDS = ("custom_id", "id")
+_REQUEST_KEYS = ("custom_id", "method", "url", "body", "metadata")
+_URLS = ("/v1/chat/completions", "/v1/completions")
+
+
+@dataclass
+class Row:
+    """It has a prompt, or an OpenAI request's URL and body, or a fault."""
+
+    # Among the rows, from 1.
+    number: int
+    line: int
+    id: str | int
+    chars: int = 0
+    prompt: str = ""
+    url: str = ""
+    body: dict[str, Any] | None = None
+    fault: RequestError | None = None
+
+
+class Input:
+    def __init__(self, source: Source, file_format: str | None, template: Template, id_column: str | None) -> None:
+        self.source, self._template = source, template
+        self._id_fields = [field_key(id_column)] if id_column else [*_ID_FIELDS]
+        self._needs_id = bool(id_column)
+        top = [*itertools.islice(self._lines(), limits.BATCH_HEADER_LINES)]
+        if not top:
+            raise BatchError(f"{source.name} is empty")
+        self.format = file_format or _FORMATS.get(Path(source.name).suffix.lower()) or self._plain_format(top)
+        # Whether its lines are OpenAI's batch requests, and not the makings of prompts.
+        self.has_requests = False
+        self.table: Table | None = None
+        if self.format == "csv":
+            self.table = Table(source, [*template.fields, *(self._id_fields if id_column else [])])
+            if len(ids := [name for name in self._id_fields if name in self.table.names]) > 1:
+                raise BatchError(f"{source.name} has the columns {' and '.join(ids)}. Choose one with --id-column")
+            for name in (*template.fields, *ids):
+                self.table.require_single(name)
+        elif self.format == "jsonl":
+            self.has_requests = any(map(_is_request, self._first_objects(top)))
+        elif template.fields != ["prompt"] or id_column:
+            raise BatchError("plain lines have no columns: --template may use only {prompt}, and --id-column is no use")
+
+    def rows(self) -> Iterator[Row]:
+        """From the start. Blank lines are not rows, and a row without an id has its number for one."""
+        if self.table:
+            for number, (line, cells, fault) in enumerate(self.table.records(), 1):
+                with _reading(row := Row(number, line, str(number))):
+                    self._fill(row, dict(zip(self.table.names, cells, strict=True)), fault)
+                yield row
+            return
+        for number, (line, text, fault) in enumerate(self._lines(), 1):
+            with _reading(row := Row(number, line, str(number), len(text))):
+                if self.format == "lines":
+                    self._fill(row, {"prompt": text.strip()}, fault)
+                elif fault and not text:
+                    raise RequestError(fault)
+                elif self.has_requests:
+                    _fill_request(row, _parse_object(text), fault)
+                else:
+                    self._fill(row, self._fields(_parse_object(text)), fault)
+            yield row
+
+    def _lines(self) -> Iterator[Line]:
+        return (line for line in self.source.lines() if not line.blank)
+
+    def _plain_format(self, top: list[Line]) -> str:
+        """The name does not tell, and a table that was taken for plain lines would fail without a sign."""
+        with contextlib.suppress(RequestError):
+            if _is_request(_parse_object(top[0].text)):
+                return "jsonl"
+            raise BatchError(f"{self.source.name} begins with a JSON object. Give --input-format jsonl, or lines")
+        for line in top[:5]:
+            found = readings(line, self._template.fields)
+            if found and (line is top[0] or "\t" in found or {*_ID_FIELDS} & {*itertools.chain(*found.values())}):
+                where = f"{self.source.name}, line {line.number}"
+                raise BatchError(f"{where}: this could be a header or a prompt. Give --input-format csv, or lines")
+        return "lines"
+
+    def _first_objects(self, top: list[Line]) -> list[dict[str, Any]]:
+        objects, faults = [], []
+        for line in top:
+            try:
+                objects.append(_parse_object(line.text))
+            except RequestError as error:
+                faults.append(f"line {line.number}: {line.fault or error}")
+        first = top[0].text.strip()
+        if not objects or first in ("[", "{") or (first.startswith("[{") and first.endswith(",")):
+            raise BatchError(
+                f"{self.source.name}, {faults[0]}. JSON Lines has one whole object on each line. "
+                "`jq -c .` makes that of indented objects, and `jq -c '.[]'` of an array"
+            )
+        return objects
+
+    def _fields(self, given: dict[str, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, value in given.items():
+            key = field_key(name)
+            if key in fields and key in (*self._template.fields, *self._id_fields):
+                raise RequestError("is given twice", key)
+            if value is not None:
+                fields[key] = value
+        return fields
+
+    def _fill(self, row: Row, fields: dict[str, Any], fault: str) -> None:
+        if name := next((name for name in self._id_fields if name in fields), None):
+            row.id = _checked_id(fields[name].strip() if self.table else fields[name], name)
+        elif self._needs_id:
+            raise RequestError("is missing", self._id_fields[0])
+        if fault:
+            raise RequestError(fault)
+        row.prompt = self._template.fill({key: _text(fields[key]) for key in self._template.fields if key in fields})
+        row.chars = len(row.prompt)
+
+
+@contextlib.contextmanager
+def _reading(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        row.fault = error
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text.strip())
+    except json.JSONDecodeError as error:
+        raise RequestError(f"the line is not valid JSON: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError):
+        raise RequestError("the line is nested too deeply, or holds too long a number") from None
+    if not isinstance(value, dict):
+        raise RequestError("the line is not a JSON object")
+    return value
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _checked_id(value: object, field: str) -> str | int:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise RequestError("must be a string or a whole number", field)
+    return value
+
+
+def _is_request(given: dict[str, Any]) -> bool:
+    """A data set may well have a `body` or a `url` of its own."""
+    return ("custom_id" in given and isinstance(given.get("body"), dict)) or str(given.get("url")).startswith("/v1/")
+
+
+def _fill_request(row: Row, given: dict[str, Any], fault: str) -> None:
+    if given.get("custom_id") is not None:
+        row.id = _checked_id(given["custom_id"], "custom_id")
+    if fault:
+        raise RequestError(fault)
+    if stray := [key for key in given if key not in _REQUEST_KEYS and given[key] is not None]:
+        raise RequestError("is not a field of a batch line. Options go in its body", stray[0][:100])
+    if str(given.get("method") or "POST").upper() != "POST":
+        raise RequestError("must be POST", "method")
+    if given.get("url") not in _URLS:
+        raise RequestError(f"must be {' or '.join(_URLS)}", "url")
+    if not isinstance(body := given.get("body"), dict):
+        raise RequestError("must be a JSON object", "body")
+    if body.get("stream"):
+        raise RequestError("is not possible in a batch", "stream")
+    row.url, row.body = given["url"], body

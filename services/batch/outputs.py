@@ -1,0 +1,109 @@
+"""The bytes of a row's result, in JSON Lines or CSV. docs/batch.md describes them, and they are a stored format."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from octavo.protocol.errors import ServingError
+from octavo.services.batch.answers import Answer, Choice
+from octavo.services.batch.inputs import Input, Row
+from octavo.services.batch.source import BatchError
+from octavo.services.gateway.dialects import STATUSES
+from octavo.services.gateway.openai.errors import error_body
+
+FORMAT = 1
+# Readers split lines at some of these, terminals obey others, and UTF-8 has no form for the rest.
+_ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+# Apostrophes before a formula's sign get one more too, so that a reader can always take one off.
+_FORMULA = re.compile(r"'*(?:[\t\r]|[\s\x00-\x1f\u200b\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])")
+_NUMBER = re.compile(r"-\d+(?:\.\d+)?")
+
+
+def _json(value: object) -> str:
+    return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def as_text_cell(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, quoted or not, unless an apostrophe comes first."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _flat(row: Row, answer: Answer, choice: Choice) -> dict[str, Any]:
+    return {
+        "line": row.line,
+        "id": row.id,
+        "prompt": row.prompt,
+        "text": choice.text,
+        "finish_reason": choice.finish_reason,
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.completion_tokens,
+        "error": answer.error and f"line {row.line}: {answer.error}",
+    }
+
+
+class JsonLines:
+    # What the file begins with, and what each result ends with.
+    opening, ending = b'{"format": %d, "line": ' % FORMAT, b"\n"
+
+    def __init__(self, has_requests: bool) -> None:
+        self._has_requests = has_requests
+
+    def encode(self, row: Row, answer: Answer) -> bytes:
+        record = _openai(row, answer) if self._has_requests else _flat(row, answer, answer.choices[0])
+        return _json({"format": FORMAT, **record}).encode() + self.ending
+
+
+def _openai(row: Row, answer: Answer) -> dict[str, Any]:
+    status, body, summary = _refusal(row, answer.error) if answer.error else (200, answer.body, None)
+    name = f"batch_req_{row.number}"
+    response = {"status_code": status, "request_id": name, "body": body}
+    return {"line": row.line, "id": name, "custom_id": row.id, "response": response, "error": summary}
+
+
+def _refusal(row: Row, error: ServingError) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    body: dict[str, Any] = error_body(error)
+    summary = {"code": body["error"]["code"], "message": f"line {row.line}: {error}"}
+    return getattr(error, "status", STATUSES[error.kind]), body, summary
+
+
+class Csv:
+    ending = b"\r\n"
+
+    def __init__(self, has_requests: bool, delimiter: str) -> None:
+        self._delimiter = delimiter
+        self._columns = ["line", "id", "prompt", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error"]
+        if has_requests:
+            self._columns = [*(name for name in self._columns if name != "prompt"), "details"]
+        self._columns.append("format")
+        # Excel takes a file without the mark for a legacy encoding.
+        self.opening = delimiter.join(self._columns).encode("utf-8-sig") + self.ending
+
+    def encode(self, row: Row, answer: Answer) -> bytes:
+        """All text is quoted, since a spreadsheet may split at more than one delimiter."""
+        writer = csv.writer(text := io.StringIO(), delimiter=self._delimiter, quoting=csv.QUOTE_NONNUMERIC)
+        for choice in answer.choices:
+            values = _flat(row, answer, choice) | {
+                "details": choice.details and _json(choice.details),
+                "format": FORMAT,
+            }
+            cells = (values[name] for name in self._columns)
+            writer.writerow(cell if isinstance(cell, int) else as_text_cell(cell or "") for cell in cells)
+        return (self.opening if row.number == 1 else b"") + text.getvalue().encode(errors="replace")
+
+
+Output = JsonLines | Csv
+
+
+def choose_output(path: Path, given: Input) -> Output:
+    """A table keeps its input's delimiter, which is the one that its owner's spreadsheet expects."""
+    match path.suffix.lower():
+        case ".csv":
+            return Csv(given.has_requests, ";" if given.table and given.table.delimiter == ";" else ",")
+        case ".tsv":
+            return Csv(given.has_requests, "\t")
+        case ".xlsx" | ".xls" | ".ods" | ".parquet" | ".gz" | ".zip":
+            raise BatchError(f"{path}: results are written as .jsonl, .csv or .tsv")
+    return JsonLines(given.has_requests)

@@ -1,0 +1,92 @@
+"""An input file as numbered lines of text, which can be read any number of times."""
+
+import codecs
+import hashlib
+import io
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from octavo.protocol import limits
+from octavo.protocol.errors import OctavoError
+
+# UTF-32's first mark begins with UTF-16's.
+_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_PACKED = {b"PK\3\4": "a workbook or a ZIP archive", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}
+# No decoder gives half of a surrogate pair, so one can stand for bytes that were not text.
+_UNDECODED = "\udcff"
+codecs.register_error("octavo.mark", lambda error: (_UNDECODED, error.end))
+_BLANK = re.compile(r"[\s\u200b\ufeff\x1a]*")
+
+
+class BatchError(OctavoError):
+    """The job cannot start or go on. A fault in one row is never this."""
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    # Why it cannot be used, if it cannot.
+    fault: str = ""
+
+    @property
+    def blank(self) -> bool:
+        return not self.fault and bool(_BLANK.fullmatch(self.text))
+
+
+class Source:
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.name = "standard input" if str(path) == "-" else str(path)
+        self._file: BinaryIO = sys.stdin.buffer if str(path) == "-" else path.open("rb")
+        if not self._file.seekable():
+            pipe, self._file = self._file, tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(pipe, self._file)
+        self._file.seek(0)
+        self._stamp = self._read_stamp()
+        start = self._file.read(4)
+        if what := next((what for magic, what in _PACKED.items() if start.startswith(magic)), None):
+            raise BatchError(f"{self.name} is {what}. Save or unpack it as CSV, JSON Lines or plain text")
+        self._encoding = encoding or next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
+        self._file.seek(0)
+        self.sha256 = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
+        try:
+            self._text = io.TextIOWrapper(self._file, self._encoding, "octavo.mark")
+            self._text.seek(0)
+            opening = self._text.read(4)
+        except (LookupError, UnicodeError) as error:
+            raise BatchError(f"{self.name} cannot be read as {self._encoding}: {error}") from None
+        if "\0" in opening:
+            raise BatchError(f"{self.name} is not {self._encoding} text. If it is UTF-16, give --encoding utf-16-le")
+
+    def lines(self) -> Iterator[Line]:
+        """From the start, without their endings. Only the latest call's iterator may be used."""
+        self._text.seek(0)
+        number = 0
+        while text := self._text.readline(limits.BATCH_ROW_CHARS + 1):
+            number += 1
+            if len(text) > limits.BATCH_ROW_CHARS and not text.endswith("\n"):
+                while text and not text.endswith("\n"):
+                    text = self._text.readline(1 << 20)
+                yield Line(number, "", f"the line is longer than the limit of {limits.BATCH_ROW_CHARS} characters")
+                continue
+            fault = ""
+            if _UNDECODED in text:
+                fault = f"the line is not {self._encoding} text. Name the file's encoding, as in --encoding cp1252"
+            # Files that were joined have a byte-order mark at each seam.
+            yield Line(number, text.removesuffix("\n").lstrip("\ufeff").replace(_UNDECODED, "\ufffd"), fault)
+
+    def check_unchanged(self) -> None:
+        if self._read_stamp() != self._stamp:
+            raise BatchError(f"{self.name} changed while it was being read")
+
+    def close(self) -> None:
+        self._text.close()
+
+    def _read_stamp(self) -> tuple[int, int]:
+        facts = os.fstat(self._file.fileno())
+        return facts.st_size, facts.st_mtime_ns

@@ -1,0 +1,154 @@
+"""`octavo batch`: checks all that it can before a model is loaded, then runs the rows that have no result yet."""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+import uvloop
+
+from octavo.keywords import Keywords
+from octavo.protocol.errors import UnavailableError
+from octavo.protocol.settings import Settings
+from octavo.services.batch.answers import Answerer
+from octavo.services.batch.feeding import Feeder, Finished
+from octavo.services.batch.inputs import Input, Row
+from octavo.services.batch.ledger import Ledger, Result, open_ledger
+from octavo.services.batch.outputs import choose_output
+from octavo.services.batch.source import BatchError, Source
+from octavo.services.batch.templates import Template
+from octavo.services.cli.generation import FLAG_NAMES
+from octavo.services.cli.progress import Progress
+from octavo.services.cli.targets import Target
+from octavo.services.cli.terminal import inert
+
+_SHOWN_FAULTS = 5
+# The settings that change answers. The others, such as sizes, may differ when a job resumes.
+_SHAPING = (
+    *("model", "revision", "tokenizer", "chat_template", "hf_overrides", "model_defaults", "dtype", "quantize"),
+    *("random_weights", "fake_workers"),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that say how to make prompts of the input."""
+
+    template: str | None = None
+    id_column: str | None = None
+    system: str | None = None
+    raw: bool = False
+    input_format: str | None = None
+    encoding: str | None = None
+
+
+def _say(text: str) -> None:
+    print(inert(text), file=sys.stderr)
+
+
+def _flag(name: str) -> str:
+    return FLAG_NAMES.get(name, f"--{name.replace('_', '-')}")
+
+
+class Job:
+    def __init__(self, source: Source, out: Path, reading: Reading, target: Target, keywords: Keywords) -> None:
+        self._out, self._reading, self._target, self._keywords = out, reading, target, keywords
+        self._template = Template(reading.template)
+        self._input = Input(source, reading.input_format, self._template, reading.id_column)
+        self._output = choose_output(out, self._input)
+        if self._input.has_requests:
+            for name in ("template", "id_column", "system", "raw"):
+                if getattr(reading, name):
+                    raise BatchError(f"{_flag(name)} would have no effect: {source.name} holds whole OpenAI requests")
+        elif "adapter" not in keywords and (adapter := target.implied_adapter()):
+            keywords["adapter"] = adapter
+        if reading.system is not None and reading.raw:
+            raise BatchError("--system needs the chat template, which --raw leaves out")
+
+    def run(self) -> None:
+        with open_ledger(self._out, self._description(), self._output) as ledger:
+            total = self._survey()
+            # Passing over the rows that are done can take a while, which an open connection could not spare.
+            rows = (row for row in self._input.rows() if not ledger.has(row.number))
+            if first := next(rows, None):
+                if ledger.done:
+                    _say(f"Resuming: {ledger.done:,} of {total:,} rows are done")
+                try:
+                    uvloop.run(self._feed(itertools.chain([first], rows), ledger, total))
+                except (KeyboardInterrupt, UnavailableError) as error:
+                    advice = f"{ledger.done:,} of {total:,} rows are done, and the same command goes on from there"
+                    if isinstance(error, UnavailableError):
+                        raise BatchError(f"{error}. {advice}") from None
+                    _say(f"Interrupted: {advice}")
+                    raise typer.Exit(130) from None
+            self._input.source.check_unchanged()
+            ledger.finish()
+        if ledger.failed == total:
+            raise BatchError(f"every row failed, and {self._out} has the reasons")
+        _say(f"{self._out} {'has' if first else 'already has'} all {total:,} rows, of which {ledger.failed:,} failed")
+
+    def _description(self) -> dict[str, Any]:
+        """Defaults are left out, so that a job outlasts a release that adds a flag."""
+        settings, usual = self._target.settings, Settings(model="")
+        shaping = {name: getattr(settings, name) for name in _SHAPING if hasattr(settings, name)}
+        given = {name: value for name, value in shaping.items() if value != getattr(usual, name)}
+        if os.path.isdir(settings.model):
+            given["model"] = os.path.realpath(settings.model)
+        if adapter := settings.lora.get(self._keywords.get("adapter") or ""):
+            given["lora"] = os.path.realpath(adapter) if os.path.isdir(adapter) else adapter
+        given |= {name: value for name, value in vars(self._reading).items() if value} | dict(self._keywords)
+        if self._reading.template:
+            given["template"] = self._template.text
+        return {"the input": self._input.source.sha256} | {_flag(name): value for name, value in given.items()}
+
+    def _survey(self) -> int:
+        """Counts the rows. Those that cannot be read are told of now, while it costs nothing to stop and mend them."""
+        name, table = self._input.source.name, self._input.table
+        if table and table.has_title:
+            _say(f"{name}: the header is line {table.header_line}, and what is above it is passed over")
+        total = faults = 0
+        for row in self._input.rows():
+            total, faults = row.number, faults + bool(row.fault)
+            if row.fault and faults <= _SHOWN_FAULTS:
+                _say(f"{name}, line {row.line}: {row.fault}")
+        if faults > _SHOWN_FAULTS:
+            _say(f"{name}: {faults - _SHOWN_FAULTS:,} more rows cannot be read")
+        if not total:
+            raise BatchError(f"{name} has a header and no rows")
+        return total
+
+    async def _feed(self, rows: Iterator[Row], ledger: Ledger, total: int) -> None:
+        shown = itertools.count()
+
+        def record(finished: Finished) -> None:
+            self._input.source.check_unchanged()
+            if finished:
+                ledger.record(
+                    [Result(row.number, bool(one.error), self._output.encode(row, one)) for row, one in finished]
+                )
+            for row, answer in finished:
+                progress.tokens += answer.completion_tokens
+                if answer.error and not row.fault and next(shown) < _SHOWN_FAULTS:
+                    progress.say(f"{self._input.source.name}, line {row.line}: {answer.error}")
+            progress.show(ledger.done, ledger.failed)
+
+        async with await self._target.open(self._keywords) as client:
+            if self._reading.system is not None and not client.has_chat_template:
+                raise BatchError(f"--system needs a chat template, and {client.model} has none. Use --template")
+            _say(f"Answering with {client.model}, in the deployment {client.name}")
+            answerer = Answerer(client, self._keywords, self._reading.system, self._reading.raw)
+            progress = Progress(total, ledger.done)
+            try:
+                await Feeder(client, answerer).run(rows, record)
+            finally:
+                progress.clear()
+
+
+def run_batch(path: Path, out: Path, reading: Reading, target: Target, keywords: Keywords) -> None:
+    with contextlib.closing(Source(path, reading.encoding)) as source:
+        Job(source, out, reading, target, keywords).run()

@@ -1,0 +1,169 @@
+"""`octavo chat`: a conversation in the terminal. Answers go to standard output, and all else to standard error."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from octavo.client import Client
+from octavo.keywords import Keywords
+from octavo.protocol.errors import OctavoError, RequestError, ServingError, UnavailableError
+from octavo.services.cli.targets import Target
+from octavo.services.cli.terminal import inert
+
+_HELP = """\
+/clear           Forget the conversation
+/undo            Forget the last message and its answer
+/system [TEXT]   Set the system message, or remove it
+/adapter [NAME]  Answer with this adapter, or with the base model
+/exit            Leave, as Ctrl-D does
+Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
+
+Message = dict[str, str]
+
+
+def _say(text: str) -> None:
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+class _Interrupts:
+    """Ctrl-C raises only inside `allowed`, and only once, so that a second press cannot land in the tidying up."""
+
+    def __init__(self) -> None:
+        self._armed = False
+        signal.signal(signal.SIGINT, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._armed:
+            self._armed = False
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._armed = True
+        try:
+            yield
+        finally:
+            self._armed = False
+
+
+class Chat:
+    def __init__(self, client: Client, keywords: Keywords, system: str | None) -> None:
+        self._client, self._keywords, self._system = client, keywords, system
+        self._turns: list[tuple[str, str]] = []
+        self._interactive = sys.stdin.isatty()
+        self._interrupts = _Interrupts()
+
+    def run(self) -> None:
+        while True:
+            try:
+                with self._interrupts.allowed():
+                    text = self._read()
+                if text.strip() in ("/exit", "/quit"):
+                    return
+                if text.startswith("/") and not text.startswith("//"):
+                    self._obey(*text.strip().partition(" ")[::2])
+                elif text.strip():
+                    self._answer(text.removeprefix("/"))
+            except EOFError:
+                return _say("") if self._interactive else None
+            except KeyboardInterrupt:
+                if not self._interactive:
+                    raise
+                _say("\n(Ctrl-D or /exit leaves)")
+            except ServingError as error:
+                if not self._interactive:  # a script's later messages would build on an answer that never came
+                    raise
+                _say(f"error: {error}")
+                if isinstance(error, UnavailableError):
+                    _say("(The conversation is kept. Up and Enter sends the message again)")
+
+    def _read(self) -> str:
+        prompts = (">>> ", "... ") if self._interactive and sys.stdout.isatty() else ("", "")
+        lines = [input(prompts[0])]
+        while lines[-1].endswith("\\"):
+            lines[-1:] = [lines[-1][:-1], input(prompts[1])]
+        return "\n".join(lines)
+
+    def _obey(self, command: str, argument: str) -> None:
+        match command, argument.strip():
+            case "/help", "":
+                _say(_HELP)
+            case "/clear", "":
+                self._turns.clear()
+                _say("(The conversation is forgotten)")
+            case "/undo", "":
+                _say("(The last exchange is forgotten)" if self._turns else "(There is nothing to forget)")
+                del self._turns[-1:]
+            case "/system", text:
+                self._system = text or None
+                _say("(The system message is set)" if text else "(There is no system message now)")
+            case "/adapter", name:
+                with self._interrupts.allowed():
+                    names = self._client.adapters()
+                if name and name not in names:
+                    raise RequestError(f"no adapter is called {name!r}. Loaded now: {', '.join(names) or 'none'}")
+                self._keywords["adapter"] = name or None
+                _say(f"(Answering with {name or self._client.model})")
+            case _:
+                raise RequestError(f"{command[:40]} is not a command, or takes no text. /help lists them")
+
+    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[Message]:
+        messages = [{"role": "system", "content": self._system}] if self._system else []
+        for asked, answered in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        return [*messages, {"role": "user", "content": text}]
+
+    def _answer(self, text: str) -> None:
+        """What was shown of an answer that is stopped stays in the conversation. A failure changes nothing."""
+        turns, shown, remark = self._turns, list[str](), ""
+        try:
+            with self._interrupts.allowed():
+                while True:
+                    try:
+                        remark = self._stream(self._messages(turns, text), shown)
+                        break
+                    except RequestError as error:
+                        if not (error.prompt_tokens and turns):
+                            raise
+                        # Half, so that answers have room, and the cached prefix then holds for many turns.
+                        turns = turns[(len(turns) + 1) // 2 :]
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            remark = "(Stopped)"
+        finally:
+            if shown or remark:
+                print(flush=True)
+        if dropped := len(self._turns) - len(turns):
+            _say(f"(The context was full, so the oldest {dropped} of {len(self._turns)} exchanges are forgotten)")
+        if remark:
+            _say(remark)
+        self._turns = [*turns, (text, "".join(shown))] if shown else turns
+
+    def _stream(self, messages: list[Message], shown: list[str]) -> str:
+        with contextlib.closing(self._client.stream(messages, **self._keywords)) as pieces:
+            for piece in pieces:
+                shown.append(piece.text)
+                print(inert(piece.text), end="", flush=True)
+        return "(Cut short by the limit on length)" if piece.finish_reason == "length" else ""
+
+
+def run_chat(target: Target, keywords: Keywords, system: str | None) -> None:
+    if "adapter" not in keywords:
+        keywords["adapter"] = target.implied_adapter()
+    if target.running is None and sys.stdin.isatty():
+        _say(f"Loading {target.settings.model}")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with Client(target.open(keywords)) as client:
+        if not client.has_chat_template:
+            raise OctavoError(f"{client.model} has no chat template. Set --chat-template, or use `octavo generate`")
+        if sys.stdin.isatty():
+            with contextlib.suppress(ImportError):  # some builds of Python lack it, and then lines cannot be recalled
+                import readline
+
+                readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+            _say(f"Chatting with {keywords['adapter'] or client.model}, in {client.name}. /help lists the commands")
+        Chat(client, keywords, system).run()

@@ -1,0 +1,38 @@
+"""The flags that shape an answer, which `generate`, `chat` and `batch` share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Option
+
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "max_new_tokens": (int, "By default, until the model stops or its context ends."),
+    "temperature": (float, "Greedy unless this, --top-k or --top-p is given."),
+    "top_k": (int, "Draw from this many of the likeliest tokens."),
+    "top_p": (float, "Draw from the likeliest tokens that have this much probability."),
+    "seed": (int, "Makes the draws repeatable."),
+    "repetition_penalty": (float, "Above 1, discourages tokens that have occurred."),
+    "num_beams": (int, "Search with this many beams, and give the best."),
+    "stop": (list[str], "End the answer at this text. May be repeated."),
+    "truncate_prompt_tokens": (int, "Cut a longer prompt to this many tokens; -1 is as many as fit."),
+}
+_KEYWORDS = {flag: "stop_strings" if flag == "stop" else flag for flag in _FLAGS}
+FLAG_NAMES = {keyword: f"--{flag.replace('_', '-')}" for flag, keyword in _KEYWORDS.items()} | {"adapter": "--adapter"}
+
+
+def with_generation(command: Callable[..., None]) -> Callable[..., None]:
+    """The command receives those that were given as `keywords`, spelled as the SDK's."""
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        given = {keyword: value for flag, keyword in _KEYWORDS.items() if (value := values.pop(flag)) not in (None, [])}
+        command(keywords=given, **values)
+
+    *own, settings = (one for one in inspect.signature(command).parameters.values() if one.name != "keywords")
+    for name, (parsed_as, text) in _FLAGS.items():
+        annotation: Any = Annotated[parsed_as | None, Option(help=text, rich_help_panel="Generation")]
+        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    wrapper.__signature__ = inspect.Signature([*own, settings])  # type: ignore[attr-defined]
+    return wrapper

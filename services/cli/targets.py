@@ -1,0 +1,62 @@
+"""The deployment that `chat` and `batch` talk to: one that is running, or one that is started for them."""
+
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import octavo
+from octavo.async_client import AsyncClient
+from octavo.connection import Exchange
+from octavo.keywords import Keywords, make_options
+from octavo.protocol import deployments
+from octavo.protocol.actor import RunFolder
+from octavo.protocol.errors import OctavoError, OverloadedError, RequestError
+from octavo.protocol.settings import Settings, parse_settings
+from octavo.services.cli.generation import FLAG_NAMES
+
+
+class Target:
+    def __init__(self, command: str, model: str | None, settings: dict[str, Any], typed: Collection[str]) -> None:
+        """`typed` names what was on the command line. Variables describe servers, and need not suit a client."""
+        live = [record.name for record in deployments.list_deployments()]
+        name = settings.get("name")
+        self.running: str | None = None
+        if name and (not model or (name in live and "model" not in typed)):
+            self.running = name
+        elif model in live:
+            self.running = model
+        elif not model and len(live) == 1:
+            [self.running] = live
+        elif not model:
+            running = ", ".join(live) or "none"
+            raise OctavoError(f"give a model to start, or --name for a running deployment. Running now: {running}")
+        if self.running is None:
+            # Under its usual name, the next command for the same model would take it for one to connect to.
+            self._given = {"name": f"{command}-{os.getpid()}", **settings, "model": model}
+            self.settings = parse_settings(self._given)
+            return
+        unused = {*typed} & {*Settings.__struct_fields__, "config"} - {"name" if self.running == name else "", "model"}
+        if unused:
+            flag = min(unused).replace("_", "-")
+            raise OctavoError(f"--{flag} would have no effect, since {self.running!r} is already running")
+        self.settings = RunFolder(Path(deployments.find_deployment(self.running).folder)).read_settings()
+
+    def implied_adapter(self) -> str | None:
+        """The one `--lora` of a deployment that is started for this command."""
+        if self.running is None and len(self.settings.lora) > 1:
+            raise OctavoError("there are several --lora, so choose one with --adapter")
+        return None if self.running else next(iter(self.settings.lora), None)
+
+    async def open(self, keywords: Keywords) -> AsyncClient:
+        """Flags that every request would fail on are refused here, by a request that is dropped once accepted."""
+        client = await (octavo.connect_async(self.running) if self.running else octavo.serve_async(**self._given))
+        try:
+            with contextlib.suppress(OverloadedError), Exchange(client._connection) as exchange:
+                exchange.submit([0], make_options(keywords), stream=True)
+                await exchange.accepted()
+        except BaseException as error:
+            await client.__aexit__()
+            raise error.respelled(FLAG_NAMES) if isinstance(error, RequestError) else error from None
+        return client
