@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,7 +65,7 @@ class Answerer:
             except Exception as error:  # or the same row would end every attempt to resume
                 log.exception("line %d failed", row.line)
                 return Answer(error=GenerationError(f"internal error: {type(error).__name__}"))
-            await asyncio.sleep(_RETRY_S)
+            await asyncio.sleep(random.uniform(0.1, 1) * _RETRY_S)  # or rows that were refused together collide again
 
     async def _generate(self, text: str) -> Answer:
         prompt: Prompt = [*self._opening, {"role": "user", "content": text}] if self._chats else text

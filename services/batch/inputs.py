@@ -27,7 +27,7 @@ class Row:
     # Among the rows, from 1.
     number: int
     line: int
-    id: str | int
+    id: str | int | None
     chars: int = 0
     prompt: str = ""
     url: str = ""
@@ -47,27 +47,33 @@ class Input:
         # Whether its lines are OpenAI's batch requests, and not the makings of prompts.
         self.has_requests = False
         self.table: Table | None = None
+        # Rows are numbered only in a file without ids, where a number cannot be taken for another row's id.
+        self._has_ids = False
         if self.format == "csv":
             self.table = Table(source, [*template.fields, *(self._id_fields if id_column else [])])
             if len(ids := [name for name in self._id_fields if name in self.table.names]) > 1:
                 raise BatchError(f"{source.name} has the columns {' and '.join(ids)}. Choose one with --id-column")
             for name in (*template.fields, *ids):
                 self.table.require_single(name)
+            self._has_ids = bool(ids)
         elif self.format == "jsonl":
-            self.has_requests = any(map(_is_request, self._first_objects(top)))
+            objects = self._first_objects([line for line in top if not _is_comment(line)] or top)
+            self.has_requests = any(map(_is_request, objects))
+            self._has_ids = any(field_key(name) in self._id_fields for one in objects for name in one)
         elif template.fields != ["prompt"] or id_column:
             raise BatchError("plain lines have no columns: --template may use only {prompt}, and --id-column is no use")
 
     def rows(self) -> Iterator[Row]:
-        """From the start. Blank lines are not rows, and a row without an id has its number for one."""
+        """From the start. Blank lines are not rows."""
         if self.table:
             for number, (line, cells, fault) in enumerate(self.table.records(), 1):
-                with _reading(row := Row(number, line, str(number))):
+                with _reading(row := Row(number, line, None if self._has_ids else str(number))):
                     self._fill(row, dict(zip(self.table.names, cells, strict=True)), fault)
                 yield row
             return
-        for number, (line, text, fault) in enumerate(self._lines(), 1):
-            with _reading(row := Row(number, line, str(number), len(text))):
+        lines = (line for line in self._lines() if not (self.format == "jsonl" and _is_comment(line)))
+        for number, (line, text, fault) in enumerate(lines, 1):
+            with _reading(row := Row(number, line, None if self._has_ids else str(number), len(text))):
                 if self.format == "lines":
                     self._fill(row, {"prompt": text.strip()}, fault)
                 elif fault and not text:
@@ -126,6 +132,8 @@ class Input:
             raise RequestError("is missing", self._id_fields[0])
         if fault:
             raise RequestError(fault)
+        if self._template.text == "{prompt}" and isinstance(fields.get("prompt"), list | dict):
+            raise RequestError("must be text. Send messages or token ids in OpenAI batch lines", "prompt")
         row.prompt = self._template.fill({key: _text(fields[key]) for key in self._template.fields if key in fields})
         row.chars = len(row.prompt)
 
@@ -136,6 +144,10 @@ def _reading(row: Row) -> Iterator[None]:
         yield
     except RequestError as error:
         row.fault = error
+
+
+def _is_comment(line: Line) -> bool:
+    return line.text.lstrip().startswith(("#", "//"))
 
 
 def _parse_object(text: str) -> dict[str, Any]:
@@ -155,6 +167,8 @@ def _text(value: object) -> str:
 
 
 def _checked_id(value: object, field: str) -> str | int:
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a column that has gaps
+        return int(value)
     if not isinstance(value, str | int) or isinstance(value, bool):
         raise RequestError("must be a string or a whole number", field)
     return value
@@ -172,10 +186,10 @@ def _fill_request(row: Row, given: dict[str, Any], fault: str) -> None:
         raise RequestError(fault)
     if stray := [key for key in given if key not in _REQUEST_KEYS and given[key] is not None]:
         raise RequestError("is not a field of a batch line. Options go in its body", stray[0][:100])
-    if str(given.get("method") or "POST").upper() != "POST":
-        raise RequestError("must be POST", "method")
+    if str(given.get("method") or "POST").strip().upper() != "POST":
+        raise RequestError(f"must be POST, not {given['method']!r:.100}", "method")
     if given.get("url") not in _URLS:
-        raise RequestError(f"must be {' or '.join(_URLS)}", "url")
+        raise RequestError(f"must be {' or '.join(_URLS)}, not {given.get('url')!r:.100}", "url")
     if not isinstance(body := given.get("body"), dict):
         raise RequestError("must be a JSON object", "body")
     if body.get("stream"):

@@ -21,7 +21,8 @@ _PACKED = {b"PK\3\4": "a workbook or a ZIP archive", b"\xd0\xcf\x11\xe0": "a wor
 # No decoder gives half of a surrogate pair, so one can stand for bytes that were not text.
 _UNDECODED = "\udcff"
 codecs.register_error("octavo.mark", lambda error: (_UNDECODED, error.end))
-_BLANK = re.compile(r"[\s\u200b\ufeff\x1a]*")
+# A fence comes along with text that was copied from a chat or a page.
+_BLANK = re.compile(r"[\s\u200b\ufeff\x1a]*+(?:```\w*+\s*+)?")
 
 
 class BatchError(OctavoError):

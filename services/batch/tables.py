@@ -77,7 +77,8 @@ class Table:
         width = len(self.names)
         named_width = max(place for place, name in enumerate(self.names, 1) if name)
         for line, cells, fault in self._parsed():
-            cells = [cell.rstrip(_SPACES) for cell in cells]
+            # The first of several lines keeps its indentation, as the others do.
+            cells = [cell if "\n" in cell else cell.strip(_SPACES) for cell in cells]
             is_header_again = width > 1 and all(a == field_key(b) for a, b in zip(self.names, cells, strict=False))
             if not fault and (Line(line, "".join(cells)).blank or (is_header_again and len(cells) >= named_width)):
                 continue

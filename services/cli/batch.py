@@ -59,6 +59,7 @@ class Job:
     def __init__(self, source: Source, out: Path, reading: Reading, target: Target, keywords: Keywords) -> None:
         self._out, self._reading, self._target, self._keywords = out, reading, target, keywords
         self._template = Template(reading.template)
+        self._shown_faults: list[str] = []
         self._input = Input(source, reading.input_format, self._template, reading.id_column)
         self._output = choose_output(out, self._input)
         if self._input.has_requests:
@@ -89,7 +90,8 @@ class Job:
             self._input.source.check_unchanged()
             ledger.finish()
         if ledger.failed == total:
-            raise BatchError(f"every row failed, and {self._out} has the reasons")
+            first_fault = "".join(f", such as: {fault}" for fault in self._shown_faults[:1])
+            raise BatchError(f"every row failed, and {self._out} has the reasons{first_fault}")
         _say(f"{self._out} {'has' if first else 'already has'} all {total:,} rows, of which {ledger.failed:,} failed")
 
     def _description(self) -> dict[str, Any]:
@@ -111,20 +113,21 @@ class Job:
         name, table = self._input.source.name, self._input.table
         if table and table.has_title:
             _say(f"{name}: the header is line {table.header_line}, and what is above it is passed over")
-        total = faults = 0
+        total, faults, first_fault = 0, 0, ""
         for row in self._input.rows():
             total, faults = row.number, faults + bool(row.fault)
             if row.fault and faults <= _SHOWN_FAULTS:
+                first_fault = first_fault or f"line {row.line}: {row.fault}"
                 _say(f"{name}, line {row.line}: {row.fault}")
         if faults > _SHOWN_FAULTS:
             _say(f"{name}: {faults - _SHOWN_FAULTS:,} more rows cannot be read")
         if not total:
             raise BatchError(f"{name} has a header and no rows")
+        if faults == total:
+            raise BatchError(f"no row of {name} can be read, starting with {first_fault}")
         return total
 
     async def _feed(self, rows: Iterator[Row], ledger: Ledger, total: int) -> None:
-        shown = itertools.count()
-
         def record(finished: Finished) -> None:
             self._input.source.check_unchanged()
             if finished:
@@ -133,8 +136,9 @@ class Job:
                 )
             for row, answer in finished:
                 progress.tokens += answer.completion_tokens
-                if answer.error and not row.fault and next(shown) < _SHOWN_FAULTS:
-                    progress.say(f"{self._input.source.name}, line {row.line}: {answer.error}")
+                if answer.error and not row.fault and len(self._shown_faults) < _SHOWN_FAULTS:
+                    self._shown_faults.append(f"{self._input.source.name}, line {row.line}: {answer.error}")
+                    progress.say(self._shown_faults[-1])
             progress.show(ledger.done, ledger.failed)
 
         async with await self._target.open(self._keywords) as client:

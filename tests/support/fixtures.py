@@ -1,6 +1,6 @@
 import pytest
 
-from support.models import SMOL, save_model
+from support.models import CHAT_TEMPLATE, SMOL, save_model
 from support.servers import Server
 
 
@@ -27,6 +27,27 @@ def _tiny_server(tiny):
 @pytest.fixture(scope="session")
 def _smol_server():
     with Server(SMOL) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def hashing_server(tiny):
+    """Fake workers behind a real tokenizer: an answer is a hash of its whole prompt, and holds every kind of byte."""
+    flags = ("--fake-workers", "--chat-template", CHAT_TEMPLATE, "--max-length", 1_000_000, "--served-model-name", "m")
+    with Server(tiny, *flags, "--max-waiting", 64) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny, tmp_path_factory):
+    from support.adapters import KINDS, save_adapter
+
+    return save_adapter(tiny, tmp_path_factory.mktemp("adapter"), **KINDS["rank 5, all linear"])
+
+
+@pytest.fixture(scope="session")
+def tuned_server(tiny, tiny_adapter):
+    with Server(tiny, "--chat-template", CHAT_TEMPLATE, "--lora", f"tuned={tiny_adapter}") as server:
         yield server.ready()
 
 
