@@ -90,14 +90,14 @@ class Job:
             self._input.source.check_unchanged()
             ledger.finish()
         if ledger.failed == total:
-            first_fault = "".join(f", such as: {fault}" for fault in self._shown_faults[:1])
-            raise BatchError(f"every row failed, and {self._out} has the reasons{first_fault}")
+            example = "".join(f" ({fault})" for fault in self._shown_faults[:1])
+            raise BatchError(f"every row failed{example}. {self._out} has the reasons; remove it to try again")
         _say(f"{self._out} {'has' if first else 'already has'} all {total:,} rows, of which {ledger.failed:,} failed")
 
     def _description(self) -> dict[str, Any]:
         """Defaults are left out, so that a job outlasts a release that adds a flag."""
         settings, usual = self._target.settings, Settings(model="")
-        shaping = {name: getattr(settings, name) for name in _SHAPING if hasattr(settings, name)}
+        shaping = {name: getattr(settings, name) for name in _SHAPING}
         given = {name: value for name, value in shaping.items() if value != getattr(usual, name)}
         if os.path.isdir(settings.model):
             given["model"] = os.path.realpath(settings.model)

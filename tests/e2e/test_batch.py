@@ -94,6 +94,13 @@ def test_flags_fill_in_what_a_body_leaves_out(hashing_server):
     assert [one["response"]["body"]["usage"]["completion_tokens"] for one in results()] == [3, 2, 4]
 
 
+def test_a_job_fails_if_all_of_its_rows_do(hashing_server):
+    write_requests([(PLAIN, {"prompt": "a", "model": "gpt-4o"})])
+    with pytest.raises(OctavoError, match=r"every row failed \(in.jsonl, line 1: model: 'gpt-4o' is not served"):
+        batch(hashing_server, "in.jsonl", "out.jsonl")
+    assert results()[0]["error"]["code"] == "model_not_found"
+
+
 def test_a_spreadsheet_goes_through_the_template_and_the_flags(hashing_server, capsys):
     Path("in.csv").write_text("Orders\n\nID;Item\n=a;tea, hot\nb;\nc;Zoë\n", encoding="utf-16", newline="\r\n")
     flags = ("--template", "Sell {item}", "--system", "Be brief", "--temperature", 0.5, "--seed", 3)
@@ -203,7 +210,7 @@ def test_the_same_command_resumes_after_kills_and_after_ctrl_c(hashing_server, c
 
 def test_a_full_queue_and_a_restart_fail_no_row_and_a_stop_can_be_resumed(bare):
     write_requests((PLAIN, {"prompt": [[n], [n], [n]], "max_tokens": 2, "temperature": 0}) for n in range(8))
-    flags = ("--fake-workers", "--fake-step-ms", 50, "--max-sequences", 1, "--max-waiting", 3)
+    flags = ("--fake-workers", "--fake-step-ms", 20, "--max-sequences", 1, "--max-waiting", 3)
     with Server(bare, *flags) as server:
         [scheduler] = server.ready().pids("scheduler")
 
