@@ -209,15 +209,16 @@ def test_the_same_command_resumes_after_kills_and_after_ctrl_c(hashing_server, c
 
 
 def test_a_full_queue_and_a_restart_fail_no_row_and_a_stop_can_be_resumed(bare):
-    write_requests((PLAIN, {"prompt": [[n], [n], [n]], "max_tokens": 2, "temperature": 0}) for n in range(8))
+    crowded = [(PLAIN, {"prompt": [[n], [n], [n]], "max_tokens": 2}) for n in range(7)]
+    write_requests([*crowded, (PLAIN, {"prompt": [1], "max_tokens": 2000})])  # the last outlasts the slow deployment
     flags = ("--fake-workers", "--fake-step-ms", 20, "--max-sequences", 1, "--max-waiting", 3)
     with Server(bare, *flags) as server:
         [scheduler] = server.ready().pids("scheduler")
 
         def disturb():
-            written = wait_until(size)
+            wait_until(size)
             os.kill(scheduler, signal.SIGKILL)
-            wait_until(lambda: size() > written)
+            wait_until(lambda: "scheduler is back" in server.log and server.status()["running"])
             server.process.send_signal(signal.SIGQUIT)
 
         threading.Thread(target=disturb, daemon=True).start()

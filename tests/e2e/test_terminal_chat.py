@@ -68,8 +68,8 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(hashing_server):
         terminal.expect(">>> ")
         for presses in (1, 3):
             terminal.type("Go on for ever\r")
-            terminal.expect(r"ever\r\n(\x1b\[\?2004l\r)?")
-            text = terminal.expect(r"\\x1b")  # the model wrote ESC
+            terminal.expect(r"ever\r\n")
+            text = _READLINE.sub("", terminal.expect(r"\\x1b"), count=1)  # the model wrote ESC
             assert not [char for char in text if unicodedata.category(char) == "Cc" and char not in "\n\t"]
             assert hashing_server.status()["running"] == 1
             terminal.type("\x03" * presses)
