@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Other clients' requests start sooner.
 _PRIORITY = 1
+_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice"}
 _RETRY_S = 0.5
 _PATIENCE_S = 120
 
@@ -28,6 +29,7 @@ class Choice:
     finish_reason: str | None = None
     # Whatever else an OpenAI choice has, such as its scores.
     details: dict[str, Any] = field(default_factory=dict)
+    reasoning: str = ""
 
 
 @dataclass
@@ -70,12 +72,16 @@ class Answerer:
     async def _generate(self, text: str) -> Answer:
         prompt: Prompt = [*self._opening, {"role": "user", "content": text}] if self._chats else text
         [result] = await self._client.generate(prompt, **self._keywords)
-        return Answer([Choice(result.text, result.finish_reason)], result.prompt_tokens, len(result.token_ids))
+        choice = Choice(result.text, result.finish_reason, reasoning=result.reasoning)
+        return Answer([choice], result.prompt_tokens, len(result.token_ids))
 
     async def _post(self, url: str, given: dict[str, Any]) -> Answer:
         """The flags supply what the body leaves out."""
         body = {name: value for name, value in given.items() if value is not None}
         flags = {Body.spelling.get(name, name): value for name, value in self._keywords.items()}
+        constraint = {theirs: flags.pop(ours) for ours, theirs in _CONSTRAINTS.items() if ours in flags}
+        if constraint and "response_format" not in body:
+            flags["structured_outputs"] = constraint
         if "max_completion_tokens" in body:
             flags.pop("max_tokens", None)
         if "model" in flags and body.get("model") in [*self._routes.settings.model_names]:
@@ -87,6 +93,8 @@ class Answerer:
 
 def _choice(given: dict[str, Any]) -> Choice:
     parts = given | given.get("message", {})
-    usual = ("index", "message", "role", "text", "content", "finish_reason")
+    usual = ("index", "message", "role", "text", "content", "finish_reason", "reasoning", "reasoning_content")
     details = {name: value for name, value in parts.items() if name not in usual and value is not None}
-    return Choice(parts.get("text") or parts.get("content") or "", parts["finish_reason"], details)
+    return Choice(
+        parts.get("text") or parts.get("content") or "", parts["finish_reason"], details, parts.get("reasoning", "")
+    )

@@ -37,6 +37,7 @@ def _flat(row: Row, answer: Answer, choice: Choice) -> dict[str, Any]:
         "id": row.id,
         "prompt": row.prompt,
         "text": choice.text,
+        "reasoning": choice.reasoning,
         "finish_reason": choice.finish_reason,
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.completion_tokens,
@@ -74,7 +75,7 @@ class Csv:
 
     def __init__(self, has_requests: bool, delimiter: str) -> None:
         self._delimiter = delimiter
-        self._columns = ["line", "id", "prompt", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error"]
+        self._columns = [*_flat(Row(0, 0, None), Answer(), Choice())]
         if has_requests:
             self._columns = [*(name for name in self._columns if name != "prompt"), "details"]
         self._columns.append("format")

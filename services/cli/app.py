@@ -68,6 +68,7 @@ def generate(
             **keywords,
         )
         for piece in pieces:
+            print(inert(piece.reasoning), end="", file=sys.stderr, flush=True)
             print(inert(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
         print(flush=True)
 

@@ -140,11 +140,17 @@ class Chat:
             _say(f"(The context was full, so the oldest {dropped} of {len(self._turns)} exchanges are forgotten)")
         if remark:
             _say(remark)
-        self._turns = [*turns, (text, "".join(shown))] if shown else turns
+        self._turns = [*turns, (text, "".join(shown))] if any(shown) else turns
 
     def _stream(self, messages: list[Message], shown: list[str]) -> str:
+        """Reasoning is shown, but is no part of the answer or of the conversation."""
+        reasoned = False
         with contextlib.closing(self._client.stream(messages, **self._keywords)) as pieces:
             for piece in pieces:
+                print(inert(piece.reasoning), end="", file=sys.stderr, flush=True)
+                if piece.text and reasoned and not any(shown):
+                    _say("\n")
+                reasoned = reasoned or bool(piece.reasoning)
                 shown.append(piece.text)
                 print(inert(piece.text), end="", flush=True)
         return "(Cut short by the limit on length)" if piece.finish_reason == "length" else ""

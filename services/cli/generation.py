@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -17,6 +19,9 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "num_beams": (int, "Search with this many beams, and give the best."),
     "stop": (list[str], "End the answer at this text. May be repeated."),
     "truncate_prompt_tokens": (int, "Cut a longer prompt to this many tokens; -1 is as many as fit."),
+    "json_schema": (str, "The answer is JSON that fits this schema, or the one in this file."),
+    "regex": (str, "The answer matches this."),
+    "choice": (list[str], "The answer is one of these. Give it once for each."),
 }
 _KEYWORDS = {flag: "stop_strings" if flag == "stop" else flag for flag in _FLAGS}
 FLAG_NAMES = {keyword: f"--{flag.replace('_', '-')}" for flag, keyword in _KEYWORDS.items()} | {"adapter": "--adapter"}
@@ -28,6 +33,8 @@ def with_generation(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         given = {keyword: value for flag, keyword in _KEYWORDS.items() if (value := values.pop(flag)) not in (None, [])}
+        if os.path.isfile(given.get("json_schema", "")):
+            given["json_schema"] = Path(given["json_schema"]).read_text(encoding="utf-8-sig", errors="replace")
         command(keywords=given, **values)
 
     *own, settings = (one for one in inspect.signature(command).parameters.values() if one.name != "keywords")

@@ -15,6 +15,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from octavo import AsyncClient, Result
 from octavo.protocol import deployments
 from octavo.protocol.errors import OctavoError
 from octavo.services.cli.app import app
@@ -133,6 +134,28 @@ def test_adapters_and_beams_give_what_peft_does(tuned_server, tiny, tiny_adapter
     tuned, base = expected(tiny_adapter, num_beams=2), expected(None, num_beams=2)
     assert texts == [tuned, base, tuned, tuned]
     assert tuned != base
+
+
+def test_constraints_come_from_flags_and_from_bodies(smol_server):
+    Path("in.txt").write_text("Hello\n")
+    Path("schema.json").write_text('{"enum": [17]}', encoding="utf-8-sig")
+    for name, flag, text in (("a.csv", "--json-schema=schema.json", "17"), ("b.csv", "--regex=x{3}", "xxx")):
+        batch(smol_server, "in.txt", name, flag)
+        assert results(name)[0]["text"].strip() == text
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [5]}}}
+    write_requests([(CHAT, {"messages": user("hi")} | more) for more in ({}, {"response_format": schema})])
+    batch(smol_server, "in.jsonl", "c.csv", "--choice", "yes", "--choice", "no")
+    assert [row["text"].strip() for row in results("c.csv")] in (["yes", "5"], ["no", "5"])
+
+
+def test_reasoning_is_kept_apart_from_the_answer(tuned_server, monkeypatch):
+    async def generate(*_, **__):
+        return [Result("4", [1], "stop", 1, 0, 0, [], [], reasoning="Two and two")]
+
+    monkeypatch.setattr(AsyncClient, "generate", generate)
+    Path("in.txt").write_text("2 + 2\n")
+    batch(tuned_server, "in.txt", "out.csv")
+    assert [(row["text"], row["reasoning"]) for row in results("out.csv")] == [("4", "Two and two")]
 
 
 def test_the_deployment_is_the_named_one_or_the_only_one_or_a_new_one(hashing_server, monkeypatch):

@@ -16,6 +16,7 @@ EXPECTED = {
     "conversation.py": r"(?s)is Paris\.\n> And of Italy\?\n.*Rome",
     "many_at_once.py": r"1, 2, 3,' 4, 5,'\nOnce upon a time.+\nrefused: max_new_tokens",
     "beams.py": r"(-\d\.\d{3} .+\n){3}",
+    "structured.py": r"name='.*' continent='\w+'\nget_weather \{.*\}\nParis\n",
     "adapters.py": r"base: (.+)\ntrial: (?!\1\n).+\n",
     "openai_client.py": r"^The capital of France is Paris\.\n$",
     "reviews.csv": r'(?s)"r-101","Sum up this review of a kettle.*"r-102".*"r-103".*,"",1\n$',
