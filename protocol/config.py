@@ -22,7 +22,7 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _RULES = {"tgi": TgiRules.__struct_fields__, "mii": MiiRules.__struct_fields__}
 _PATHS = ("lora_folder", "api_key_file", "tls_cert", "tls_key", "cluster_key")
 # These may also be a hub id, or a template's text.
-_MAYBE_PATHS = ("model", "tokenizer", "chat_template")
+_MAYBE_PATHS = ("model", "tokenizer", "chat_template", "speculate")
 _FREE_TEXT = ("chat_template", "hf_overrides")
 # A comment or a string, closed or not.
 _OPAQUE = re.compile(

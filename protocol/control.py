@@ -54,6 +54,8 @@ class Load(msgspec.Struct):
     preemptions: int = 0
     dropped_frames: int = 0
     replicas: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Status(Message):

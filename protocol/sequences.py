@@ -73,6 +73,8 @@ class Capacity(Message):
     weights_digest: str = ""
     # A page takes memory only once it is used, so the prefix cache should not grow to fill them all.
     spares_memory: bool = False
+    # Guesses are made only while a step's decoding rows have no more tokens than this in all.
+    guessing_step_tokens: int = 2**31 - 1
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)

@@ -72,6 +72,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     cpu_kernels: Annotated[
         Literal["auto", "avx512", "avx2", "portable", "torch"], _help("auto, avx512, avx2, portable or torch.")
     ] = "auto"
+    speculate: Annotated[Text, _help("off, ngram, or a small model that guesses the next tokens.")] = "off"
     tensor_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _help("How many ranks share the model.")] = 1
     replicas: Annotated[int, Meta(ge=0, le=limits.REPLICAS), _help("How many copies of the model to run.")] = 1
     max_length: Annotated[Length | None, _help("The most tokens in a prompt and its output together.")] = None
@@ -129,6 +130,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("fake_step_ms: would have no effect without fake_workers")
         if self.fake_workers and (self.names_adapters or self.quantize or self.cpu_kernels != "auto"):
             raise ValueError("fake_workers: they take no adapters, quantize or cpu_kernels")
+        if self.fake_workers and self.speculate != "off":
+            raise ValueError("speculate: would have no effect with fake_workers")
         if self.lora_slots == 0 and (self.lora or self.lora_folder):
             raise ValueError("lora_slots: is 0, which leaves no room for lora or lora_folder")
         for name in ("max_lora_rank", "lora_cache_gb", "lora_store_gb"):

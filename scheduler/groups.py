@@ -10,6 +10,7 @@ from octavo.protocol.sequences import Submit
 from octavo.protocol.sockets import Peer
 from octavo.scheduler.beams import BeamSearch
 from octavo.scheduler.endings import Endings
+from octavo.scheduler.pace import Pace
 from octavo.scheduler.sources import SourcePages
 
 NO_EPOCH = -1
@@ -25,6 +26,7 @@ class Lane:
         "choice",
         "epoch",
         "group",
+        "pace",
         "pages",
         "prefill_end",
         "published",
@@ -36,6 +38,8 @@ class Lane:
     def __init__(self, group: "Group", choice: int, prompt: "array[int]") -> None:
         self.group, self.choice, self.tokens = group, choice, prompt
         self._keys: list[bytes] = []
+        # A grammar's mask is built for one place at a time, and beams have no single next token.
+        self.pace = None if group.search or group.grammar else Pace()
         # The rest describes the present placement.
         self.epoch = NO_EPOCH
         self.slot = 0

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from octavo.protocol import codec
@@ -32,7 +32,13 @@ class Pipeline:
         self.planner = Planner(replica, self.queue, outbox)
         self._outbox, self._end = outbox, end
         self.left_some_waiting = False
+        self.guessed_tokens = self.accepted_tokens = 0
         self._in_flight: deque[tuple[int, Draft]] = deque()
+
+    def counts(self) -> Counter[str]:
+        """By their names in `Load`."""
+        guesses = {"guessed_tokens": self.guessed_tokens, "accepted_tokens": self.accepted_tokens}
+        return Counter(preemptions=self.planner.preemptions, **guesses)
 
     def fill(self, step_ids: "itertools.count[int]") -> None:
         self._plan_steps(step_ids)
@@ -82,14 +88,15 @@ class Pipeline:
         tokens, cursor = codec.unpack(reply.tokens).tolist(), 0
         index, page_tokens, events = self.replica.index, self.replica.capacity.page_tokens, self._outbox.events
         scores, prompt_scores, decode_rows = reply.scores, reply.prompt_scores, draft.decode_rows
+        speculates = self.replica.capacity.decode_tokens > 1
         rows = zip(draft.lanes, draft.counts, codec.unpack(reply.epochs), codec.unpack(reply.counts), strict=True)
         for row, (lane, count, epoch, gained) in enumerate(rows):
             cursor += gained
             group = lane.group
             if epoch != lane.epoch or group.replica != index:
                 continue  # it finished, was aborted or was preempted while this step was in flight
-            if count != gained and row < decode_rows:
-                lane.scheduled -= count - gained
+            if (speculates or count != gained) and row < decode_rows:
+                self._settle_guesses(lane, count, gained)
             if prompt_scores and row in prompt_scores:
                 self._forward_prompt_scores(group, prompt_scores[row])
             length = len(lane.tokens)
@@ -139,11 +146,17 @@ class Pipeline:
         while self.replica.running:
             self.planner.preempt(self.replica.running[-1])
 
+    def _settle_guesses(self, lane: Lane, tried: int, gained: int) -> None:
+        lane.scheduled -= tried - gained
+        self.guessed_tokens += tried - 1
+        self.accepted_tokens += max(gained - 1, 0)
+        if lane.pace:
+            lane.pace.note(tried, gained)
+
     def _commit(self, lane: Lane, token_ids: list[int], scores: list[Scores]) -> None:
         group = lane.group
-        if NO_TOKEN in token_ids:
-            self._fail_unfinite(lane)
-            return
+        if broken := NO_TOKEN in token_ids:  # the tokens before it stand, and may yet end the lane
+            del token_ids[token_ids.index(NO_TOKEN) :]
         group.strikes = 0
         reason = lane.commit(token_ids)
         if token_ids:
@@ -153,6 +166,8 @@ class Pipeline:
             self.stop_lane(lane)
             if not group.lanes:
                 self._end(group, None)
+        elif broken:
+            self._fail_unfinite(lane)
         elif len(lane.tokens) > group.rescale_past:
             self._rescale_if_due(group)
 

@@ -45,10 +45,12 @@ class Planner:
     def _decode(self, groups: list[Group], draft: Draft) -> list[Group]:
         """Moves every decoding lane on, and returns the groups that are still prefilling."""
         replica, capacity = self._replica, self._replica.capacity
-        width = min(capacity.decode_tokens, capacity.step_tokens // max(replica.running_lanes, 1))
+        share = min(capacity.step_tokens, capacity.guessing_step_tokens) // max(replica.running_lanes, 1)
+        widest = max(min(capacity.decode_tokens, share), 1)
         prefilling, page_tokens = [], capacity.page_tokens
         for group in groups:  # preemption pops the youngest, from the end of the list
             lane = group.lanes[0]
+            width = min(widest, lane.pace.width) if widest > 1 and lane.pace else 1
             end = lane.scheduled + width
             if (
                 end <= len(lane.pages) * page_tokens
@@ -64,7 +66,7 @@ class Planner:
             # Oldest first, and a group's pages before its rows: no group that has a row is ever preempted.
             rows, new_pages = [], 0
             for lane in group.lanes:
-                count = min(1 if group.search else width, group.max_length - 1 - lane.scheduled)
+                count = min(min(widest, lane.pace.width) if lane.pace else 1, group.max_length - 1 - lane.scheduled)
                 if lane.scheduled >= lane.prefill_end and count > 0:
                     rows.append((lane, count))
                     if lane.scheduled + count > len(lane.pages) * page_tokens:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections import Counter
 
 from octavo.protocol import limits
 from octavo.protocol.adapters import AdapterFetched, FetchAdapter
@@ -43,7 +44,8 @@ class Scheduler:
         self._checks: dict[str, set[Peer]] = {}
         self._spellings: Spellings | None = None
         self._arrivals, self._replica_numbers = itertools.count(), itertools.count()
-        self._past_preemptions = 0
+        # Those of the replicas that have gone.
+        self._past_counts = Counter[str]()
         self._last_loss_s = 0.0
 
     def handle(self, peer: Peer, message: Message) -> None:
@@ -104,9 +106,9 @@ class Scheduler:
             waiting=waiting,
             kv_pages_in_use=sum(pipeline.replica.pool.in_use for pipeline in pipelines),
             kv_pages=sum(pipeline.replica.pool.pages for pipeline in pipelines),
-            preemptions=self._past_preemptions + sum(pipeline.planner.preemptions for pipeline in pipelines),
             dropped_frames=self.dropped_frames,
             replicas=len(pipelines),
+            **sum((pipeline.counts() for pipeline in pipelines), self._past_counts),
         )
 
     def _outage(self) -> Problem:
@@ -219,10 +221,7 @@ class Scheduler:
             for rank in pipeline.ranks:
                 del self._by_rank[rank]
             self._placement.remove(pipeline, self.now_s)
-            self._past_preemptions, self._last_loss_s = (
-                self._past_preemptions + pipeline.planner.preemptions,
-                self.now_s,
-            )
+            self._past_counts, self._last_loss_s = self._past_counts + pipeline.counts(), self.now_s
             for digest in list(self._checks):
                 self._check_adapter(digest)
         self._tokenizers.discard(peer)

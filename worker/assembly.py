@@ -12,6 +12,7 @@ from octavo.worker.adapters.cache import HostCache
 from octavo.worker.adapters.slots import AdapterSlots, make_tables
 from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, Kernels
 from octavo.worker.layers.ranks import Ranks
+from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
 from octavo.worker.models.family import Family
@@ -20,6 +21,7 @@ from octavo.worker.network import Network, Pass
 from octavo.worker.runner import Runner
 from octavo.worker.sizing import GIB, PAGE_TOKENS
 from octavo.worker.slots import Slots
+from octavo.worker.speculation.drafters import Lookup, SmallModel
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +35,18 @@ class Loaded(NamedTuple):
     adapter_cache: HostCache
     fused: bool
     hasten: Callable[[Pass], Pass]
+    draft_model: Model | None
 
 
 def assemble(
     settings: Settings, family: Family, loaded: Loaded, max_length: int, advice: str
 ) -> tuple[Runner, Capacity]:
-    model, loader, kernels, ranks, memory, adapter_cache, fused, hasten = loaded
+    model, loader, kernels, ranks, memory, adapter_cache, fused, hasten, draft_model = loaded
     device, dtype, has_encoder = loader.device, loader.dtype, family.encoder_values > 0
     defaults = sizing.FUSED_DEFAULTS if fused else sizing.PLAIN_DEFAULTS
     slot_count, step_tokens = sizing.batch_limits(settings, defaults)
-    layer_bytes = [2 * one.rule.kv_heads * one.rule.head_dim * dtype.itemsize for one in model.attentions]
+    attentions = model.attentions + (draft_model.attentions if draft_model else [])
+    layer_bytes = [2 * one.rule.kv_heads * one.rule.head_dim * dtype.itemsize for one in attentions]
     token_bytes, encoder_bytes = sum(layer_bytes), family.encoder_values * dtype.itemsize
     adapter_tables = make_tables(settings, loader.sites.values(), device, dtype, memory.spare_bytes())
     if has_encoder:
@@ -54,7 +58,16 @@ def assemble(
     adapters = AdapterSlots(adapter_tables, adapter_cache, kernels, slots.tables)
     network = Network(model, kernels, ranks, slots.tables, adapters, dtype, family.vocab_size, hasten)
     runner = Runner(network, slots)
-    network.allocate_cache(0)
+    networks = [network]
+    if draft_model:
+        no_adapters = AdapterSlots(make_tables(settings, [], device, dtype, 0), adapter_cache, kernels, slots.tables)
+        alone = (Ranks(Shard()), slots.tables, no_adapters)
+        networks.append(Network(draft_model, kernels, *alone, dtype, family.vocab_size, hasten))
+        runner.speculate(SmallModel(networks[1], slots.tables))
+    elif settings.speculate != "off":
+        runner.speculate(Lookup(slots.tables) if ranks.leads else None)
+    for one in networks:
+        one.allocate_cache(0)
     room_bytes = memory.room_bytes(
         partial(warmup.run_largest_step, runner, step_tokens, max_length, long_context=not fused),
         gathered_bytes=min(MOST_GATHERED_KEYS, slot_count * max_length) * max(layer_bytes),
@@ -65,7 +78,8 @@ def assemble(
     pages = ranks.least(sizing.cache_pages(settings, needed_tokens, room_bytes, token_bytes, sides), device)
     # The longest input must leave a page for its decoder.
     max_length, advice = sizing.fit_length(settings, max_length, advice, (pages - has_encoder) * PAGE_TOKENS)
-    network.allocate_cache(pages)
+    for one in networks:
+        one.allocate_cache(pages)
     log.info(
         "KV cache: %d tokens, %.2f GiB of the %.2f GiB allowed; up to %d sequences of %d tokens, %d tokens a step",
         *(pages * PAGE_TOKENS, pages * PAGE_TOKENS * token_bytes / GIB, room_bytes / GIB),
@@ -78,6 +92,8 @@ def assemble(
     capacity.device_type = device.type
     capacity.dtype = str(dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype
     capacity.spares_memory = device.type == "cpu" and not settings.kv_cache_tokens
+    if runner.speculation:
+        capacity.decode_tokens, capacity.guessing_step_tokens = sizing.MOST_DECODE_TOKENS, defaults.guessing_step_tokens
     if adapters.count:
         capacity.adapter_slots, capacity.adapter_cache_bytes = adapters.count, int(settings.lora_cache_gb * 1e9)
         linears = {

@@ -17,6 +17,8 @@ from octavo.worker.network import Network
 from octavo.worker.sampler import Sampler
 from octavo.worker.scoring import PromptScores, Scoring, TokenScores
 from octavo.worker.slots import Slots, ints
+from octavo.worker.speculation.drafters import Drafter
+from octavo.worker.speculation.verifier import Guesses, Speculation
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Launched:
     token_scores: TokenScores | None
     prompt_scores: PromptScores | None
     grammar_faults: dict[int, str]
+    guesses: Guesses | None
     fence: Fence
 
     def done(self) -> bool:
@@ -42,7 +45,7 @@ class Launched:
     def reply(self) -> StepResult:
         self.fence.wait()
         tokens, counts = self.chosen.numpy().T
-        return StepResult(
+        result = StepResult(
             self.step_id,
             self.epochs.tobytes(),
             counts.tobytes(),
@@ -53,6 +56,9 @@ class Launched:
             self.token_scores.picked_by_row() if self.token_scores else {},
             self.grammar_faults,
         )
+        if self.guesses:
+            self.guesses.add_to(result)
+        return result
 
 
 class Runner:
@@ -64,6 +70,7 @@ class Runner:
         self._scoring = Scoring(slots.tables)
         self._beams = Beams(slots.tables)
         self._graphs: Graphs | None = None
+        self.speculation: Speculation | None = None
         # The fixed buffers through which the host, the forward pass and selection hand over a step.
         most_rows = slots.scratch
         self._row_slots = torch.full((most_rows,), slots.scratch, dtype=torch.int32, device=self.device)
@@ -71,6 +78,11 @@ class Runner:
         self._scores = torch.empty((most_rows, network.vocab_size), dtype=torch.float32, device=self.device)
         self._chosen = torch.zeros((most_rows, 2), dtype=torch.int32, device=self.device)
         self._picks = torch.zeros((most_rows, 2, 3), dtype=torch.int32, device=self.device)
+
+    def speculate(self, drafter: Drafter | None) -> None:
+        """Lets decoding rows have several tokens. Only the leading rank has a drafter."""
+        sampling = self._sampler.tables if self._sampler else None
+        self.speculation = Speculation(self.network, self.slots, self._scoring, drafter, sampling)
 
     @torch.inference_mode()
     def capture(self, capture: Capture) -> None:
@@ -86,7 +98,7 @@ class Runner:
         self.network.adapters.load(step.adapter_loads)
         self.slots.apply(step)
         if step.admissions:
-            for part in (self.network, self._scoring, self._beams, self._sampler):
+            for part in (self.network, self._scoring, self._beams, self._sampler, self.speculation):
                 if part:
                     part.admit(step.admissions)
         slots, counts = ints(step.slots), ints(step.counts)
@@ -97,11 +109,12 @@ class Runner:
         padded[:rows] = slots
 
         prompt_scores = None
+        guesses = self.speculation.begin(slots, starts, counts, step.decode_rows) if self.speculation else None
         if self._graphs and counts.max() == 1 and not self._scoring.prompt_rows(slots, starts):
             self._graphs.forward[len(padded), self._load_singles(padded)]()
         else:
             self._row_slots[: len(padded)] = upload(padded, self.device)
-            prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows)
+            prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows, guesses)
         token_scores = self._scoring.score_tokens(self._scores, slots) if self._sampler else None
         faults = self.masks.apply(self._scores, slots, starts + counts) if self.masks else None
         if self._graphs:
@@ -112,10 +125,12 @@ class Runner:
             if with_beams:
                 token_scores.take_picks(self._picks, self._beams.places(slots))
             token_scores.take_chosen(self._chosen)
+        if guesses:
+            guesses.verify(self._chosen)
         chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
         epochs = self.slots.epochs[slots]
         scores = (token_scores, prompt_scores)
-        launched = Launched(step.id, epochs, chosen, picks, *scores, faults or {}, Fence(self.device))
+        launched = Launched(step.id, epochs, chosen, picks, *scores, faults or {}, guesses, Fence(self.device))
         if self.masks and faults is not None:
             self.masks.follow(launched.tokens_by_row)
         return launched
@@ -147,7 +162,9 @@ class Runner:
         )
         self._scores[:rows] = self.network.logits(ops, hidden_states)
 
-    def _forward_mixed(self, slots: Ints, starts: Ints, counts: Ints, decode_rows: int) -> PromptScores:
+    def _forward_mixed(
+        self, slots: Ints, starts: Ints, counts: Ints, decode_rows: int, guesses: Guesses | None
+    ) -> PromptScores:
         rows, sources = len(slots), self.network.sources
         query_starts = upload(np.cumsum([0, *counts.tolist()], dtype=np.int32), self.device)
         ops, hidden_states = self.network.run(
@@ -156,7 +173,13 @@ class Runner:
             self.network.adapters.plan(slots, counts),
         )
         logits = partial(self.network.logits_of, ops)
-        self._scores[:rows] = logits(hidden_states.index_select(0, query_starts[1:] - 1), slots)
+        if guesses:
+            tokens, owners = guesses.scored_tokens(counts.cumsum() - 1, slots)
+            scores = logits(hidden_states.index_select(0, upload(tokens, self.device)), owners)
+            guesses.hold_back(scores[rows:])
+        else:
+            scores = logits(hidden_states.index_select(0, query_starts[1:] - 1), slots)
+        self._scores[:rows] = scores[:rows]
         return self._scoring.score_prompts(logits, hidden_states, slots, starts, counts)
 
     def _select(self, rows: int, with_beams: bool) -> None:

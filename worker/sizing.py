@@ -10,6 +10,7 @@ from octavo.worker.models.family import Family
 log = logging.getLogger(__name__)
 
 PAGE_TOKENS = 16
+MOST_DECODE_TOKENS = 8
 GIB = 1 << 30
 # For a model with no context of its own. An encoder's pass holds up every stream, for a time that grows as its square.
 _UNBOUNDED_LENGTH = 16_384
@@ -22,10 +23,12 @@ class Defaults:
     # The cache need not be larger than every slot at this length, or one sequence at full length.
     typical_length: int
     steps_in_flight: int
+    # Up to about this many tokens, a step is bound by reading the weights, and so guesses cost little.
+    guessing_step_tokens: int
 
 
-FUSED_DEFAULTS = Defaults(slots=256, step_tokens=8192, typical_length=2048, steps_in_flight=3)
-PLAIN_DEFAULTS = Defaults(slots=64, step_tokens=512, typical_length=512, steps_in_flight=2)
+FUSED_DEFAULTS = Defaults(slots=256, step_tokens=8192, typical_length=2048, steps_in_flight=3, guessing_step_tokens=128)
+PLAIN_DEFAULTS = Defaults(slots=64, step_tokens=512, typical_length=512, steps_in_flight=2, guessing_step_tokens=12)
 
 
 def batch_limits(settings: Settings, defaults: Defaults) -> tuple[int, int]:

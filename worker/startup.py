@@ -34,6 +34,7 @@ from octavo.worker.plans.replay import Replayed
 from octavo.worker.quantization.formats import read_format
 from octavo.worker.runner import Runner
 from octavo.worker.sizing import length_limit
+from octavo.worker.speculation.draft_model import read_draft_model
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         limit = length_limit(settings, family)
         device = choose_device(settings, rank)
         dtype = choose_dtype(settings, config, device, family.overflows_float16)
+        draft = read_draft_model(settings, family, limit[0], dtype)
         ranks = connect_ranks(settings, rank, device, meeting or run_folder / "ranks")
         memory = Memory(settings, device, ranks)
         library = choose_library(device, settings.cpu_kernels) if family.capturable else None
@@ -90,6 +92,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
             if form:
                 raise StartupError(f"{complaint}. In a quantised checkpoint they may change what the others mean")
             log.warning("%s", complaint)
+        open_weights = partial(_open_weights, settings, device=device, dtype=dtype)
+        draft_model = draft.load(settings, layout, open_weights) if draft and ranks.leads else None
         host.return_freed_memory()
     if method := form.method if form else settings.quantize:
         log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
@@ -105,7 +109,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         cache = HostCache(
             AdapterStore(run_folder), Updates(loader.sites, settings.max_lora_rank, open_base, form), loader
         )
-        loaded = Loaded(model, loader, kernels, ranks, memory, cache, fused, hasten)
+        loaded = Loaded(model, loader, kernels, ranks, memory, cache, fused, hasten, draft_model)
         runner, capacity = assemble(settings, family, loaded, *limit)
     if fused and family.capturable:
         with _phase("capturing CUDA graphs"):

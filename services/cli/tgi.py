@@ -139,10 +139,12 @@ def _ranks(given: argparse.Namespace) -> dict[str, Any]:
 
 
 def _model(given: argparse.Namespace) -> dict[str, Any]:
-    for flag in ("speculate", "kv_cache_dtype"):
-        if getattr(given, flag):
-            raise StartupError(f"--{flag.replace('_', '-')} is not supported")
+    if given.kv_cache_dtype:
+        raise StartupError("--kv-cache-dtype is not supported")
     settings: dict[str, Any] = {}
+    if given.speculate:
+        print("note: --speculate turns on n-gram guesses, whose number sets itself", file=sys.stderr)
+        settings["speculate"] = "ngram"
     if given.quantize in _EIGHT_BITS_AT_LOAD:
         settings["quantize"] = "int8"
     elif given.quantize:

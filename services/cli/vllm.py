@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from octavo.protocol.errors import StartupError
 
@@ -66,6 +67,14 @@ def _adapter(value: str) -> str:
     )
 
 
+def _speculation(config: dict[str, Any]) -> list[str]:
+    if (method := {"method": "draft_model", **config}["method"]) not in ("ngram", "draft_model"):
+        raise StartupError(f"--speculative-config: the method {method} is not supported. Use ngram or draft_model")
+    for key in sorted(config.keys() - {"method", "model"}):
+        print(f"note: --speculative-config's {key} has no meaning here: guessing tunes itself", file=sys.stderr)
+    return [f"--speculate={'ngram' if method == 'ngram' else config['model']}"]
+
+
 def _count(value: str) -> str:
     try:
         return str(int(float(value[:-1]) * _MULTIPLES[value[-1]]))
@@ -86,6 +95,7 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
     "--allowed-origins": lambda values: _from_json(
         "--allowed-origins", values[0], lambda origins: [f"--cors-origin={origin}" for origin in origins]
     ),
+    "--speculative-config": lambda values: _from_json("--speculative-config", values[0], _speculation),
     "--load-format": _choice("--load-format", {"auto": [], "safetensors": [], "dummy": ["--random-weights"]}),
     "--generation-config": _choice("--generation-config", {"auto": [], "vllm": ["--no-model-defaults"]}),
     **{flag: _choice(flag, {value: [] for value in values}) for flag, values in _ALWAYS.items()},

@@ -167,7 +167,7 @@ def test_two_remote_ranks_take_adapters_and_other_weights_are_refused(tiny, keys
                 [result] = client.generate(prompt, adapter=name, max_new_tokens=8)
                 assert result.token_ids == peft_tokens(tiny, paths.get(name), prompt, 8)
         with Guest(tuned, address, key, "--lora-slots", 1) as other:
-            assert "its weights differ from the deployment's" in last_words(other)
+            assert "its weights or --quantize differ from the deployment's" in last_words(other)
 
 
 def test_the_first_hosts_own_weights_displace_a_guests_and_outlast_their_replica():

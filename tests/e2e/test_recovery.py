@@ -48,7 +48,8 @@ def test_seeded_streams_beams_adapters_and_schemas_go_through_a_kill_and_a_freez
         )
         return list(chunks)
 
-    with Server(tiny, shape, 2, "--lora", f"tuned={adapter}", "--stall-timeout-s", 3) as server:
+    drafter = "ngram" if shape == "--replicas" else tiny
+    with Server(tiny, shape, 2, "--lora", f"tuned={adapter}", "--stall-timeout-s", 3, "--speculate", drafter) as server:
         server.ready()
         expected = list(map(streamed_tokens, open_streams()))
         assert {len(tokens) for tokens in expected[:-1]} == {100}
@@ -62,6 +63,7 @@ def test_seeded_streams_beams_adapters_and_schemas_go_through_a_kill_and_a_freez
                 assert list(map(streamed_tokens, [[first, *streams[0]], *streams[1:]])) == expected
                 server.wait_until_whole()
                 assert (server.status()["kv_pages_in_use"], alive([victim])) == (0, [])
+        assert server.status()["guessed_tokens"]
         named = "replica 1, rank 0" if shape == "--replicas" else "replica 0, rank 1"
         assert f"({named}) was killed by signal 9" in server.log
         assert f"({named}) made no contact within 3 s" in server.log

@@ -27,12 +27,13 @@ def test_greedy_tokens_equal_transformers_with_preemption_and_prefix_hits(name, 
 
 
 @pytest.mark.parametrize(("variant", "ranks"), [("starcoder with MHA", 4), ("qwen2", 3)])
-def test_logits_match_where_heads_do_not_divide(variant, ranks, tmp_path):
+def test_logits_match_where_heads_do_not_divide_and_a_draft_model_guesses(variant, ranks, tmp_path):
     model_type, overrides = VARIANTS[variant]
     folder, prompt = save_model(tmp_path, model_type, **overrides), random_ids(50)
-    with octavo.serve(folder, tensor_parallel=ranks, device="cpu", step_tokens=16) as client:
+    with octavo.serve(folder, tensor_parallel=ranks, device="cpu", step_tokens=16, speculate=str(folder)) as client:
         [result] = client.generate(prompt, max_new_tokens=8, temperature=1.0, logprobs=0, prompt_logprobs=True)
         [score] = client.score(prompt[:20], [prompt[20:]])
+        assert client.status()["accepted_tokens"]
     tokens = prompt + result.token_ids
     expected = reference_logprobs(folder, tokens)[range(57), tokens[1:]]
     ours = torch.tensor(result.prompt_logprobs + [entry.logprob for entry in result.logprobs])

@@ -62,7 +62,7 @@ def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        *("--quantize bitsandbytes-nf4", "--quantize awq", "--speculate 2", "--rope-scaling dynamic", "--num-shard x"),
+        *("--quantize bitsandbytes-nf4", "--quantize awq", "--rope-scaling dynamic", "--num-shard x"),
         "--config octavo.toml",
     ],
 )
@@ -97,3 +97,13 @@ def test_a_converted_folder_is_refused_saying_what_to_give(tmp_path, files, kind
 
 def test_the_launchers_eight_bit_modes_become_int8(bare):
     assert tgi.translate(["--model-id", bare, "--quantize", "eetq"])[0]["quantize"] == "int8"
+
+
+def test_both_servers_speculation_is_taken(bare, capsys):
+    assert tgi.translate(["--model-id", bare, "--speculate", "2"])[0]["speculate"] == "ngram"
+    given = '{"method": "ngram", "num_speculative_tokens": 4}'
+    assert vllm.translate(["m", "--speculative-config", given]) == ["m", "--speculate=ngram"]
+    assert "num_speculative_tokens has no meaning here" in capsys.readouterr().err
+    assert vllm.translate(["m", '--speculative-config={"model": "small"}']) == ["m", "--speculate=small"]
+    with pytest.raises(StartupError, match="eagle3 is not supported"):
+        vllm.translate(["m", "--speculative-config", '{"method": "eagle3", "model": "head"}'])

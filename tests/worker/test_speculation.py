@@ -1,0 +1,122 @@
+"""Speculation changes no token and no score, whatever is beside it."""
+
+import pytest
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.worker.slots import Slots
+from octavo.worker.speculation.drafters import Guessing, Lookup
+from support.adapters import KINDS, save_adapter
+from support.engine import Engine
+from support.models import random_ids, reference_tokens, save_model
+
+# A bias towards a few tokens makes a random model repeat itself, so that some guesses are right.
+FEW = {"logit_bias": {5: 30.0, 6: 30.0}}
+WISHES = [
+    {"logprobs": 2},
+    {"temperature": 1.0, "seed": 1, "logprobs": 0},
+    FEW | {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "seed": 2, "lanes": 2},
+    FEW | {"frequency_penalty": 0.4, "repetition_penalty": 1.05},
+    FEW | {"min_new_tokens": 21, "stop_sequences": [[5, 5, 5], [6, 5], [6, 6]]},
+    FEW | {"no_repeat_ngram_size": 4, "last_token_id": 9, "score_prompt": True},
+    {"lanes": 3, "beams": {}},
+]
+
+
+def run(engine, wishes=WISHES, **more):
+    """Each starts while the one before it is in mid-stream."""
+    outcomes = []
+    for place, wish in enumerate(wishes):
+        outcomes.append(engine.submit(random_ids(5 + 9 * place), 40 - place, **wish, **more))
+        for _ in range(6):
+            engine.turn()
+    engine.finish()
+    scores = [[own.logprob for own in one.scores] + one.prompt_scores + one.beam_scores for one in outcomes]
+    return [(one.lanes, one.reasons, one.endings) for one in outcomes], torch.cat(list(map(torch.tensor, scores)))
+
+
+def assert_same(actual, expected):
+    assert actual[0] == expected[0]
+    torch.testing.assert_close(actual[1], expected[1], atol=5e-4, rtol=0)
+
+
+def acceptance(engine):
+    load = engine.scheduler.load()
+    return load.accepted_tokens / load.guessed_tokens
+
+
+@pytest.fixture(scope="module")
+def stranger(tmp_path_factory):
+    return str(save_model(tmp_path_factory.mktemp("draft"), "gpt2"))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"kv_cache_tokens": 208, "step_tokens": 20}, {"cpu_kernels": "torch"}], ids=str
+)
+def test_every_drafter_gives_the_tokens_and_scores_of_a_plain_run(tiny, stranger, settings):
+    expected, rates = run(Engine.of(tiny)), []
+    for drafter in (stranger, "ngram", str(tiny)):
+        engine = Engine.of(tiny, speculate=drafter, max_length=128, **settings)
+        assert_same(run(engine), expected)
+        assert bool(engine.scheduler.load().preemptions) == ("kv_cache_tokens" in settings)
+        rates.append(acceptance(engine))
+    assert 0 < min(rates) and max(rates[:2]) < rates[2] > 0.7
+
+
+def test_a_model_that_drafts_for_itself_is_always_right_even_sampled_and_over_a_cached_prefix(tiny):
+    engine = Engine.of(tiny, speculate=str(tiny))
+    first = engine.generate(random_ids(40), 100).tokens
+    assert first == reference_tokens(tiny, random_ids(40), 100)
+    assert len(engine.steps) < 22
+    assert engine.generate(random_ids(40) + first, 30, temperature=1.0).cached_tokens == 128
+    assert acceptance(engine) == 1
+
+
+def test_guessing_dies_down_when_it_is_wrong_and_stops_under_load(tiny, stranger):
+    engine = Engine.of(tiny, speculate=stranger, max_length=512)
+    engine.generate(random_ids(9), 300)
+    assert 10 < (guessed := engine.scheduler.load().guessed_tokens) < 50
+    for seed in range(7):
+        engine.submit(random_ids(9, seed), 9, **FEW)
+    engine.finish()
+    assert engine.scheduler.load().guessed_tokens == guessed
+
+
+def test_with_adapters_and_with_an_encoder(tiny, tmp_path):
+    adapter = save_adapter(tiny, tmp_path / "adapter", **KINDS["dora"])
+    plain, guessing = (Engine.of(tiny, lora_slots=1, speculate=drafter) for drafter in ("off", "ngram"))
+    assert_same(*(run(engine, adapter=engine.store(adapter)) for engine in (guessing, plain)))
+    t5 = save_model(tmp_path / "t5", "t5")
+    plain, translating = (Engine.of(t5, max_length=128, speculate=drafter) for drafter in ("off", "ngram"))
+    assert_same(*(run(engine, WISHES[:5]) for engine in (translating, plain)))
+    assert acceptance(guessing) > 0 and acceptance(translating) > 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4, 9, 2, 5, 6, 1, 2], [3, 4, 9]),  # the longer match, although it is the earlier
+        ([7, 1, 7, 2, 3, 4, 7], [2, 3, 4]),  # of equals, the latest
+        ([9, 1, 2, 1], [2, 1, 2]),
+        ([4, 4], [4, 4, 4]),
+    ],
+)
+def test_the_lookup(tokens, expected):
+    tables, slots = Slots(1, 16, 16, torch.device("cpu")).tables, torch.zeros(1, dtype=torch.int32)
+    tables.tokens[0, : len(tokens)], tables.lengths[0] = torch.tensor(tokens), len(tokens) - 1
+    drafts, bounds = slots.new_zeros(1, 3), slots.numpy() + len(tokens) + 3
+    Lookup(tables).draft(None, Guessing(slots.numpy(), slots, [1] * 3, bounds), None, drafts)
+    assert drafts.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "reason"),
+    [
+        ("t5", {}, "encoder-decoders take only"),
+        ("llama", {"vocab_size": 300}, "it has 300 tokens"),
+        ("gpt2", {"n_positions": 64}, "its context is 64"),
+    ],
+)
+def test_a_draft_model_that_cannot_serve_is_refused_by_name(tiny, tmp_path, kind, overrides, reason):
+    with pytest.raises(StartupError, match=reason):
+        Engine.of(tiny, speculate=str(save_model(tmp_path, kind, **overrides)))
