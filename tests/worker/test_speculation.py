@@ -60,7 +60,7 @@ def test_every_drafter_gives_the_tokens_and_scores_of_a_plain_run(tiny, stranger
         assert_same(run(engine), expected)
         assert bool(engine.scheduler.load().preemptions) == ("kv_cache_tokens" in settings)
         rates.append(acceptance(engine))
-    assert 0 < min(rates) and max(rates[:2]) < rates[2] > 0.7
+    assert min(rates) > 0 and max(rates[:2]) < rates[2] > 0.7
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_sampled_and_over_a_cached_prefix(tiny):

@@ -61,7 +61,8 @@ class Lookup:
 class SmallModel:
     """It keeps KV of its own under the same page numbers, so prefix reuse and preemption cover it too.
 
-    So it must see every step. It draws with the sequence's own noise, so that a sampled guess agrees about as often as the two models do.
+    So it must see every step. It draws with the sequence's own noise, so that a sampled guess agrees
+    about as often as the two models do.
     """
 
     def __init__(self, network: Network, tables: SlotTables) -> None:

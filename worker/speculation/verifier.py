@@ -74,7 +74,7 @@ class Guesses:
         self._parts.slots.tables.lengths.index_add_(0, self._guessing.slots, surplus)
 
     def verify(self, chosen: Tensor) -> None:
-        """Given the step's ordinary draw. A row whose guess was wrong goes on as the scratch slot, which draws nothing."""
+        """Given the step's ordinary draw. After a wrong guess a row is the scratch slot, which draws nothing."""
         parts, tables, reaching = self._parts, self._parts.slots.tables, self._guessing.reaching
         kernels, chosen = parts.network.kernels, chosen.index_select(0, upload(self.rows, chosen.device))
         for place, (count, scores) in enumerate(zip(reaching, self._scores.split(reaching), strict=True)):

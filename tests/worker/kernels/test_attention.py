@@ -8,7 +8,7 @@ import torch
 
 from octavo.worker.kernels import choice, twins
 from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
-from support.back_ends import BACK_ENDS, kernels_named
+from support.back_ends import BACK_ENDS, BUILDS, kernels_named
 from support.fused import DEVICE, HALF_TYPES, fused_kernels, reference_varlen
 
 PAGE = 16
@@ -117,6 +117,12 @@ def test_cross_attention_may_have_more_queries_than_keys(plan):
 @pytest.mark.parametrize("short_rows", [0, 17], ids=["alone", "in a full batch"])
 def test_a_long_row_is_split(plan, name, short_rows):
     check(plan, RULES[name], shapes=[(1, 2200)] + [(1, 5)] * short_rows, decode_rows=1 + short_rows)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("name", ["sinks", "position bias", "softcap", "odd head size"])
+def test_a_cpus_threads_share_the_keys_of_a_lone_row(build, name):
+    check(kernels_named(build).plan_attention, RULES[name], shapes=[(2, 211)], decode_rows=1, beams=True)
 
 
 @pytest.mark.parametrize("name", ["encoder", "window", "softcap"])

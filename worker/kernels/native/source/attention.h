@@ -1,6 +1,8 @@
 // Paged attention that reads keys and values where they lie. A KV head's queries are taken together, token by token.
 #pragma once
 
+#include <numeric>
+
 #include "step.h"
 
 struct Attention {
@@ -21,11 +23,14 @@ struct Share {
     const Step& step;
     const Attention& op;
     int64_t row, kv_head, first, count;
+    // With few rows, several threads each take a part of the keys.
+    int64_t part = 0, parts = 1;
 
     const Sequences& all = step.sequences[op.sequences];
     int64_t group = op.heads / op.kv_heads, slot = all.slots[row], length = all.lengths[slot];
-    int64_t first_key = op.window ? std::max<int64_t>(position(0) - op.window + 1, 0) : 0;
-    int64_t end_key = op.causal ? position(count - 1) + 1 : length;
+    int64_t earliest = op.window ? std::max<int64_t>(position(0) - op.window + 1, 0) : 0;
+    int64_t seen = (op.causal ? position(count - 1) + 1 : length) - earliest;
+    int64_t first_key = earliest + seen * part / parts, end_key = earliest + seen * (part + 1) / parts;
     int64_t value_offset = op.kv_heads * op.dim;
 
     int64_t token(int64_t query) const { return all.query_starts[row] + (first + query) / group; }
@@ -35,7 +40,7 @@ struct Share {
     float* output(int64_t query) const { return step.row(op.y, token(query)) + head(query) * op.dim; }
     const float* key(int64_t at) const { return op.cache + (all.cell(slot, at) * 2 * op.kv_heads + kv_head) * op.dim; }
     const float* biases(int64_t query) const { return op.bias + head(query) * (2 * op.reach + 1) + op.reach; }
-    float sink(int64_t query) const { return op.sinks ? op.sinks[head(query)] : -1e30f; }
+    float sink(int64_t query) const { return op.sinks && !part ? op.sinks[head(query)] : -1e30f; }
 
     Floats cap(Floats scores) const {
         return op.softcap ? hyperbolic_tangent(scores / float(op.softcap)) * float(op.softcap) : scores;
@@ -49,9 +54,15 @@ struct Share {
 };
 
 constexpr int FEW = 4, MANY = 2 * LANES, KEY_BLOCK = 64, STRIP = REGISTERS == 32 ? 8 : 4, KEYS_AHEAD = 8;
+constexpr int64_t FEWEST_PART_KEYS = 32;
+
+// One query's best score, and the sum of its weights, which are relative to that.
+struct Weighting {
+    float best, total;
+};
 
 // Turns one query's scores into its weights, in place.
-static void soften(const Share& share, int query, float* scores, int64_t keys) {
+static Weighting soften(const Share& share, int query, float* scores, int64_t keys) {
     const Attention& op = share.op;
     const int32_t first_distance = share.first_key - share.position(query);
     const float* biases = op.bias ? share.biases(query) : nullptr;
@@ -65,13 +76,12 @@ static void soften(const Share& share, int query, float* scores, int64_t keys) {
     }
     float best = largest(most);
     for (int64_t i = 0; i < keys; i += LANES) store(scores + i, exponential(load(scores + i) - best)), total += load(scores + i);
-    float factor = 1 / (sum(total) + (op.sinks ? std::exp(share.sink(query) - best) : 0));
-    for (int64_t i = 0; i < keys; i += LANES) store(scores + i, load(scores + i) * factor);
+    return {best, sum(total) + (op.sinks && !share.part ? std::exp(share.sink(query) - best) : 0)};
 }
 
-// For decoding: vectors run along a head's dimensions.
+// For decoding: vectors run along a head's dimensions. A part leaves its sums in `partials`, for `merge_parts`.
 template <int COUNT>
-static void attend_few(const Share& share) {
+static void attend_few(const Share& share, Weighting* weightings, float* partials) {
     constexpr int WIDE = REGISTERS == 32 ? 4 : 2;
     const int64_t dim = share.op.dim, keys = share.end_key - share.first_key, stride = ceil_div(keys, LANES) * LANES;
     float* scores = scratch<0>(COUNT * stride);
@@ -87,7 +97,7 @@ static void attend_few(const Share& share) {
         }
         UNROLLED for (int query = 0; query < COUNT; query++) scores[query * stride + i] = sum(dots[query]);
     }
-    for (int query = 0; query < COUNT; query++) soften(share, query, scores + query * stride, keys);
+    for (int query = 0; query < COUNT; query++) weightings[query] = soften(share, query, scores + query * stride, keys);
     for (int64_t d = 0; d < dim; d += WIDE * LANES) {
         Floats mixed[COUNT][WIDE] = {};
         for (int64_t i = 0; i < keys; i++) {
@@ -96,9 +106,27 @@ static void attend_few(const Share& share) {
                 UNROLLED for (int query = 0; query < COUNT; query++) mixed[query][part] += value * scores[query * stride + i];
             }
         }
-        UNROLLED for (int query = 0; query < COUNT; query++)
+        UNROLLED for (int query = 0; query < COUNT; query++) {
+            float* y = share.parts > 1 ? partials + query * dim : share.output(query);
+            float factor = share.parts > 1 ? 1 : 1 / weightings[query].total;
             UNROLLED for (int part = 0; part < WIDE; part++)
-                store(share.output(query) + d + part * LANES, mixed[query][part], dim - d - part * LANES);
+                store(y + d + part * LANES, mixed[query][part] * factor, dim - d - part * LANES);
+        }
+    }
+}
+
+static void merge_parts(const Share& share, const Weighting* weightings, const float* partials) {
+    const int64_t dim = share.op.dim;
+    for (int64_t query = 0; query < share.count; query++) {
+        float best = -INFINITY, total = 0, *y = share.output(query);
+        for (int64_t at = query; at < share.parts * FEW; at += FEW) best = std::max(best, weightings[at].best);
+        std::fill(y, y + dim, 0);
+        for (int64_t at = query; at < share.parts * FEW; at += FEW) {
+            float factor = std::exp(weightings[at].best - best);
+            total += weightings[at].total * factor;
+            for (int64_t d = 0; d < dim; d++) y[d] += partials[at * dim + d] * factor;
+        }
+        for (int64_t d = 0; d < dim; d++) y[d] /= total;
     }
 }
 
@@ -196,10 +224,24 @@ EXPORT void attend(const Step& step, const Attention& op) {
         // The last queries see the most keys, and long items should start first.
         for (int64_t end = queries; end > 0; end -= size) items.push_back({row, std::max<int64_t>(end - size, 0), std::min(end, size)});
     }
-    pool.each(items.size() * op.kv_heads, [&](int64_t number) {
+    auto share = [&](int64_t number, int64_t part, int64_t parts) {
         const Item& item = items[number / op.kv_heads];
-        const Share share{step, op, item.row, number % op.kv_heads, item.first, item.count};
-        constexpr void (*FOR_FEW[])(const Share&) = {attend_few<1>, attend_few<2>, attend_few<3>, attend_few<4>};
-        item.count <= FEW ? FOR_FEW[item.count - 1](share) : ManyQueries(share).attend();
+        return Share{step, op, item.row, number % op.kv_heads, item.first, item.count, part, parts};
+    };
+    const int64_t shares = items.size() * op.kv_heads;
+    int64_t parts = shares < 2 * pool.threads ? pool.threads / std::gcd(shares, pool.threads) : 1;
+    for (int64_t number = 0; number < shares && parts > 1; number += op.kv_heads) {
+        const Share whole = share(number, 0, 1);
+        parts = whole.count > FEW ? 1 : std::clamp<int64_t>(whole.seen / FEWEST_PART_KEYS, 1, parts);
+    }
+    Weighting* weightings = scratch<3, Weighting>(shares * parts * FEW);
+    float* partials = scratch<4>(parts > 1 ? shares * parts * FEW * op.dim : 0);
+    pool.each(shares * parts, [&](int64_t number) {
+        constexpr decltype(&attend_few<1>) FOR_FEW[] = {attend_few<1>, attend_few<2>, attend_few<3>, attend_few<4>};
+        const Share own = share(number / parts, number % parts, parts);
+        if (own.count > FEW) return ManyQueries(own).attend();
+        FOR_FEW[own.count - 1](own, weightings + number * FEW, parts > 1 ? partials + number * FEW * op.dim : nullptr);
     });
+    for (int64_t number = 0, size = parts * FEW; number < shares && parts > 1; number++)
+        merge_parts(share(number, 0, parts), weightings + number * size, partials + number * size * op.dim);
 }
