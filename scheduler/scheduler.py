@@ -101,6 +101,7 @@ class Scheduler:
 
     def load(self) -> Load:
         pipelines, waiting = self._placement.pipelines.values(), self._placement.waiting
+        counts = sum((pipeline.counts() for pipeline in pipelines), self._past_counts)
         return Load(
             running=len(self._groups) - waiting,
             waiting=waiting,
@@ -108,7 +109,7 @@ class Scheduler:
             kv_pages=sum(pipeline.replica.pool.pages for pipeline in pipelines),
             dropped_frames=self.dropped_frames,
             replicas=len(pipelines),
-            **sum((pipeline.counts() for pipeline in pipelines), self._past_counts),
+            **{name: counts[name] for name in ("preemptions", "guessed_tokens", "accepted_tokens")},
         )
 
     def _outage(self) -> Problem:

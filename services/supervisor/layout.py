@@ -93,7 +93,7 @@ class Layout:
 
 def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack, signals: Signals) -> "RayCluster":
     if not importlib.util.find_spec("ray"):
-        raise StartupError("--ray needs Ray, which the extra installs: pip install 'octavo[ray]'")
+        raise StartupError("--ray needs the extra [ray]")
     # Ray reads these as it loads. They let the ranks' log lines through as they were written.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")

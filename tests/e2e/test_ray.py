@@ -140,4 +140,4 @@ def test_an_absent_cluster_and_a_missing_extra_are_named(tiny):
         assert f"cannot join the Ray cluster at {address}" in command(*arguments, env=ENV).stderr
         without = "import sys; sys.modules['ray'] = None; from octavo.services.cli.app import main; main()"
         run = subprocess.run([sys.executable, "-c", without, *arguments], capture_output=True, text=True)
-    assert (run.returncode, "octavo[ray]" in run.stderr) == (1, True)
+    assert (run.returncode, "the extra [ray]" in run.stderr) == (1, True)

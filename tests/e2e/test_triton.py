@@ -431,4 +431,4 @@ def test_a_grpc_port_without_the_extra_names_it(floats, tmp_path):
     (tmp_path / "grpc.py").write_text("raise ModuleNotFoundError('No module named grpc')")
     flags = ["--port", 0, "--grpc-port", 0, "--fake-workers"]
     run = command("serve", floats, *flags, env={"PYTHONPATH": str(tmp_path)}, timeout=60)
-    assert (run.returncode, "octavo[grpc]" in run.stderr, "Traceback" in run.stderr) == (1, True, False)
+    assert (run.returncode, "the extra [grpc]" in run.stderr, "Traceback" in run.stderr) == (1, True, False)
