@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.steps import Admission
+from octavo.worker import huge_pages
 from octavo.worker.adapters.slots import AdapterSlots
 from octavo.worker.kernels.interface import Adapt, Attend, Inputs, Ints, Kernels, Keys, Rows, SlotTables
 from octavo.worker.layers.ops import Ops
@@ -48,7 +49,8 @@ class Network:
         self._caches = []
         cells, device = (pages + 1) * self._tables.page_tokens, self._tables.lengths.device
         for rule in (attention.rule for attention in self._model.attentions):
-            self._caches.append(torch.empty(cells, 2, rule.kv_heads, rule.head_dim, dtype=self._dtype, device=device))
+            cache = torch.empty(cells, 2, rule.kv_heads, rule.head_dim, dtype=self._dtype, device=device)
+            self._caches.append(huge_pages.zeros(cache.nbytes).view(cache.dtype).view_as(cache) if cache.is_cpu else cache)
 
     def admit(self, admissions: list[Admission]) -> None:
         """Runs the encoder, if there is one, on the inputs whose pages are not filled yet."""

@@ -1,14 +1,13 @@
 """Weights in the order in which the matmul reads them. `source/tiles.h` describes it."""
 
-import contextlib
 import enum
-import mmap
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo.worker import huge_pages
 from octavo.worker.kernels.interface import Packed
 from octavo.worker.kernels.native.library import Library
 
@@ -48,7 +47,7 @@ class Panels:
 
 
 class Packer:
-    """Lays matrices end to end on huge pages, so that a step streams them with few misses of the TLB."""
+    """Lays matrices end to end, so that fetching past the end of one begins on the next."""
 
     def __init__(self, library: Library) -> None:
         self._library, self._panel = library, library.panel_outputs
@@ -90,9 +89,6 @@ class Packer:
     def _allocate(self, size_bytes: int) -> Tensor:
         """Zeros. What is left of a slab is never touched, and so takes no memory."""
         if size_bytes > len(self._free):
-            slab = mmap.mmap(-1, max(size_bytes, _SLAB_BYTES), mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(slab, dtype=torch.uint8)
+            self._free = huge_pages.zeros(max(size_bytes, _SLAB_BYTES))
         taken, self._free = self._free[:size_bytes], self._free[size_bytes + -size_bytes % _LINE_BYTES :]
         return taken
