@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.steps import Step, StepResult
+from octavo.worker import tapes
 from octavo.worker.beams import Beams
 from octavo.worker.device import Fence, download, upload
 from octavo.worker.graphs import Capture, Graphs
@@ -69,7 +70,7 @@ class Runner:
         self.masks = Masks(network.vocab_size, self.device) if network.ranks.leads else None
         self._scoring = Scoring(slots.tables)
         self._beams = Beams(slots.tables)
-        self._graphs: Graphs | None = None
+        self._graphs: Graphs | tapes.Tapes | None = None
         self.speculation: Speculation | None = None
         # The fixed buffers through which the host, the forward pass and selection hand over a step.
         most_rows = slots.scratch
@@ -90,6 +91,10 @@ class Runner:
         self._load_singles(np.full(len(self._row_slots), self.slots.scratch, np.int32))
         has_adapters = self.network.adapters.count > 0
         self._graphs = Graphs(capture, len(self._row_slots), self._forward_singles, self._select, has_adapters)
+
+    def use_tapes(self) -> None:
+        """For the CPU's own kernels, on one rank. Call it after the cache is allocated."""
+        self._graphs = tapes.Tapes(self._forward_singles, self._select)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Launched:
@@ -160,7 +165,7 @@ class Runner:
             sources.any_arrangement(rows) if sources else None,
             self.network.adapters.any_arrangement(rows) if with_adapters else None,
         )
-        self._scores[:rows] = self.network.logits(ops, hidden_states)
+        tapes.do(partial(self._scores[:rows].copy_, self.network.logits(ops, hidden_states)))
 
     def _forward_mixed(
         self, slots: Ints, starts: Ints, counts: Ints, decode_rows: int, guesses: Guesses | None

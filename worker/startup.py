@@ -114,6 +114,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
     if fused and family.capturable:
         with _phase("capturing CUDA graphs"):
             runner.capture(cuda_capture())
+    if library and ranks.alone:
+        runner.use_tapes()
     with _phase("warming up"):
         warmup.run_each_path(runner, capacity.step_tokens, capacity.max_length, fused)
     return Started(runner, capacity, layout.placed_bytes)

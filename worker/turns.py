@@ -1,10 +1,13 @@
 """Each token's RoPE angles, from one table for each set of frequencies that the model uses."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.protocol.steps import Admission
+from octavo.worker import tapes
 from octavo.worker.device import upload
 from octavo.worker.kernels.interface import Rows, SlotTables
 from octavo.worker.layers.handles import Attention
@@ -26,7 +29,13 @@ class Turns:
             self._first_rows.index_put_((slots,), rows)
 
     def of(self, rows: Rows, positions: Tensor) -> dict[Rope, Tensor]:
+        turns = {rope: table.new_empty(len(positions), *table.shape[1:]) for rope, table in self._tables.items()}
+        tapes.do(partial(self._look_up, rows, positions, turns))
+        return turns
+
+    def _look_up(self, rows: Rows, positions: Tensor, turns: dict[Rope, Tensor]) -> None:
         if self.rescale_past:
             firsts = self._first_rows[rows.slots]
             positions = positions + firsts.repeat_interleave(rows.query_starts.diff(), output_size=len(positions))
-        return {rope: table.index_select(0, positions) for rope, table in self._tables.items()}
+        for table, own in zip(self._tables.values(), turns.values(), strict=True):
+            torch.index_select(table, 0, positions, out=own)

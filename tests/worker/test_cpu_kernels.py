@@ -41,13 +41,14 @@ def test_an_install_without_a_compiler_works_and_says_what_it_lacks(tiny, monkey
         Engine.of(tiny, cpu_kernels="portable")
 
 
-def test_a_pass_is_one_call_whatever_the_batch(tiny, monkeypatch):
+def test_a_pass_is_one_call_whatever_the_batch_and_decoding_is_taped(tiny, monkeypatch):
     engine, calls, call = Engine.of(tiny), [], library.Library.call
     monkeypatch.setattr(library.Library, "call", lambda *given: calls.append(given[1]) or call(*given))
     for length in (3, 40, 200):
         engine.submit(random_ids(length), 4)
     engine.finish()
-    assert calls == ["advance", "run", "run", "choose", "record"] * len(engine.steps)
+    # Of the three decoding steps, only the first is not replayed from its tape.
+    assert (len(engine.steps), calls) == (4, ["advance", "run", "run", "choose", "record", "advance", "run", "run"])
 
 
 def test_threads_go_to_sleep_when_there_is_no_work(tiny):

@@ -80,7 +80,7 @@ def test_the_repetition_penalty_equals_transformers(tiny):
 
 
 def test_a_step_that_runs_out_of_memory_is_survived(tiny, monkeypatch):
-    engine = Engine.of(tiny)
+    engine = Engine.of(tiny, step_tokens=24)
     run, failures = engine.runner.network.run, []
 
     def short_of_memory(rows, *rest):

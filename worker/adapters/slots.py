@@ -48,6 +48,7 @@ class AdapterSlots:
         self._tables, self._kernels, self._device = tables, kernels, sequences.lengths.device
         self._by_sequence = np.full(len(sequences.lengths), NO_ADAPTER, np.int32)
         # Fixed buffers, which graphs read.
+        self._by_row = self._by_sequence.copy()
         self._order = torch.zeros_like(sequences.lengths)
         self._tiles = self._order.new_zeros(len(self._order), 3)
 
@@ -74,6 +75,7 @@ class AdapterSlots:
 
     def arrange(self, sequences: Ints) -> None:
         """Fills the fixed buffers, for one token of each sequence."""
+        self._by_row[: len(sequences)] = self._by_sequence[sequences]
         order, tiles = _tile(self._by_sequence[sequences])
         self._order[: len(order)] = upload(order, self._device)
         self._tiles[: len(sequences)] = upload(np.pad(tiles, ((0, len(sequences) - len(tiles)), (0, 0))), self._device)
@@ -81,7 +83,7 @@ class AdapterSlots:
     def any_arrangement(self, rows: int) -> Adapt:
         """For a graph: it reads whatever `arrange` last made of that many rows."""
         tiles = self._tiles[: min(rows, rows // TILE_TOKENS + self.count)]
-        return self._kernels.plan_adapters(self._tables, Assignment(np.zeros(rows, np.int32), self._order, tiles))
+        return self._kernels.plan_adapters(self._tables, Assignment(self._by_row[:rows], self._order, tiles))
 
 
 def _tile(slots: Ints) -> tuple[Ints, Ints]:

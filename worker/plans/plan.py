@@ -2,10 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from octavo.worker import tapes
 from octavo.worker.kernels.native.instructions import Instruction, Span
 from octavo.worker.kernels.native.library import Library, pack
 
@@ -41,7 +43,7 @@ class Plan:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._taken: set[Span] = set()
-        self._token_floats, self._kept = 0, torch.empty(0)
+        self._token_floats, self._kept = 0, torch.empty(_KEPT_ARENA_FLOATS)
         # Runs of (kernel, struct) addresses, between the work that only Python can do.
         self._parts: list[bytearray | Callable[[Arena], object]] = []
         self._addressed: list[object] = []
@@ -68,15 +70,12 @@ class Plan:
 
     def arena(self, tokens: int) -> Arena:
         """The next call may overwrite it."""
-        if (size := self._token_floats * tokens) > _KEPT_ARENA_FLOATS:
-            return Arena(torch.empty(size), tokens)
-        if size > len(self._kept):
-            self._kept = torch.empty(_KEPT_ARENA_FLOATS)
-        return Arena(self._kept, tokens)
+        size = self._token_floats * tokens
+        return Arena(self._kept if size <= _KEPT_ARENA_FLOATS else torch.empty(size), tokens)
 
     def run(self, arena: Arena, step: bytes) -> None:
         for part in self._parts:
-            if isinstance(part, bytearray):
-                self._library.call("run", bytes(part), len(part) // 16, step)
+            if isinstance(part, bytearray):  # the arena is passed only so that a tape keeps it
+                self._library.call("run", bytes(part), len(part) // 16, step, arena.floats)
             else:
-                part(arena)
+                tapes.do(partial(part, arena))

@@ -1,10 +1,12 @@
 """Runs one of a model's passes from its plan."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from octavo.worker import tapes
 from octavo.worker.kernels.native import instructions
 from octavo.worker.kernels.native.calls import NativeAdapters, NativeAttention
 from octavo.worker.kernels.native.instructions import Span
@@ -37,7 +39,7 @@ class Replayed:
             recording = self._recordings[adapted] = self._record(ops, inputs)
         arena = recording.plan.arena(len(inputs[0] if inputs else ops.inputs.token_ids))
         for span, given in zip(recording.inputs, inputs, strict=True):
-            arena.view(span).copy_(given)
+            tapes.do(partial(arena.view(span).copy_, given))
         attentions = (one for one in (ops.attend, ops.attend_source) if isinstance(one, NativeAttention))
         step = instructions.step(
             arena.tokens,

@@ -4,10 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import struct
+from collections.abc import Callable
 
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
+from octavo.worker import tapes
 
 _AVX2, _AVX512, _VNNI, _BF16 = 1, 2, 4, 8
 # The best first, each with the features that it needs.
@@ -35,7 +37,12 @@ class Library:
     def call(self, function: str, *arguments: bytes | int | Tensor) -> None:
         """Other Python threads run meanwhile."""
         words = (one.data_ptr() if isinstance(one, Tensor) else one for one in arguments)
-        getattr(self._exports, function)(*[ctypes.c_int64(one) if isinstance(one, int) else one for one in words])
+        typed = [ctypes.c_int64(one) if isinstance(one, int) else one for one in words]
+        tapes.do(functools.partial(_call, getattr(self._exports, function), typed, arguments))
+
+
+def _call(function: Callable[..., object], typed: list[ctypes.c_int64 | bytes], kept_alive: object) -> None:
+    function(*typed)
 
 
 @functools.cache

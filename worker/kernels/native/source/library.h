@@ -14,7 +14,7 @@ struct Instruction {
     const void* arguments;
 };
 
-EXPORT void run(const Instruction* plan, int64_t count, const Step& step) {
+EXPORT void run(const Instruction* plan, int64_t count, const Step& step, const float* /* arena */) {
     for (int64_t i = 0; i < count; i++) plan[i].kernel(step, plan[i].arguments);
 }
 
