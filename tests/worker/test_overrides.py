@@ -41,7 +41,7 @@ def contents(thing):
 def built(config):
     """All that the model holds, or None if the configuration is refused."""
     loader = Loader(RandomWeights(CPU, torch.float32), Shard(), Layout(CPU, torch.float32), None)
-    loader._dense = Dense  # its weights can be read back
+    loader.layout.floats = lambda parts, _, bias: Dense(torch.cat(parts), bias)  # its weights can be read back
     try:
         family = read_family(config)
         return family.context, contents(family.load(loader))

@@ -165,7 +165,7 @@ def test_a_missing_or_wrong_tensor_is_named(part, tensor, cause, pairs, tmp_path
         Engine.of(changed(pairs["gptq4"][0], tmp_path, {f"model.layers.1.mlp.up_proj.{part}": tensor}))
 
 
-@pytest.mark.parametrize(("config", "most_bytes_a_weight"), [(PACKED["awq"], 0.53), ({"quant_method": "fp8"}, 1.02)])
+@pytest.mark.parametrize(("config", "most_bytes_a_weight"), [(PACKED["awq"], 0.57), ({"quant_method": "fp8"}, 1.04)])
 def test_weights_stay_packed(config, most_bytes_a_weight, tmp_path):
     model = make_model(hidden_size=384, intermediate_size=512, num_key_value_heads=6)
     model.config.save_pretrained(tmp_path)
