@@ -50,7 +50,9 @@ class Network:
         cells, device = (pages + 1) * self._tables.page_tokens, self._tables.lengths.device
         for rule in (attention.rule for attention in self._model.attentions):
             cache = torch.empty(cells, 2, rule.kv_heads, rule.head_dim, dtype=self._dtype, device=device)
-            self._caches.append(huge_pages.zeros(cache.nbytes).view(cache.dtype).view_as(cache) if cache.is_cpu else cache)
+            self._caches.append(
+                huge_pages.zeros(cache.nbytes).view(cache.dtype).view_as(cache) if cache.is_cpu else cache
+            )
 
     def admit(self, admissions: list[Admission]) -> None:
         """Runs the encoder, if there is one, on the inputs whose pages are not filled yet."""

@@ -97,9 +97,6 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         host.return_freed_memory()
     if method := form.method if form else settings.quantize:
         log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
-    if library:  # two teams of threads would fight for the cores
-        library.call("use_threads", torch.get_num_threads())
-        torch.set_num_threads(1)
 
     with _phase("sizing the cache"):
         kernels = native_kernels(library) if library else choose_kernels(device, dtype, model.attentions[0].rule)
@@ -114,6 +111,9 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
     if fused and family.capturable:
         with _phase("capturing CUDA graphs"):
             runner.capture(cuda_capture())
+    if library:  # two teams of threads would fight for the cores
+        library.call("use_threads", torch.get_num_threads())
+        torch.set_num_threads(1)
     if library and ranks.alone:
         runner.use_tapes()
     with _phase("warming up"):

@@ -37,6 +37,13 @@ class _Snapshot(Collector):
             (GaugeMetricFamily, "vllm:num_requests_waiting", "Requests in the queue.", load.waiting),
             (GaugeMetricFamily, "vllm:kv_cache_usage_perc", "The share of pages that requests hold, to 1.", used),
             (CounterMetricFamily, "vllm:num_preemptions", "Requests sent back to the queue.", load.preemptions),
+            (CounterMetricFamily, "vllm:spec_decode_num_draft_tokens", "Guessed tokens.", load.guessed_tokens),
+            (
+                CounterMetricFamily,
+                "vllm:spec_decode_num_accepted_tokens",
+                "Those that were kept.",
+                load.accepted_tokens,
+            ),
             (GaugeMetricFamily, "tgi_batch_current_size", "Requests on a replica.", load.running),
             (GaugeMetricFamily, "tgi_queue_size", "Requests in the queue.", load.waiting),
             (GaugeMetricFamily, "octavo_replicas", "Replicas that are serving.", load.replicas),
