@@ -44,8 +44,8 @@ class Guesses:
 
     def __init__(self, parts: Speculation, step: Rows, slots: Ints) -> None:
         self._parts, tables, device = parts, parts.slots.tables, step.slots.device
-        rows = np.flatnonzero(step.counts[: step.decode_rows] > 1)
-        self.rows = rows = rows[np.argsort(-step.counts[rows], kind="stable")].astype(np.int32)
+        wide = np.flatnonzero(step.counts[: step.decode_rows] > 1)
+        self.rows = rows = wide[np.argsort(-step.counts[wide], kind="stable")].astype(np.int32)
         self._slots, self._widths, self._epochs = slots[rows], step.counts[rows], parts.slots.epochs[slots[rows]]
         reaching = [int((self._widths > place).sum()) for place in range(1, self._widths.max(initial=1))]
         self._guessing = Guessing(rows, upload(self._slots, device), reaching, step.length_bounds[rows])
