@@ -113,7 +113,8 @@ class Prompts:
                     (at for at, pair in enumerate(zip(head, whole, strict=False)) if pair[0] != pair[1]), len(head)
                 )
                 head, tail = whole[:seam], whole[seam:]
-        if not 1 <= len(tail) <= (most := self.capacity.max_length - 3 * has_encoder):
+        most = self.capacity.max_length - 3 * has_encoder  # a start token, perhaps a forced one, and the one drawn
+        if not 1 <= len(tail) <= most:
             raise RequestError(f"has {len(tail)} tokens, and must have 1 to {most}", "continuation")
         check_token_ids(tail, self.capacity.vocab_size, "continuation")
         return (head, tail, frame) if has_encoder else (head + tail, tail, (before, 0))
