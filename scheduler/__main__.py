@@ -5,8 +5,10 @@ import time
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import ReadAdapter
+from octavo.protocol.codec import Message
 from octavo.protocol.keys import read_keys
-from octavo.protocol.sockets import Hub, Waiter
+from octavo.protocol.sequences import Events
+from octavo.protocol.sockets import Hub, Lost, Peer, Waiter
 from octavo.protocol.steps import StepResult
 from octavo.scheduler.scheduler import Inbound, Scheduler
 
@@ -18,11 +20,8 @@ def main(actor: Actor) -> None:
         hub.open_to_hosts(settings.cluster_listen, read_keys(settings.cluster_key, "scheduler"))
     scheduler = Scheduler(settings.max_waiting, settings.recovery_timeout_s)
     waiter = Waiter(hub, actor.control)
-
-    def flush() -> None:
-        for peer, message in scheduler.flush():
-            hub.send(peer, message)
-
+    # Steps leave only when a turn ends. Or many replicas could answer so fast that new requests were hardly read.
+    held: list[tuple[Peer, Message]] = []
     actor.report_ready()
     while True:
         actor.tend()
@@ -33,9 +32,17 @@ def main(actor: Actor) -> None:
                 hub.send(peer, store.read_piece(message))
             else:
                 scheduler.handle(peer, message)
-            if isinstance(message, StepResult):  # at once, while that replica's lanes are in the processor's cache
-                flush()
-        flush()
+            if isinstance(message, StepResult):  # planned at once, while its lanes are in the processor's cache
+                for receiver, news in scheduler.flush():
+                    if isinstance(news, Events):
+                        hub.send(receiver, news)
+                    else:
+                        held.append((receiver, news))
+            elif isinstance(message, Lost):
+                held = [item for item in held if item[0] != peer]
+        for peer, message in held + scheduler.flush():
+            hub.send(peer, message)
+        held.clear()
         waiter.wait()
 
 

@@ -33,7 +33,7 @@ async def measure(model: str, settings: dict[str, Any], scale: float) -> AsyncIt
             [pid] = (actor["pid"] for actor in (await client.status())["actors"] if actor["role"] == "scheduler")
             # Enough that every replica's first requests have given way to others before the clock starts.
             load = (find_deployment(client.name), pid, _SEQUENCES * replicas + queued)
-            tokens = round(scale * max(1_000_000, 200 * _SEQUENCES * replicas))
+            tokens = round(scale * max(1_000_000, 150 * _SEQUENCES * replicas))
             rate, cpu_s = await asyncio.to_thread(load_scheduler, *load, tokens)
         what = f"scheduler, {replicas} x {_SEQUENCES} sequences" + (f" and {queued} queued" if queued else "")
         yield Figure(what, round(rate), "tokens/s")
