@@ -75,7 +75,7 @@ def test_it_installs_outside_the_checkout_and_generates(source, tiny, tmp_path):
         ).stdout
 
     copy = shutil.copytree(
-        ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so")
     )
     pip, offline = (sys.executable, "-m", "pip", "-q"), ("--no-deps", "--no-build-isolation")
     if source == "wheel":
@@ -91,14 +91,18 @@ def test_it_installs_outside_the_checkout_and_generates(source, tiny, tmp_path):
             run("git", *arguments, "--quiet" if arguments[0] != "add" else "--all", cwd=copy)
         requirement = f"git+{copy.as_uri()}"
 
+    # The wheel has its kernels already. The repository is installed without any, and still works.
+    no_compiler = {"CC": "false", "CXX": "false"}
     # The new environment borrows this one's dependencies, but not its editable Octavo, which a .pth file provides.
     venv.create(tmp_path / "env", symlinks=True)
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python = tmp_path / "env" / "bin" / "python"
-    run(python, *pip[1:], "install", "--ignore-installed", *offline, requirement)
+    run(python, *pip[1:], "install", "--ignore-installed", *offline, requirement, env=os.environ | no_compiler)
     shutil.rmtree(copy)
     assert run(python, "-c", "import octavo.worker as one; print(one.__file__)").startswith(str(packages))
+    has_kernels = any(packages.glob("octavo/worker/kernels/native/_portable*"))
+    assert has_kernels == (source == "wheel" and bool(shutil.which("c++")))
     page = "services/gateway/ui/static"
     assert sorted(os.listdir(packages / "octavo" / page)) == sorted(os.listdir(ROOT / page))
     answer = run(python.with_name("octavo"), "generate", tiny, "hi", "--max-new-tokens", "5", env=os.environ | CPU)

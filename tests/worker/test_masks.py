@@ -54,6 +54,17 @@ def test_chunks_preemption_and_free_neighbours_change_no_token(tiny):
     assert not engine.runner.masks.grammars._compiled
 
 
+def test_a_constrained_row_is_exact_beside_rows_that_guess(tiny):
+    engine, grammar, prompt = constrained_engine(tiny, speculate=str(tiny)), grammar_of(regex=PATTERN), random_ids(15)
+    free, held = engine.submit(prompt, 90), engine.submit(prompt, 30, grammar=grammar, end_token_ids=[END])
+    engine.finish()
+    assert (held.tokens, free.tokens) == (
+        constrained_reference(tiny, prompt, grammar),
+        reference_tokens(tiny, prompt, 90),
+    )
+    assert engine.scheduler.load().accepted_tokens > 60
+
+
 def test_each_choice_has_its_own_place_in_the_grammar(tiny):
     wish = {"temperature": 1.5, "top_p": 0.9, "end_token_ids": [END, ord("a")]}
     lanes = constrained_engine(tiny).generate([1], 30, lanes=6, grammar=grammar_of(regex=PATTERN), **wish).lanes
