@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from octavo.protocol.sequences import Capacity
 from octavo.protocol.settings import Settings
 from octavo.worker import sizing, warmup
@@ -36,18 +38,20 @@ class Loaded(NamedTuple):
     fused: bool
     hasten: Callable[[Pass], Pass]
     draft_model: Model | None
+    cache_dtype: torch.dtype | None
 
 
 def assemble(
     settings: Settings, family: Family, loaded: Loaded, max_length: int, advice: str
 ) -> tuple[Runner, Capacity]:
-    model, loader, kernels, ranks, memory, adapter_cache, fused, hasten, draft_model = loaded
+    model, loader, kernels, ranks, memory, adapter_cache, fused, hasten, draft_model, cache_dtype = loaded
     device, dtype, has_encoder = loader.device, loader.dtype, family.encoder_values > 0
     defaults = sizing.FUSED_DEFAULTS if fused else sizing.PLAIN_DEFAULTS
     slot_count, step_tokens = sizing.batch_limits(settings, defaults)
     attentions = model.attentions + (draft_model.attentions if draft_model else [])
     layer_bytes = [2 * one.rule.kv_heads * one.rule.head_dim * dtype.itemsize for one in attentions]
-    token_bytes, encoder_bytes = sum(layer_bytes), family.encoder_values * dtype.itemsize
+    token_bytes = sum(layer_bytes) // dtype.itemsize * (cache_dtype or dtype).itemsize
+    encoder_bytes = family.encoder_values * dtype.itemsize
     adapter_tables = make_tables(settings, loader.sites.values(), device, dtype, memory.spare_bytes())
     if has_encoder:
         spare_bytes, input_bytes = memory.spare_bytes(), token_bytes + encoder_bytes
@@ -56,13 +60,13 @@ def assemble(
 
     slots = Slots(slot_count, max_length, PAGE_TOKENS, device)
     adapters = AdapterSlots(adapter_tables, adapter_cache, kernels, slots.tables)
-    network = Network(model, kernels, ranks, slots.tables, adapters, dtype, family.vocab_size, hasten)
+    network = Network(model, kernels, ranks, slots.tables, adapters, dtype, family.vocab_size, hasten, cache_dtype)
     runner = Runner(network, slots)
     networks = [network]
     if draft_model:
         no_adapters = AdapterSlots(make_tables(settings, [], device, dtype, 0), adapter_cache, kernels, slots.tables)
         alone = (Ranks(Shard()), slots.tables, no_adapters)
-        networks.append(Network(draft_model, kernels, *alone, dtype, family.vocab_size, hasten))
+        networks.append(Network(draft_model, kernels, *alone, dtype, family.vocab_size, hasten, cache_dtype))
         runner.speculate(SmallModel(networks[1], slots.tables))
     elif settings.speculate != "off":
         runner.speculate(Lookup(slots.tables) if ranks.leads else None)
@@ -70,7 +74,7 @@ def assemble(
         one.allocate_cache(0)
     room_bytes = memory.room_bytes(
         partial(warmup.run_largest_step, runner, step_tokens, max_length, long_context=not fused),
-        gathered_bytes=min(MOST_GATHERED_KEYS, slot_count * max_length) * max(layer_bytes),
+        gathered_bytes=min(MOST_GATHERED_KEYS, slot_count * max_length) * max(layer_bytes) * (2 if cache_dtype else 1),
         estimated_bytes=max(max_length, step_tokens) * encoder_bytes + adapter_tables.weights.nbytes,
     )
     sides = 1 + has_encoder  # an input and its output may each have the full length

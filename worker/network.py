@@ -34,6 +34,7 @@ class Network:
         dtype: torch.dtype,
         vocab_size: int,
         hasten: Callable[[Pass], Pass],
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.kernels, self.ranks, self.adapters, self.vocab_size = kernels, ranks, adapters, vocab_size
         self.turns = Turns(model.attentions, tables)
@@ -43,13 +44,14 @@ class Network:
         self._encode = hasten(model.encode) if isinstance(model, EncoderDecoder) else None
         self._keys = Keys(tables.lengths, tables.pages, tables.page_tokens, tables.ancestry)
         self._caches: list[Tensor] = []
+        self._cache_dtype = cache_dtype or dtype
 
     def allocate_cache(self, pages: int) -> None:
         """Adds the scratch page. The memory is left as found: no kernel reads a cell before writing it."""
         self._caches = []
         cells, device = (pages + 1) * self._tables.page_tokens, self._tables.lengths.device
         for rule in (attention.rule for attention in self._model.attentions):
-            cache = torch.empty(cells, 2, rule.kv_heads, rule.head_dim, dtype=self._dtype, device=device)
+            cache = torch.empty(cells, 2, rule.kv_heads, rule.head_dim, dtype=self._cache_dtype, device=device)
             self._caches.append(
                 huge_pages.zeros(cache.nbytes).view(cache.dtype).view_as(cache) if cache.is_cpu else cache
             )

@@ -22,12 +22,13 @@ from octavo.worker.assembly import Loaded, assemble
 from octavo.worker.configuration import read_configuration
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.graphs import cuda_capture
-from octavo.worker.kernels import twins
+from octavo.worker.kernels import choice, twins
 from octavo.worker.kernels.choice import choose_kernels, choose_library
 from octavo.worker.kernels.native.calls import native_kernels
+from octavo.worker.kernels.trials import choose_trials
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
-from octavo.worker.loading.layouts import Layout, PanelLayout
+from octavo.worker.loading.layouts import Layout, PanelLayout, ScaledLayout
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
 from octavo.worker.plans.replay import Replayed
@@ -35,6 +36,7 @@ from octavo.worker.quantization.formats import read_format
 from octavo.worker.runner import Runner
 from octavo.worker.sizing import length_limit
 from octavo.worker.speculation.draft_model import read_draft_model
+from octavo.worker.step_graphs import StepGraphs
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         files = ModelFiles(settings.model, settings.revision)
         config, family = read_configuration(files.read_json("config.json"), settings.hf_overrides)
         form = read_format(config)
-        if form and settings.quantize:
+        if form and settings.quantize not in (None, form.method):
             raise StartupError(f"--quantize {settings.quantize} needs floats, and this checkpoint is in {form.method}")
         family.check_settings(settings)
         limit = length_limit(settings, family)
@@ -74,6 +76,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         ranks = connect_ranks(settings, rank, device, meeting or run_folder / "ranks")
         memory = Memory(settings, device, ranks)
         library = choose_library(device, settings.cpu_kernels) if family.capturable else None
+        cache_dtype = choice.choose_cache_dtype(settings.kv_cache_dtype, library)
+        report_compilations = choice.watch_compilations(device)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     where += f", with {library.name} kernels" if library else ""
     log.info("%s in %s on %s", config["model_type"], str(dtype).removeprefix("torch."), where)
@@ -81,9 +85,10 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
     with _phase("loading weights"):
         if not ranks.leads:
             ranks.meet(device)  # the first rank downloads, and shows the progress
-        to_int8 = settings.quantize == "int8"
-        layout = PanelLayout(library, dtype, to_int8) if library else Layout(device, dtype)
-        loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, layout, form, to_int8)
+        scaled = settings.quantize == "fp8" and not form and choice.multiplies_in_fp8(device, dtype)
+        torch_layout = ScaledLayout if scaled else Layout
+        layout = PanelLayout(library, dtype, settings.quantize == "int8") if library else torch_layout(device, dtype)
+        loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, layout, form, settings.quantize)
         if ranks.leads:
             ranks.meet(device)
         model = family.load(loader)
@@ -99,14 +104,17 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
 
     with _phase("sizing the cache"):
-        kernels = native_kernels(library) if library else choose_kernels(device, dtype, model.attentions[0].rule)
+        rule, longest_prompt = model.attentions[0].rule, 0 if family.encoder_values else limit[0]
+        trials = choose_trials(settings, device, dtype, rule, family.capturable, longest_prompt)
+        kernels = native_kernels(library) if library else choose_kernels(device, dtype, rule, trials, cache_dtype)
         fused = library is None and kernels is not twins.KERNELS
-        hasten = partial(Replayed, library) if library else lambda model_pass: model_pass
+        step_graphs = StepGraphs()
+        hasten = partial(Replayed, library) if library else step_graphs.hasten
         open_base = partial(_open_weights, settings, files, torch.device("cpu"), dtype)
         cache = HostCache(
             AdapterStore(run_folder), Updates(loader.sites, settings.max_lora_rank, open_base, form), loader
         )
-        loaded = Loaded(model, loader, kernels, ranks, memory, cache, fused, hasten, draft_model)
+        loaded = Loaded(model, loader, kernels, ranks, memory, cache, fused, hasten, draft_model, cache_dtype)
         runner, capacity = assemble(settings, family, loaded, *limit)
     if fused and family.capturable:
         with _phase("capturing CUDA graphs"):
@@ -118,4 +126,9 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         runner.use_tapes()
     with _phase("warming up"):
         warmup.run_each_path(runner, capacity.step_tokens, capacity.max_length, fused)
+    if "step-graphs" in trials:
+        with _phase("capturing graphs of short steps"):
+            step_graphs.start(cuda_capture(), capacity.step_tokens)
+            warmup.run_short_prompts(runner, capacity.step_tokens, capacity.max_length)
+    report_compilations()
     return Started(runner, capacity, layout.placed_bytes)

@@ -64,6 +64,12 @@ def run_largest_step(runner: Runner, step_tokens: int, max_length: int, long_con
     _run(runner, rows, sources=[max_length, *counts[1:]], adapted=True)
 
 
+def run_short_prompts(runner: Runner, step_tokens: int, max_length: int) -> None:
+    """Reaches each of the model's passes, with an adapter and without."""
+    for adapted in (False, True):
+        _run(runner, [(0, min(2, step_tokens, max_length - 1))], adapted=adapted)
+
+
 def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool) -> None:
     short = min(8, step_tokens, max_length - 1)
     _run(runner, [(0, short)], sources=[short], score_prompt=True)
@@ -78,6 +84,9 @@ def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool
     _run(runner, [(min(300, max_length - 1) - few, few)])
     if runner.slots.scratch > 1 and short > 1:
         _run(runner, [(short - 1, 1), (0, short - 1)], decode_rows=1)
+    if runner.speculation and short > 3:  # the heads take one guessing row, and several, in different kernels
+        for rows in {1, min(2, runner.slots.scratch)}:
+            _run(runner, [(1, 2)] * rows, decode_rows=rows)
     # cuBLAS loads each of its kernels on first use, and picks them by the number of tokens.
     tokens = 16
     while tokens < min(step_tokens, max_length):

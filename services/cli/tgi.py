@@ -139,9 +139,9 @@ def _ranks(given: argparse.Namespace) -> dict[str, Any]:
 
 
 def _model(given: argparse.Namespace) -> dict[str, Any]:
-    if given.kv_cache_dtype:
-        raise StartupError("--kv-cache-dtype is not supported")
-    settings: dict[str, Any] = {}
+    if given.kv_cache_dtype not in (None, "fp8_e4m3fn", "fp8"):
+        raise StartupError(f"--kv-cache-dtype {given.kv_cache_dtype} is not supported. Use fp8_e4m3fn")
+    settings: dict[str, Any] = {"kv_cache_dtype": "fp8"} if given.kv_cache_dtype else {}
     if given.speculate:
         print("note: --speculate turns on n-gram guesses, whose number sets itself", file=sys.stderr)
         settings["speculate"] = "ngram"
@@ -149,8 +149,10 @@ def _model(given: argparse.Namespace) -> dict[str, Any]:
         settings["quantize"] = "int8"
     elif given.quantize:
         stored = ModelFiles(given.model_id, given.revision).read_json("config.json").get("quantization_config")
-        if given.quantize not in _READ_FROM_CHECKPOINT or not stored:
-            advice = "Use int8, or a checkpoint that is already in AWQ, GPTQ, compressed-tensors or FP8"
+        if given.quantize == "fp8" and not stored:
+            settings["quantize"] = "fp8"
+        elif given.quantize not in _READ_FROM_CHECKPOINT or not stored:
+            advice = "Use int8 or fp8, or a checkpoint that is already in AWQ, GPTQ, compressed-tensors or FP8"
             raise StartupError(f"--quantize {given.quantize} is not supported for {given.model_id}. {advice}")
     if given.rope_scaling not in (None, "linear"):
         raise StartupError(f"--rope-scaling {given.rope_scaling} is not supported. Use linear, or --hf-overrides")

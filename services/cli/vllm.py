@@ -23,11 +23,11 @@ _RENAMED = {
 }
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_READ_FROM_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+_CACHE_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 # Each is refused with any value but these, with which it asks for what Octavo does anyway.
 _ALWAYS = {
-    "--quantization": ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"),
     "--pipeline-parallel-size": ("1",),
-    "--kv-cache-dtype": ("auto",),
     "--block-size": ("16",),
     "--tokenizer-mode": ("auto",),
     "--distributed-executor-backend": ("mp",),
@@ -98,6 +98,12 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
     "--speculative-config": lambda values: _from_json("--speculative-config", values[0], _speculation),
     "--load-format": _choice("--load-format", {"auto": [], "safetensors": [], "dummy": ["--random-weights"]}),
     "--generation-config": _choice("--generation-config", {"auto": [], "vllm": ["--no-model-defaults"]}),
+    "--quantization": _choice(
+        "--quantization", {"fp8": ["--quantize=fp8"]} | {one: [] for one in _READ_FROM_CHECKPOINT}
+    ),
+    "--kv-cache-dtype": _choice(
+        "--kv-cache-dtype", {theirs: [f"--kv-cache-dtype={ours}"] for theirs, ours in _CACHE_DTYPES.items()}
+    ),
     **{flag: _choice(flag, {value: [] for value in values}) for flag, values in _ALWAYS.items()},
 }
 _TAKE_SEVERAL = ("--served-model-name", "--lora-modules")

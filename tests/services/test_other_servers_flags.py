@@ -30,6 +30,7 @@ def _no_variables(monkeypatch):
         ("m --enable-lora --max-loras 2", "--lora-slots=8 m --lora-slots 2"),
         ("""m --lora-modules a=x '{"name": "b", "path": "y"}' """, "m --lora=a=x --lora=b=y"),
         ("m --load-format dummy --generation-config vllm -q awq", "m --random-weights --no-model-defaults"),
+        ("m -q fp8 --kv_cache_dtype fp8_e4m3", "m --quantize=fp8 --kv-cache-dtype=fp8"),
         ("""m --allowed-origins '["*"]' --ssl-certfile c""", "m --cors-origin=* --tls-cert c"),
         ("m --api-key -my_key --chat-template a_b", "m --api-key -my_key --chat-template a_b"),
     ],
@@ -63,7 +64,7 @@ def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
     "flags",
     [
         *("--quantize bitsandbytes-nf4", "--quantize awq", "--rope-scaling dynamic", "--num-shard x"),
-        "--config octavo.toml",
+        *("--config octavo.toml", "--kv-cache-dtype fp8_e5m2"),
     ],
 )
 def test_what_the_launcher_had_and_octavo_lacks_is_refused_by_name(bare, flags):
@@ -107,3 +108,8 @@ def test_both_servers_speculation_is_taken(bare, capsys):
     assert vllm.translate(["m", '--speculative-config={"model": "small"}']) == ["m", "--speculate=small"]
     with pytest.raises(StartupError, match="eagle3 is not supported"):
         vllm.translate(["m", "--speculative-config", '{"method": "eagle3", "model": "head"}'])
+
+
+def test_the_launchers_fp8(bare):
+    settings, _ = tgi.translate(["--model-id", bare, "--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"])
+    assert (settings["quantize"], settings["kv_cache_dtype"]) == ("fp8", "fp8")

@@ -1,4 +1,4 @@
-"""`python -m support.dry_run CAPABILITY [FOLDER DTYPE LAYOUT]...`: the GPU path at full width, with no card.
+"""`python -m support.dry_run CAPABILITY [FOLDER DTYPE LAYOUT SETTINGS]...`: the GPU path at full width, with no card.
 
 Tensors live on torch's meta device, where reading a value raises, so any host sync fails the run. Each Triton launch
 is compiled for the given card and not run.
@@ -6,6 +6,7 @@ is compiled for the given card and not run.
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -20,11 +21,13 @@ from octavo.protocol.adapters import AdapterFetched
 from octavo.protocol.grammars import Spellings
 from octavo.protocol.settings import Settings
 from octavo.services.bench.variations import Variation
-from octavo.worker import beams, masks, runner, sampler, scoring, slots, sources, startup, turns
+from octavo.worker import beams, masks, runner, sampler, scoring, slots, sources, startup, step_graphs, turns
 from octavo.worker.adapters import slots as adapter_slots
-from octavo.worker.kernels import choice, fused
+from octavo.worker.kernels import cards, choice, fused
+from octavo.worker.kernels.fused import cudnn
 from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
 from octavo.worker.loading.checkpoint import RandomWeights
+from octavo.worker.speculation import drafters, verifier
 from support.engine import CLIENT, WORKER, Engine
 
 META = torch.device("meta")
@@ -42,7 +45,7 @@ def compile_instead_of_launching(capability):
         kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
-    JITFunction.run = run
+    JITFunction.run, cards.capability = run, lambda _: capability
     return compiled
 
 
@@ -52,9 +55,22 @@ def fetch_blank_adapter(engine, message):
     engine.scheduler.handle(WORKER, AdapterFetched(message.digest, 1))
 
 
-def start_on_meta(folder, dtype, layout):
+def start_on_meta(folder, dtype, layout, options):
     """Every token that comes back is 1, and every beam's pick is 0."""
-    for module in (beams, masks, runner, sampler, scoring, slots, sources, turns, adapter_slots):
+    for module in (
+        beams,
+        masks,
+        runner,
+        sampler,
+        scoring,
+        slots,
+        sources,
+        step_graphs,
+        turns,
+        adapter_slots,
+        drafters,
+        verifier,
+    ):
         module.upload = lambda values, device: torch.tensor(values).to(device)
         module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
     startup.choose_device = lambda *_: META
@@ -64,10 +80,11 @@ def start_on_meta(folder, dtype, layout):
     RandomWeights.__init__ = lambda *_: None
     RandomWeights.view = lambda _, name, shape: torch.empty(shape, device=META)
     Engine._move_adapter = fetch_blank_adapter
-    choice._fault = lambda *_: None
+    choice._fault = choice._mismatch = lambda *_, **__: None
+    cudnn.BACK_END = torch.nn.attention.SDPBackend.MATH
     stored = json.loads(Path(folder, "config.json").read_text())
     layers = {key: 1 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
-    given = {"model": folder, "dtype": dtype, "random_weights": True, "hf_overrides": layers}
+    given = {"model": folder, "dtype": dtype, "random_weights": True, "hf_overrides": layers} | json.loads(options)
     settings = Settings(**Variation(adapters=2, random_layout=layout or None).settings(given))
     with mock.patch("octavo.worker.layers.ranks.Ranks.least", lambda self, value, device: value):
         return Engine(*startup.start_runner(settings, 0, Path("unused")))
@@ -112,25 +129,36 @@ def attend_with_every_option(dtype, head_dim):
     attend(queries, cache, AttentionRule(4, 2, head_dim, 1.0, False, 9, 30.0, bias, bias.new_empty(4)))
 
 
-def check_model(compiled, capability, folder, dtype, layout):
+def check_overlap(kernel):
+    """A kernel that may start early must wait before it writes, and before it reads anything but weights."""
+    before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    assert bool(waits) == kernel.metadata.launch_pdl
+    if waits:
+        assert not re.search(r"\b(st|atom|red)\.global|\bret;|\bbra\b", before), kernel.name
+        assert kernel.name == "_multiply_few" or not re.search(r"ld\.global|cp\.async", before), kernel.name
+
+
+def check_model(compiled, capability, folder, dtype, layout, options):
     compiled.clear()
-    engine = start_on_meta(folder, dtype, layout)
+    engine = start_on_meta(folder, dtype, layout, options)
     warm = set(compiled)
     serve_varied_requests(engine)
     assert not (late := [compiled[key].name for key in compiled.keys() - warm]), f"compiled while serving: {late}"
+    triton.knobs.compilation.listener = None
     attend_with_every_option(getattr(torch, dtype), 128 if dtype != "float16" else 256)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
+        check_overlap(kernel)
     assert len({kernel.name for kernel in compiled.values()}) >= 19
 
 
 def main(capability, *models):
     compiled = compile_instead_of_launching(capability)
-    for start in range(0, len(models), 3):
-        print(*models[start : start + 3])
-        check_model(compiled, capability, *models[start : start + 3])
+    for start in range(0, len(models), 4):
+        print(*models[start : start + 4])
+        check_model(compiled, capability, *models[start : start + 4])
 
 
 if __name__ == "__main__":

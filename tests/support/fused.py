@@ -5,19 +5,29 @@ import itertools
 import pytest
 import torch
 
+from octavo.worker.kernels import cards
+
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with numpy, which has no bfloat16.
 HALF_TYPES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float16]
+# On a card that can, the kernels on trial are tested with their launches overlapped.
+OVERLAP = ["overlap"] * (cards.capability(DEVICE) >= cards.HOPPER)
 
 
-def fused_kernels():
+def fused_kernels(*trials):
     pytest.importorskip("triton", reason="Triton runs on Linux only")
     from octavo.worker.kernels import fused
     from support import interpreter
 
     if DEVICE.type == "cpu":
         interpreter.hasten()
-    return fused.KERNELS
+    return fused.kernels(trials)
+
+
+def pretend_card(monkeypatch, capability):
+    """For the interpreter, which has FP8 like an Ada card and cannot overlap launches. A real card stays as it is."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(cards, "capability", lambda _: capability)
 
 
 def reference_varlen(q, k, v, query_starts, key_starts, most_queries, most_keys, scale):

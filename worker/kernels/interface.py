@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +14,11 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 # The most keys that attention copies out of the pages at once. Start-up reserves memory for them.
 MOST_GATHERED_KEYS = 1 << 17
+# The most tokens that `multiply_few` takes.
+FEW_TOKENS = 16
+# The lengths to which cuDNN's rows are padded.
+CUDNN_LENGTHS = range(1024, 8193, 512)
+FP8, FP8_REACH = torch.float8_e4m3fn, 448.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,20 @@ class AttentionRule:
     bias: Tensor | None = None
     # [heads] in float32: the score of one more key, whose value is zero.
     sinks: Tensor | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Its window aside, it is the causal attention that every library has."""
+        return self.causal and not self.softcap and self.bias is None and self.sinks is None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A matrix whose rows lie as they are read: in the model's type, or in FP8 with a scale for each."""
+
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor | None  # [outputs] in float32
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -191,6 +211,9 @@ class Assignment:
 Adapt = Callable[[Tensor, Tensor, Sites], None]
 # (queries [tokens, heads, dim], one layer's cache [cells, 2, kv_heads, dim], rule) -> [tokens, heads, dim]
 Attend = Callable[[Tensor, Tensor, AttentionRule], Tensor]
+PlanAttention = Callable[[Rows, Keys], Attend]
+# (x, weights, norm, activation, gated, a tensor to add to)
+MultiplyFew = Callable[[Tensor, Weights, Norm | None, Activation | None, bool, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -202,11 +225,15 @@ class Kernels:
     normalize: Callable[[Tensor, Norm], Tensor]
     activate: Callable[[Tensor, Activation, bool], Tensor]
     rotate_and_store: Callable[[Tensor, AttentionRule, Tensor | None, tuple[Norm, Norm] | None, Tensor, Tensor], Tensor]
-    plan_attention: Callable[[Rows, Keys], Attend]
+    plan_attention: PlanAttention
     multiply_packed: Callable[[Tensor, Packed, Tensor | None], Tensor]
+    multiply_scaled: Callable[[Tensor, Weights], Tensor]
     plan_adapters: Callable[[AdapterTables, Assignment], Adapt]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     select: Callable[[Tensor, Tensor, SlotTables, SamplingTables, Tensor], None]
     prepare_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables], None]
     pick_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables, Tensor], None]
     reorder_beams: Callable[[Tensor, SlotTables, BeamTables, Tensor], None]
+    # These are here only on trial. The second suits any rows within its bounds, and tokens that belong to none.
+    multiply_few: MultiplyFew | None = None
+    plan_padded_attention: PlanAttention | None = None

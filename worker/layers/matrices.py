@@ -9,13 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.worker.kernels import twins
-from octavo.worker.kernels.interface import Kernels, Packed
+from octavo.worker.kernels.interface import Kernels, Packed, Weights
 from octavo.worker.kernels.native.panels import Panels
 
 log = logging.getLogger(__name__)
 
 
 class Matrix:
+    # For kernels that read the rows themselves. None in any other layout.
+    weights: Weights | None = None
+
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
         """x @ weight.T + bias."""
         raise NotImplementedError
@@ -28,6 +31,7 @@ class Matrix:
 class Dense(Matrix):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._transposed, self._bias = weight, weight.t(), bias
+        self.weights = Weights(weight, None, bias)
 
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
         return functional.linear(x, self._weight, self._bias)
@@ -36,6 +40,18 @@ class Dense(Matrix):
         if self._bias is not None:
             return super().accumulate(kernels, x, into)
         return into.addmm_(x, self._transposed)  # the residual rides in the matmul's epilogue
+
+
+class Scaled(Matrix):
+    """FP8 with a scale for each row, on a card that multiplies in it."""
+
+    weights: Weights
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return kernels.multiply_scaled(x, self.weights)
 
 
 class Blocked(Matrix):

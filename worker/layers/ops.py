@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Activation, Adapt, Attend, Inputs, Kernels, Norm
+from octavo.worker.kernels.interface import FEW_TOKENS, Activation, Adapt, Attend, Inputs, Kernels, Norm
 from octavo.worker.layers.handles import Attention, Embedding, Linear, Mixture
 from octavo.worker.layers.ranks import Ranks
 from octavo.worker.layers.rope import Rope
@@ -57,9 +57,14 @@ class Ops:
         sum_norm: Norm | None = None,
     ) -> Tensor:
         """The product of `norm(x)`, and then whatever else is given, in this order. It consumes `residual`."""
-        if norm:
-            x = self.kernels.normalize(x, norm)
-        x = self._multiply(x, linear, None if branch_norm or (linear.partial and not self.ranks.leads) else residual)
+        into = None if branch_norm or (linear.partial and not self.ranks.leads) else residual
+        # An adapter needs the normed inputs and the bare product, which one launch never writes out.
+        if self.kernels.multiply_few and linear.matrix.weights and len(x) <= FEW_TOKENS and not self.adapt:
+            folded = None if linear.partial or residual is not None else activation
+            x = self.kernels.multiply_few(x, linear.matrix.weights, norm, folded, gated, into)
+            activation = None if folded else activation
+        else:
+            x = self._multiply(self.kernels.normalize(x, norm) if norm else x, linear, into)
         if linear.partial:
             x = self.ranks.sum(x)
         if activation:

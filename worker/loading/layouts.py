@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels.interface import Packed, Stacked
+from octavo.worker.kernels.interface import FP8, Packed, Stacked, Weights
 from octavo.worker.kernels.native.calls import multiply
 from octavo.worker.kernels.native.library import Library
 from octavo.worker.kernels.native.panels import Packer, Panels
-from octavo.worker.layers.matrices import Matrix, Paneled, Quantised, matrix_class
+from octavo.worker.layers.matrices import Matrix, Paneled, Quantised, Scaled, matrix_class
 
 
 class Layout:
@@ -37,12 +37,26 @@ class Layout:
     def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
         return Quantised(self._count(packed), order, bias)
 
+    def rounded(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        """Codes that `--quantize` made."""
+        return self.codes(packed, order, bias)
+
     def experts(self, weights: list[Tensor] | Packed, count: int) -> Stacked:
         return self._count(weights) if isinstance(weights, Packed) else self.place(weights)
 
     def _count(self, packed: Packed) -> Packed:
         self.placed_bytes += sum(one.nbytes for one in (packed.codes, packed.scales, packed.zeros) if one is not None)
         return packed
+
+
+class ScaledLayout(Layout):
+    """For `--quantize fp8` on a card that multiplies in it. All the groups of a row have the same scale."""
+
+    def rounded(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        if order is not None or len(packed.codes) % 16:  # the matmul takes sizes in sixteens only
+            return self.codes(packed, order, bias)
+        self.placed_bytes += packed.codes.nbytes
+        return Scaled(Weights(packed.codes.view(FP8), self.place([packed.scales[0]], dtype=torch.float32), bias))
 
 
 class PanelLayout(Layout):

@@ -17,7 +17,7 @@ from octavo.worker.loading.layouts import Layout
 from octavo.worker.loading.stored import Site, Stored
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.formats import Format
-from octavo.worker.quantization.rounding import round_to_int8
+from octavo.worker.quantization.rounding import ROUNDINGS
 
 Parts = Sequence[tuple[Stored, range]]
 
@@ -25,13 +25,14 @@ _QUANTISED_ALIGNMENT = 128
 
 
 class Loader:
-    """With `to_int8`, it quantises every layer that is stored as floats, except routers."""
+    """With `quantize`, it rounds every layer of a checkpoint of floats, except routers, and in FP8 the head."""
 
     def __init__(
-        self, source: Source, shard: Shard, layout: Layout, form: Format | None, to_int8: bool = False
+        self, source: Source, shard: Shard, layout: Layout, form: Format | None, quantize: str | None = None
     ) -> None:
         self.source, self.layout, self.format = source, layout, form
-        self.device, self.dtype, self._place, self._to_int8 = layout.device, layout.dtype, layout.place, to_int8
+        self.device, self.dtype, self._place = layout.device, layout.dtype, layout.place
+        self._quantize = None if form else quantize
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if form else shard
         # By the name of the layer's module.
         self.sites: dict[str, Site] = {}
@@ -113,7 +114,7 @@ class Loader:
         has_own = not tied or any(has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
         stored, bias = Stored(head if has_own else name, width, size, sensitive=True), None
         weight = self._read(stored, range(min(span.start, size), min(span.stop, size)), range(width))
-        weight = self._narrow(weight)
+        weight = weight if self._quantize == "fp8" else self._narrow(weight)
         if head_bias and has(head_bias):
             bias = self._place([self.source.view(head_bias, (1, size))[0, span.start : span.stop]], len(span))
         sites = self._add_sites({head: Site(0, stored, [span], range(width))})
@@ -128,7 +129,9 @@ class Loader:
         return weight if stored.sensitive else self._narrow(weight)
 
     def _narrow(self, weight: Tensor | Codes) -> Tensor | Codes:
-        return round_to_int8(weight, self.device) if self._to_int8 and isinstance(weight, Tensor) else weight
+        return (
+            ROUNDINGS[self._quantize](weight, self.device) if self._quantize and isinstance(weight, Tensor) else weight
+        )
 
     def _add_sites(self, sites: dict[str, Site]) -> Sites:
         first = len(self.sites)
@@ -139,7 +142,7 @@ class Loader:
         if floats := _all_floats(weights):
             return self.layout.floats(floats, padded_rows, bias)
         if codes := _all_alike(weights):
-            return self.layout.codes(*pack(codes, padded_rows), bias)
+            return (self.layout.rounded if self._quantize else self.layout.codes)(*pack(codes, padded_rows), bias)
         sizes = [len(one if isinstance(one, Tensor) else one.values) for one in weights]
         biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
         return Joined([self._matrix([weight], own) for weight, own in zip(weights, biases, strict=True)])

@@ -1,15 +1,17 @@
 """Each back end against attention written out for one sequence at a time."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 import torch
 
+from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import choice, twins
-from octavo.worker.kernels.interface import Ancestry, AttentionRule, Keys, Rows
+from octavo.worker.kernels.interface import FP8, Ancestry, AttentionRule, Keys, Rows
 from support.back_ends import BACK_ENDS, BUILDS, kernels_named
-from support.fused import DEVICE, HALF_TYPES, fused_kernels, reference_varlen
+from support.fused import DEVICE, HALF_TYPES, OVERLAP, fused_kernels, pretend_card, reference_varlen
 
 PAGE = 16
 BIAS = torch.randn(4, 41, generator=torch.Generator().manual_seed(1)).to(DEVICE)
@@ -82,10 +84,11 @@ def written_out(rule, queries, cache, cells, counts):
     return torch.cat(outputs).float()
 
 
-def check(plan, rule, dtype=torch.float32, **case):
+def check(plan, rule, dtype=torch.float32, cache_dtype=None, **case):
     rows, keys, queries, cache, cells = make_case(rule, dtype, **case)
+    cache = cache.to(cache_dtype or dtype)
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype]
-    expected = written_out(rule, queries, cache, cells, rows.counts)
+    expected = written_out(rule, queries, cache.float(), cells, rows.counts)
     torch.testing.assert_close(plan(rows, keys)(queries, cache, rule).float(), expected, atol=tolerance, rtol=0)
 
 
@@ -103,6 +106,77 @@ def test_each_rule_over_a_mixed_batch(plan, name):
 @pytest.mark.parametrize("name", ["twin", "fused"])
 def test_half_precision(name, dtype):
     check(kernels_named(name).plan_attention, RULES["gqa"], dtype)
+
+
+@pytest.mark.parametrize(("name", "capability"), [("twin", 0), ("fused", 80), ("fused", 89)])
+def test_an_fp8_cache(name, capability, monkeypatch):
+    pretend_card(monkeypatch, capability)
+    check(kernels_named(name).plan_attention, RULES["gqa"], torch.float16, FP8, shapes=MIXED[2:5], decode_rows=1)
+
+
+@pytest.mark.parametrize("name", ["gqa", "encoder", "sinks"])
+def test_listed_work_splits_a_short_prompt_after_a_long_prefix(name):
+    rule = dataclasses.replace(RULES[name], heads=4, kv_heads=1)
+    check(fused_kernels("splits", *OVERLAP).plan_attention, rule, shapes=[*MIXED[:3], (18, 530), (5, 5)], beams=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_listed_work_covers_each_tile_once_in_even_shares(seed):
+    fused_kernels()
+    from octavo.worker.kernels.fused.work_list import list_work
+
+    random, shares, splits, group = np.random.default_rng(seed), 60, 32, 4
+    counts = random.choice([0, 1, 1, 5, 40], size := [2, 9, 20, 300][seed]).astype(np.int32)
+    lengths = np.where(np.arange(size) == 1, 100_000, counts + random.integers(0, 900, size))
+    slots, starts, by_slot = (
+        torch.tensor(one, dtype=torch.int32, device=DEVICE) for one in (range(size), [0, *counts.cumsum()], lengths)
+    )
+    span, tiles = range(1, size), -(-counts * group // 16)
+    if DEVICE.type == "cpu":  # the interpreter takes a while over each row
+        span = span[:20]
+    rows, keys = Rows(slots, starts, size, counts, lengths), Keys(by_slot, slots, PAGE)
+    listed = list_work(rows, keys, span, int(tiles[span].sum()), shares, splits, group, 16).tolist()
+    least = max(-(-int((tiles * lengths)[span].sum()) // shares), 128)
+    assert [entry for entry in listed if entry[1] < tiles[entry[0]]] == [
+        [row, tile, split, least]
+        for row in span
+        for split in range(min(max(-(-lengths[row] // least), 1), splits))
+        for tile in range(tiles[row])
+    ]
+
+
+def test_cudnn_gets_the_long_prompts_at_the_lengths_built_at_start_up(monkeypatch):
+    fused_kernels()
+    from octavo.worker.kernels.fused import cudnn
+
+    monkeypatch.setattr(cudnn, "CUDNN_LENGTHS", (32, 40))
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(cudnn, "BACK_END", torch.nn.attention.SDPBackend.MATH)
+    calls, attend, rule = [], cudnn._attend, RULES["gqa"]
+    monkeypatch.setattr(
+        cudnn, "_attend", lambda q, kv, scale: calls.append((q.shape, q.stride(), kv.stride())) or attend(q, kv, scale)
+    )
+    cudnn.build_kernels(DEVICE, torch.float16, rule)
+    short, long = calls
+    plan = functools.partial(cudnn.CudnnPrefill, twins.KERNELS.plan_attention, rule)
+    # Past the decoding rows: too short, fresh, a later chunk, mostly cached, too long, and exact.
+    shapes = [(1, 32), (32, 32), (9, 9), (37, 37), (25, 31), (4, 40), (41, 41), (32, 32)]
+    for other in (rule, dataclasses.replace(rule, window=21), RULES["mha"]):
+        check(plan, other, torch.float16, shapes=shapes, decode_rows=2)
+    check(plan, rule, torch.float16, FP8, shapes=[(40, 40)], decode_rows=0)
+    assert calls[2:] == [long, short, short, long]
+
+
+def test_cudnn_that_fails_its_check_stops_start_up(monkeypatch):
+    fused_kernels()
+    from octavo.worker.kernels import fused
+    from octavo.worker.kernels.fused import cudnn, flash
+
+    monkeypatch.setattr(fused, "paged_attention", lambda _: twins.KERNELS.plan_attention)
+    monkeypatch.setattr(flash, "FlashPrefill", lambda _, rows, keys, paged: paged(rows, keys))
+    monkeypatch.setattr(cudnn, "_attend", lambda q, *_: q)
+    with pytest.raises(StartupError, match="--gpu-trial cudnn failed its check: it differs from its torch twin"):
+        choice.checked_fused_kernels(DEVICE, torch.float16, RULES["mha"], ["cudnn"])
 
 
 def test_beams_read_their_ancestors_pages(plan):
@@ -151,7 +225,7 @@ def test_flash_attention_gets_the_prefills_and_the_right_keys(shapes, decode_row
     def plan(rows, keys):
         return flash.FlashPrefill(lambda q, *rest: taken.append(len(q)) or varlen(q, *rest), rows, keys)
 
-    check(plan, RULES["gqa"], torch.float16, shapes=shapes, decode_rows=decode_rows)
+    check(plan, RULES["gqa"], torch.float16, FP8, shapes=shapes, decode_rows=decode_rows)
     check(plan, RULES["window"], torch.float16, shapes=shapes, decode_rows=decode_rows)
     check(plan, dataclasses.replace(RULES["window"], window=83), torch.float16, shapes=shapes, decode_rows=decode_rows)
     assert taken == [37 + 18 + 1] * 2

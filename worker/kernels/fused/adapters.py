@@ -110,11 +110,11 @@ def _expand(
 
 class PlannedAdapters:
     def __init__(self, tables: AdapterTables, assignment: Assignment) -> None:
-        self._tables, self._tiles = tables, len(assignment.tiles)
+        self.tables, self.assignment, self._tiles = tables, assignment, len(assignment.tiles)
         self._lookups = (assignment.tiles, assignment.order, tables.weights, tables.places)
 
     def __call__(self, x: Tensor, y: Tensor, sites: Sites) -> None:
-        tables, parts, looks_up = self._tables, len(sites.bounds) - 1, not x.is_floating_point()
+        tables, parts, looks_up = self.tables, len(sites.bounds) - 1, not x.is_floating_point()
         rank_blocks, splits = ceil_div(tables.most_rank, _RANK_BLOCK.value), 1 if looks_up else _SPLITS
         sizes = {"PARTS": parts, "RANKS": rank_blocks * _RANK_BLOCK.value, "SPLITS": splits}
         shrunk = y.new_empty((len(y), parts, splits, sizes["RANKS"]), dtype=torch.float32)

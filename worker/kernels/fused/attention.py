@@ -1,7 +1,7 @@
 """Paged attention, read in place: one kernel for decode and prefill, and for every rule.
 
 A program takes one KV head of one row, and a tile of that row's (query, head in the group) pairs, so that keys are
-read once for the whole group. In decode, a long row is also split along its keys, and a second kernel merges.
+read once for the whole group. A long row may also be split along its keys, and a second kernel then merges.
 """
 
 import functools
@@ -12,38 +12,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo.worker.kernels.fused.fp8 import to_read, widen
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
+from octavo.worker.kernels.fused.overlap import await_inputs, overlapping
+from octavo.worker.kernels.fused.work_list import ENTRY_INTS, list_work
 from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
 
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
 # The fewest keys worth a split: few while the card has idle multiprocessors, many once it is full.
 _IDLE_SPLIT_KEYS, _BUSY_SPLIT_KEYS = 128, 2048
+# Listed work keeps partial results for this many splits of all its tokens together.
+_MOST_TOKEN_SPLITS = 4096
 _LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _split_keys(length, splits, least_keys, KEY_BLOCK: tl.constexpr):
-    """The size of a row's splits comes from its true length, so one captured grid suits every length."""
-    return tl.cdiv(tl.maximum(tl.cdiv(length, splits), least_keys), KEY_BLOCK) * KEY_BLOCK
 
 
 @triton.jit(do_not_specialize=["first_row", "tiles", "splits", "least_keys"])
 def _attend(
-    queries, cache, out, partials, log_sums, slots, query_starts, lengths, pages, forks, ancestry, bias, sinks,
-    first_row, tiles, splits, least_keys, query_stride, pages_stride, ancestry_stride, scale,
+    queries, cache, out, partials, log_sums, used_splits, slots, query_starts, lengths, pages, forks, ancestry,
+    bias, sinks, listed, first_row, tiles, splits, least_keys, query_stride, pages_stride, ancestry_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    PAIR_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     # The KV heads of one row run side by side, since they read the same pages.
-    kv_head, work, split = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
-    row, first_pair = first_row + work // tiles, work % tiles * PAIR_BLOCK
+    kv_head, work = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    if listed is None:
+        row, first_pair, split = first_row + work // tiles, work % tiles * PAIR_BLOCK, tl.program_id(1)
+    else:
+        entry = listed + work * ENTRY_INTS
+        row, first_pair = tl.load(entry), tl.load(entry + 1) * PAIR_BLOCK
+        split, least_keys = tl.load(entry + 2), tl.load(entry + 3)
     slot = tl.load(slots + row).to(tl.int64)
     start = tl.load(query_starts + row)
     count = tl.load(query_starts + row + 1) - start
     length = tl.load(lengths + slot)
-    split_keys = _split_keys(length, splits, least_keys, KEY_BLOCK)
+    # The size of a row's splits comes from its true length, so one captured grid suits every length.
+    split_keys = tl.cdiv(tl.maximum(tl.cdiv(length, splits), least_keys), KEY_BLOCK) * KEY_BLOCK
     if (first_pair >= count * GROUP) | ((split > 0) & (split * split_keys >= length)):
         return
 
@@ -77,6 +83,7 @@ def _attend(
         source = cache + ((cells * 2 * KV_HEADS + kv_head) * DIM)[:, None] + dims
         readable = present[:, None] & (dims < DIM)
         k, v = tl.load(source, readable, 0.0), tl.load(source + KV_HEADS * DIM, readable, 0.0)
+        k, v = widen(k, q.dtype), widen(v, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP > 0:  # tanh z is 2 sigmoid 2z - 1
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
@@ -98,6 +105,8 @@ def _attend(
     total = tl.maximum(total, 1e-30)
     mixed /= total[:, None]
     places, writable = tokens * HEADS + heads, live[:, None] & (dims < DIM)
+    if partials is not None:
+        tl.store(used_splits + tokens, tl.cdiv(length, split_keys), live & (heads + split == 0))
     if split_keys >= length:
         tl.store(out + places[:, None] * DIM + dims, mixed, writable)
     elif partials is not None:
@@ -105,24 +114,21 @@ def _attend(
         tl.store(log_sums + places * splits + split, top + tl.log2(total), live)
 
 
-@triton.jit(do_not_specialize=["splits", "least_keys"])
+@triton.jit(do_not_specialize=["splits"])
 def _merge(
-    out, partials, log_sums, slots, query_starts, lengths, splits, least_keys,
-    HEADS: tl.constexpr, DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
+    out, partials, log_sums, used_splits, splits,
+    HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, head = tl.program_id(0), tl.program_id(1)
-    length = tl.load(lengths + tl.load(slots + row))
-    used = tl.cdiv(length, _split_keys(length, splits, least_keys, KEY_BLOCK))
+    await_inputs(OVERLAP)
+    used = tl.load(used_splits + tl.program_id(0))
     if used <= 1:
         return
-    parts, dims = tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
-    for token in range(tl.load(query_starts + row), tl.load(query_starts + row + 1)):
-        place = token * HEADS + head
-        logs = tl.load(log_sums + place * splits + parts, parts < used, -float("inf"))
-        weights = tl.exp2(logs - tl.max(logs, 0))
-        readable = (parts < used)[:, None] & (dims < DIM)[None, :]
-        values = tl.load(partials + (place * splits + parts)[:, None] * DIM + dims[None, :], readable, 0.0)
-        tl.store(out + place * DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+    place, parts, dims = tl.program_id(0) * HEADS + tl.program_id(1), tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
+    logs = tl.load(log_sums + place * splits + parts, parts < used, -float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    readable = (parts < used)[:, None] & (dims < DIM)[None, :]
+    values = tl.load(partials + (place * splits + parts)[:, None] * DIM + dims[None, :], readable, 0.0)
+    tl.store(out + place * DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
 
 
 @functools.cache
@@ -139,74 +145,99 @@ class _Tiling(NamedTuple):
 
 
 @functools.cache
-def _tiling(head_dim: int, element_bytes: int, decoding: bool) -> _Tiling:
+def _tiling(head_dim: int, element_bytes: int, cached_bytes: int, decoding: bool) -> _Tiling:
     dims = max(power_of_two(head_dim), 16)
     # Wide heads take smaller tiles, to fit the 99 KiB of shared memory that consumer cards have.
     wide = dims * element_bytes > 256
     if decoding:  # looking up the page uses two stages, so it takes five to load one block while computing another
-        return _Tiling(16, 16 if wide else 32, dims, 5)
+        return _Tiling(16, (16 if wide else 32) * (2 if cached_bytes == 1 else 1), dims, 5)
     return _Tiling(32, 16, dims, 3) if wide else _Tiling(64, 64, dims, 3)
 
 
-class _Splits(NamedTuple):
-    per_row: int = 1
+class _Spread(NamedTuple):
+    """How some rows are spread over programs. It serves every layer that has the same heads."""
+
+    grid: tuple[int, int]
+    tiles: int = 1
+    splits: int = 1
     least_keys: int = 1
-    partials: Tensor | None = None
-    log_sums: Tensor | None = None
-
-
-_UNSPLIT = _Splits()
+    # By token, into how many splits its row fell. None if no row can be split.
+    used_splits: Tensor | None = None
+    listed: Tensor | None = None
 
 
 class PlannedAttention:
-    def __init__(self, rows: Rows, keys: Keys) -> None:
-        self._rows, self._keys = rows, keys
-        decode_counts, prefill_counts = rows.counts[: rows.decode_rows], rows.counts[rows.decode_rows :]
-        self.decode_tokens = int(decode_counts.sum())
-        self._most_decode_queries = int(decode_counts.max(initial=0))
-        self._most_prefill_queries = int(prefill_counts.max(initial=0))
+    """Each decoding row has the same number of splits to hand, and a prompt is never split."""
+
+    def __init__(self, rows: Rows, keys: Keys, overlap: bool = False) -> None:
+        self.rows, self.keys, self._overlapping = rows, keys, overlapping(overlap)
+        self.decode_tokens = int(rows.counts[: rows.decode_rows].sum())
+        self._spreads: dict[tuple[int, ...], _Spread] = {}
 
     def __call__(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
         out = queries.new_empty(queries.shape)
         self.decode(queries, cache, rule, out)
-        if self._most_prefill_queries:
-            self._launch(queries, cache, rule, out, _UNSPLIT)
+        if prefilling := range(self.rows.decode_rows, len(self.rows.counts)):
+            self._launch(queries, cache, rule, out, prefilling, len(queries))
         return out
 
     def decode(self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor) -> None:
         """Fills the part of `out` that belongs to the decoding rows."""
-        if not (rows := self._rows.decode_rows):
-            return
-        wanted = ceil_div(_programs_to_fill(queries.device), rows * rule.kv_heads)
-        count = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
-        tokens = min(self.decode_tokens, len(queries))  # in a graph, the rows' counts may be only bounds
-        partials = out.new_empty((tokens, rule.heads, count, rule.head_dim), dtype=torch.float32)
-        least_keys = _IDLE_SPLIT_KEYS if wanted > 1 else _BUSY_SPLIT_KEYS
-        splits = _Splits(count, least_keys, partials, partials.new_empty(partials.shape[:3]))
-        tiling = self._launch(queries, cache, rule, out, splits)
-        _merge[(rows, rule.heads)](
-            out, partials, splits.log_sums, self._rows.slots, self._rows.query_starts, self._keys.lengths,
-            count, least_keys, HEADS=rule.heads, DIM=rule.head_dim, KEY_BLOCK=tiling.keys, DIM_BLOCK=tiling.dims,
-            SPLIT_BLOCK=_MOST_SPLITS, num_warps=2,
-        )  # fmt: skip
+        if decoding := range(self.rows.decode_rows):  # in a graph, the rows' counts may be only bounds
+            self._launch(queries, cache, rule, out, decoding, min(self.decode_tokens, len(queries)))
 
-    def _launch(self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor, splits: _Splits) -> _Tiling:
-        """Takes the decoding rows if given splits, and the prefilling rows if not."""
-        rows, keys, decoding = self._rows, self._keys, splits is not _UNSPLIT
-        first, end = (0, rows.decode_rows) if decoding else (rows.decode_rows, len(rows.counts))
-        most_queries = self._most_decode_queries if decoding else self._most_prefill_queries
-        tiling = _tiling(rule.head_dim, cache.element_size(), decoding)
-        tiles = ceil_div(most_queries * (rule.heads // rule.kv_heads), tiling.pairs)
+    def _spread(self, span: range, tokens: int, rule: AttentionRule, pair_block: int) -> _Spread:
+        most_queries = int(self.rows.counts[span.start : span.stop].max())
+        tiles = ceil_div(most_queries * (rule.heads // rule.kv_heads), pair_block)
+        programs = len(span) * tiles * rule.kv_heads
+        if span.start >= self.rows.decode_rows:
+            return _Spread((programs, 1), tiles)
+        wanted = ceil_div(_programs_to_fill(self.rows.slots.device), len(span) * rule.kv_heads)
+        splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
+        least_keys = _IDLE_SPLIT_KEYS if wanted > 1 else _BUSY_SPLIT_KEYS
+        return _Spread((programs, splits), tiles, splits, least_keys, self.rows.slots.new_zeros(tokens))
+
+    def _launch(
+        self, queries: Tensor, cache: Tensor, rule: AttentionRule, out: Tensor, span: range, tokens: int
+    ) -> None:
+        """For the rows in `span`, whose queries are among the first `tokens`."""
+        rows, keys = self.rows, self.keys
+        tiling = _tiling(rule.head_dim, queries.element_size(), cache.element_size(), span.start < rows.decode_rows)
+        if (key := (span.start, rule.heads, rule.kv_heads, tiling.pairs)) not in self._spreads:
+            self._spreads[key] = self._spread(span, tokens, rule, tiling.pairs)
+        spread, partials, log_sums = self._spreads[key], None, None
+        if spread.used_splits is not None:
+            shape = (tokens if spread.splits > 1 else 1, rule.heads, spread.splits, rule.head_dim)
+            partials, log_sums = (out.new_empty(one, dtype=torch.float32) for one in (shape, shape[:3]))
         forks, ancestry = (keys.ancestry.starts, keys.ancestry.pages) if keys.ancestry else (None, None)
-        _attend[((end - first) * tiles * rule.kv_heads, splits.per_row)](
-            queries, cache, out, splits.partials, splits.log_sums, rows.slots, rows.query_starts,
+        _attend[spread.grid](
+            queries, to_read(cache), out, partials, log_sums, spread.used_splits, rows.slots, rows.query_starts,
             keys.lengths, keys.pages, forks, ancestry, rule.bias, rule.sinks,
-            first, tiles, splits.per_row, splits.least_keys, queries.stride(0), keys.pages.stride(0),
-            0 if ancestry is None else ancestry.stride(0), rule.scale,
+            spread.listed, span.start, spread.tiles, spread.splits, spread.least_keys,
+            queries.stride(0), keys.pages.stride(0), 0 if ancestry is None else ancestry.stride(0), rule.scale,
             HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim, PAGE=keys.page_tokens,
             CAUSAL=rule.causal, WINDOW=rule.window, SOFTCAP=rule.softcap,
             REACH=0 if rule.bias is None else rule.bias.shape[1] // 2,
             PAIR_BLOCK=tiling.pairs, KEY_BLOCK=tiling.keys, DIM_BLOCK=tiling.dims,
-            num_warps=4, num_stages=tiling.stages,
+            num_warps=4, num_stages=tiling.stages, **self._overlapping,
         )  # fmt: skip
-        return tiling
+        if spread.splits > 1:
+            _merge[(tokens, rule.heads)](
+                out, partials, log_sums, spread.used_splits, spread.splits,
+                HEADS=rule.heads, DIM=rule.head_dim, DIM_BLOCK=tiling.dims, SPLIT_BLOCK=_MOST_SPLITS,
+                num_warps=2, **self._overlapping,
+            )  # fmt: skip
+
+
+class ListedAttention(PlannedAttention):
+    """Every row, a prompt too, is split by its share of the step's reading."""
+
+    def _spread(self, span: range, tokens: int, rule: AttentionRule, pair_block: int) -> _Spread:
+        group, counts = rule.heads // rule.kv_heads, self.rows.counts[span.start : span.stop]
+        most_tiles = min(int((-(-counts * group // pair_block)).sum()), len(span) + tokens * group // pair_block)
+        # Twice what fills the card, so that the last to start is not much of the whole.
+        shares = ceil_div(2 * _programs_to_fill(self.rows.slots.device), rule.kv_heads)
+        splits = min(max(_MOST_TOKEN_SPLITS // tokens, 1), _MOST_SPLITS)
+        listed = list_work(self.rows, self.keys, span, most_tiles, shares, splits, group, pair_block)
+        used_splits = self.rows.slots.new_zeros(tokens)
+        return _Spread((len(listed) * rule.kv_heads, 1), splits=splits, used_splits=used_splits, listed=listed)

@@ -10,9 +10,11 @@ from torch import Tensor
 from octavo.worker.kernels.fused.attention import PlannedAttention
 from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, AttentionRule, Keys, Rows
 from octavo.worker.kernels.twins.attention import key_cells
+from octavo.worker.kernels.twins.fp8 import read_cells
 
 # (q, k, v, query starts, key starts, most queries, most keys, scale), causal with the ends aligned.
 Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float], Tensor]
+Paged = Callable[[Rows, Keys], PlannedAttention]
 
 # With few queries over many keys, the copy costs more than the faster kernel saves.
 _MOST_KEYS_PER_QUERY = 64
@@ -38,16 +40,14 @@ def from_torch(
 
 def takes(rule: AttentionRule, dtype: torch.dtype, most_keys: int) -> bool:
     sees_all = not 0 < rule.window < most_keys
-    plain = rule.causal and sees_all and not rule.softcap and rule.bias is None and rule.sinks is None
-    return plain and dtype != torch.float32 and rule.head_dim % 8 == 0 and rule.head_dim <= 256
+    return rule.plain and sees_all and dtype != torch.float32 and rule.head_dim % 8 == 0 and rule.head_dim <= 256
 
 
 class FlashPrefill:
     """Decoding rows, and prefills that do not suit FlashAttention, go to the paged kernel."""
 
-    def __init__(self, varlen: Varlen, rows: Rows, keys: Keys) -> None:
-        self._varlen, self._rows, self._keys = varlen, rows, keys
-        self._paged = PlannedAttention(rows, keys)
+    def __init__(self, varlen: Varlen, rows: Rows, keys: Keys, paged: Paged = PlannedAttention) -> None:
+        self._varlen, self.rows, self.keys, self._paged = varlen, rows, keys, paged(rows, keys)
         counts, lengths = rows.counts[rows.decode_rows :], rows.length_bounds[rows.decode_rows :]
         self._total_keys = int(lengths.sum(dtype=np.int64))
         self._suits = 0 < self._total_keys <= min(MOST_GATHERED_KEYS, _MOST_KEYS_PER_QUERY * int(counts.sum()))
@@ -56,20 +56,20 @@ class FlashPrefill:
     @cached_property
     def _layout(self) -> tuple[Tensor, Tensor, Tensor]:
         """The cells to gather, and where each row's queries and keys start."""
-        slots = self._rows.slots[self._rows.decode_rows :]
-        lengths = self._keys.lengths[slots]
+        slots = self.rows.slots[self.rows.decode_rows :]
+        lengths = self.keys.lengths[slots]
         key_starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         row_of = torch.repeat_interleave(lengths, output_size=self._total_keys)
         positions = torch.arange(self._total_keys, device=slots.device) - key_starts[row_of]
-        query_starts = self._rows.query_starts[self._rows.decode_rows :] - self._paged.decode_tokens
-        return key_cells(self._keys, slots[row_of], positions), query_starts, key_starts
+        query_starts = self.rows.query_starts[self.rows.decode_rows :] - self._paged.decode_tokens
+        return key_cells(self.keys, slots[row_of], positions), query_starts, key_starts
 
     def __call__(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
-        if not (self._suits and takes(rule, cache.dtype, self._most_keys)):
+        if not (self._suits and takes(rule, queries.dtype, self._most_keys)):
             return self._paged(queries, cache, rule)
         cells, query_starts, key_starts = self._layout
         first = self._paged.decode_tokens
-        k, v = cache.index_select(0, cells).unbind(1)
+        k, v = read_cells(cache, cells, queries.dtype).unbind(1)
         prefilled = self._varlen(
             queries[first:], k, v, query_starts, key_starts, self._most_queries, self._most_keys, rule.scale
         )

@@ -4,12 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo.worker.kernels.fused.fp8 import narrow, to_write
 from octavo.worker.kernels.fused.grids import ceil_div, power_of_two
+from octavo.worker.kernels.fused.overlap import await_inputs, overlapping
 from octavo.worker.kernels.interface import Activation, AttentionRule, Norm
 
 
 @triton.jit
-def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
     offsets = tl.arange(0, BLOCK)
     live = offsets < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + offsets
@@ -23,40 +26,50 @@ def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constex
     tl.store(out + places, values, live)
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm, overlap: bool = False) -> Tensor:
     out = x.new_empty(x.shape)
     block = power_of_two(x.shape[1])
     _normalize[(len(x),)](
         x.contiguous(), norm.weight, norm.bias, out, norm.eps,
-        WIDTH=x.shape[1], BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+        WIDTH=x.shape[1], BLOCK=block, num_warps=min(max(block // 512, 1), 16), **overlapping(overlap),
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _activate(x, out, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = offsets < WIDTH
-    source = x + row * (2 * WIDTH if GATED else WIDTH) + offsets
-    values = tl.load(source, live, 0.0).to(tl.float32)
+def activated(values, KIND: tl.constexpr):
     if KIND == "silu":
         values *= tl.sigmoid(values)
     elif KIND == "gelu_tanh":  # (1 + tanh z) / 2 is sigmoid 2z
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif KIND == "gelu":
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    else:
+    elif KIND == "relu":
         values = tl.maximum(values, 0.0)
+    return values
+
+
+@triton.jit
+def _activate(
+    x, out, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = offsets < WIDTH
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + offsets
+    values = activated(tl.load(source, live, 0.0).to(tl.float32), KIND)
     if GATED:
         values *= tl.load(source + WIDTH, live, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + offsets, values, live)
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, overlap: bool = False) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty(len(x), width)
-    _activate[(len(x), ceil_div(width, 1024))](x, out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024)
+    _activate[(len(x), ceil_div(width, 1024))](
+        x, out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024, **overlapping(overlap)
+    )
     return out
 
 
@@ -64,9 +77,10 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def _rotate_and_store(
     qkv, turns, q_gain, k_gain, cache, cells, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of a token's heads, each as the pairs of dimensions that RoPE mixes."""
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     pairs = tl.arange(0, HALF_BLOCK)[None, :]
@@ -95,8 +109,8 @@ def _rotate_and_store(
     tl.store(source + lows, low, live & is_query)
     tl.store(source + highs, high, live & is_query)
     target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM
-    tl.store(target + lows, low, live & (heads >= HEADS))
-    tl.store(target + highs, high, live & (heads >= HEADS))
+    tl.store(target + lows, narrow(low, cache), live & (heads >= HEADS))
+    tl.store(target + highs, narrow(high, cache), live & (heads >= HEADS))
 
 
 def rotate_and_store(
@@ -106,12 +120,13 @@ def rotate_and_store(
     qk_norms: tuple[Norm, Norm] | None,
     cache: Tensor,
     cells: Tensor,
+    overlap: bool = False,
 ) -> Tensor:
     q_gain, k_gain, eps = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
     _rotate_and_store[(len(qkv), ceil_div(rule.heads + 2 * rule.kv_heads, 16))](
-        qkv, turns, q_gain, k_gain, cache, cells, eps,
+        qkv, turns, q_gain, k_gain, to_write(cache), cells, eps,
         HEADS=rule.heads, KV_HEADS=rule.kv_heads, DIM=rule.head_dim,
         ROTATED=rule.head_dim if turns is None else turns.shape[2],
-        HEAD_BLOCK=16, HALF_BLOCK=power_of_two(rule.head_dim // 2),
+        HEAD_BLOCK=16, HALF_BLOCK=power_of_two(rule.head_dim // 2), **overlapping(overlap),
     )  # fmt: skip
     return qkv.view(len(qkv), -1, rule.head_dim)[:, : rule.heads]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.worker.kernels.interface import AttentionRule, Keys, Rows
+from octavo.worker.kernels.twins.fp8 import read_cells
 
 # Rows shorter than this share a bucket: padding them costs less than another round of operators.
 _SHORT_KEYS = 256
@@ -45,7 +46,7 @@ class _Bucket:
 
     def attend(self, queries: Tensor, cache: Tensor, rule: AttentionRule) -> Tensor:
         """Takes and returns [rows * queries, heads, dim]."""
-        gathered = cache.index_select(0, self.cells).view(self.rows, self.keys, 2, rule.kv_heads, rule.head_dim)
+        gathered = read_cells(cache, self.cells, queries.dtype).unflatten(0, (self.rows, self.keys))
         k, v = gathered.permute(2, 0, 3, 1, 4)
         q = queries.view(self.rows, self.queries, rule.heads, rule.head_dim)
         heads_share_values = rule.bias is None and rule.sinks is None and not rule.softcap

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.worker.kernels.interface import Activation, AttentionRule, Norm
+from octavo.worker.kernels.twins.fp8 import write_cells
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -54,5 +55,5 @@ def rotate_and_store(
     if turns is not None:
         part = qk[:, :, : turns.shape[2]]
         part.copy_((part * turns[:, :1]).addcmul_(part.roll(turns.shape[2] // 2, dims=2), turns[:, 1:]))
-    cache.index_copy_(0, cells, heads[:, rule.heads :].unflatten(1, (2, rule.kv_heads)))
+    write_cells(cache, cells, heads[:, rule.heads :].unflatten(1, (2, rule.kv_heads)))
     return heads[:, : rule.heads]

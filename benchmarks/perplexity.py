@@ -1,0 +1,58 @@
+"""What each way of rounding costs in perplexity, on the CPU, over the text of Python's own help topics.
+
+`fp8-matmuls` rounds each token's inputs and each product as a card does, through the torch twin of its kernel. The
+error is the standard error of the change, over the passages.
+"""
+
+import argparse
+import itertools
+import math
+import statistics
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from unittest import mock
+
+import transformers
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from octavo.worker.kernels import choice
+from support.engine import Engine
+
+MODES = {
+    "int8": {"quantize": "int8"},
+    "fp8-weights": {"quantize": "fp8"},
+    "fp8-matmuls": {"quantize": "fp8", "cpu_kernels": "torch"},
+    "fp8-cache": {"kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
+}
+PASSAGE_TOKENS = 384
+
+
+def losses(model, passages, **settings):
+    with mock.patch.object(choice, "multiplies_in_fp8", return_value=settings == MODES["fp8-matmuls"]):
+        engine = Engine.of(model, max_length=PASSAGE_TOKENS + 1, **settings)
+    return [-statistics.fmean(engine.generate(ids, 1, score_prompt=True).prompt_scores) for ids in passages]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--passages", type=int, default=24)
+    parser.add_argument("--mode", action="append", choices=MODES)
+    arguments = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    texts = (tokenizer.encode(" ".join(text.split())[:8000]) for text in dict.fromkeys(topics.values()))
+    long_enough = (ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS)
+    passages = list(itertools.islice(long_enough, arguments.passages))
+    exact = losses(arguments.model, passages)
+    print(f"{'float32':12}{math.exp(statistics.fmean(exact)):8.3f}  over {len(passages)} passages", flush=True)
+    for mode in arguments.mode or MODES:
+        rounded = losses(arguments.model, passages, **MODES[mode])
+        changes = [after - before for before, after in zip(exact, rounded, strict=True)]
+        change, error = math.expm1(statistics.fmean(changes)), statistics.stdev(changes) / len(changes) ** 0.5
+        print(f"{mode:12}{math.exp(statistics.fmean(rounded)):8.3f}  {change:+.2%} ± {error:.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+"""What each generation of card can do."""
+
+import torch
+
+# The first capability with our Triton kernels, with FP8 arithmetic, and with programmatic dependent launch.
+AMPERE, ADA, HOPPER = 80, 89, 90
+
+
+def capability(device: torch.device) -> int:
+    """As in sm_90, and 0 for a CPU."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor
