@@ -1,0 +1,31 @@
+"""`octavo doctor`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from octavo.protocol.errors import OctavoError
+
+
+def doctor(
+    device: Annotated[str, Option(help="auto for all, cpu, cuda, or cards as in cuda:2,3.")] = "auto",
+    dtype: Annotated[str, Option(help="The type to check a card's kernels in. auto is bfloat16.")] = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Report the devices and back ends, and check each fast kernel against its torch twin."""
+    from rich.console import Console
+
+    from octavo.protocol.diagnosis import Examine, Trying
+    from octavo.services.doctor.process import ask
+    from octavo.services.doctor.report import Report
+
+    report = Report()
+    with Console(stderr=True).status("loading torch") as status:
+        for answer in ask(Examine(device, dtype)):
+            report.add(answer)
+            if isinstance(answer, Trying):
+                status.update(f"{answer.device}, {answer.back_end}: {answer.case}")
+    for line in [report.as_json()] if as_json else report.lines():
+        print(line, flush=True)
+    if report.problem:
+        raise OctavoError(report.problem)

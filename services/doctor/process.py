@@ -1,0 +1,32 @@
+"""Puts a question to a process that may load torch."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import msgspec
+
+from octavo.protocol.diagnosis import Answer, Check, Fault, Question, Trying
+
+
+def ask(question: Question) -> Iterator[Answer]:
+    """If the process dies, the last answer says so: as the check that it was in, or else as a `Fault`."""
+    command, last = [sys.executable, "-P", "-m", "octavo.worker.doctor"], None
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdin and process.stdout
+        try:
+            with process.stdin:
+                process.stdin.write(msgspec.json.encode(question))
+            for line in process.stdout:
+                yield (last := msgspec.json.decode(line, type=Answer))
+            status = process.wait()
+        finally:
+            process.kill()
+    if status:
+        cause = f"the process ended with {signal.strsignal(-status) if status < 0 else f'status {status}'}"
+        yield (
+            Check(last.device, last.back_end, last.case, None, None, cause)
+            if isinstance(last, Trying)
+            else Fault(cause)
+        )

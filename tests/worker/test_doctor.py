@@ -1,0 +1,85 @@
+import copy
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from octavo.protocol.diagnosis import Check
+from octavo.worker.doctor import examination
+from octavo.worker.doctor.comparison import compare
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.interface import Inputs, Kernels
+from octavo.worker.kernels.native.library import runnable_builds
+from octavo.worker.kernels.native.panels import Format
+from support.fused import DEVICE, fused_kernels
+from support.servers import command
+
+COMPILED = {"TRITON_INTERPRET": "0"}
+# Python runs this in every process. The last build gets a norm that is 1% out, and dies in its matmul.
+SABOTAGE = """
+import os, sys
+if "octavo.worker.doctor" in sys.orig_argv:
+    from octavo.worker.kernels.native import calls, library
+    right, call = calls._normalize, library.Library.call
+    calls._normalize = lambda build, x, norm: right(build, x, norm) * (1.01 if build.name == "portable" else 1)
+    def dying(build, function, *arguments):
+        if (build.name, function) == ("portable", "matmul"):
+            os.kill(os.getpid(), 9)
+        call(build, function, *arguments)
+    library.Library.call = dying
+"""
+
+
+def spoiled(kernel):
+    """The last row of what it returns is 1% out. One that returns nothing does nothing."""
+
+    def call(*arguments):
+        result = kernel(*copy.deepcopy(arguments))
+        if isinstance(result, Inputs):
+            result.cells[-1] += 1
+        elif isinstance(result, torch.Tensor):
+            (result := kernel(*arguments))[-1] *= 1.01
+        return spoiled(result) if callable(result) else result
+
+    return call
+
+
+@pytest.mark.parametrize("field", [one.name for one in dataclasses.fields(Kernels) if getattr(twins.KERNELS, one.name)])
+def test_every_kernel_has_a_case_that_tells_right_from_wrong(field):
+    def faults(kernel):
+        trials = examination.kernel_trials(dataclasses.replace(twins.KERNELS, **{field: kernel}))
+        return [compare(trial, torch.device("cpu"), torch.float32)[2] for trial in trials]
+
+    twin = getattr(twins.KERNELS, field)
+    assert set(faults(lambda *arguments: twin(*arguments))) == {None}
+    assert all("differs from its twin" in fault for fault in faults(spoiled(twin)))
+
+
+def test_the_triton_kernels_pass():
+    fused_kernels()
+    checks = [one for one in examination._examine_triton(DEVICE, torch.float16) if isinstance(one, Check)]
+    assert len(checks) > 20
+    assert [check for check in checks if check.fault] == []
+
+
+def test_it_reports_the_machine_and_checks_every_build():
+    run = command("doctor", "--device", "cpu", "--json", env=COMPILED)
+    report = json.loads(run.stdout)
+    assert (run.returncode, report["ok"], report["versions"]["torch"]) == (0, True, torch.__version__), run.stderr
+    assert report["devices"][0]["back_ends"]["kernels"].startswith(runnable_builds()[0])
+    for build in runnable_builds():
+        cases = {check["case"] for check in report["checks"] if check["back_end"] == build}
+        matmuls = {f"matmul, {one.name.lower()}" for one in Format if "_BY_" not in one.name}
+        assert {"attention", "sampling", *matmuls} <= {case.removesuffix(" with zero points") for case in cases}
+
+
+def test_a_wrong_kernel_and_a_deadly_one_are_named_and_fail_it(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    run = command("doctor", "--device", "cpu", env=COMPILED | {"PYTHONPATH": str(tmp_path)})
+    assert [line.strip() for line in run.stdout.splitlines() if "FAILED" in line] == [
+        "FAILED RMSNorm: it differs from its twin by 1.00%",
+        "FAILED LayerNorm: it differs from its twin by 1.00%",
+        "FAILED matmul, float32: the process ended with Killed",
+    ]
+    assert (run.returncode, run.stderr.splitlines()[-1][:12]) == (1, "error: 3 of ")

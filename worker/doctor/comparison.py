@@ -1,0 +1,68 @@
+"""Runs a fast kernel and its twin on the same inputs, and measures how far apart they end."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_MOST_ERRORS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Draw:
+    """Seeded inputs. The twin gets the same values as the fast kernel, widened to float32."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, widen: bool = False) -> None:
+        self.device, self._dtype, self._computed_as = device, dtype, torch.float32 if widen else dtype
+        self._random = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self.cast(torch.randn(shape, generator=self._random) * scale)
+
+    def float32(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random).to(self.device)
+
+    def cast(self, values: Tensor) -> Tensor:
+        return values.to(self._dtype).to(self.device, self._computed_as)
+
+    def below(self, end: int, *shape: int) -> Tensor:
+        return self.ints(torch.randint(end, shape, generator=self._random))
+
+    def shuffled(self, count: int) -> Tensor:
+        return self.ints(torch.randperm(count, generator=self._random))
+
+    def ints(self, values: Any) -> Tensor:
+        return torch.as_tensor(values).to(self.device, torch.int32).contiguous()
+
+
+class Trial(NamedTuple):
+    name: str
+    # Each gives all that its kernels return or change.
+    fast: Callable[[Draw], Sequence[Tensor]]
+    twin: Callable[[Draw], Sequence[Tensor]]
+    # For a kernel that rounds more than its inputs' type does.
+    rounding: float = 0.0
+
+
+def compare(trial: Trial, device: torch.device, dtype: torch.dtype) -> tuple[float | None, float, str | None]:
+    """The error, the most that is allowed, and what is wrong, if anything is."""
+    most_error = max(_MOST_ERRORS[dtype], trial.rounding)
+    try:
+        pairs = zip(trial.fast(Draw(device, dtype)), trial.twin(Draw(device, dtype, widen=True)), strict=True)
+        error = max(_distance(ours.cpu(), theirs.cpu()) for ours, theirs in pairs)
+    except Exception as failure:  # a compiler or a driver may raise anything
+        return None, most_error, f"{type(failure).__name__}: {failure}"
+    if error == math.inf:
+        return None, most_error, "it differs from its twin in a shape, a whole number or a number that is not finite"
+    return error, most_error, None if error <= most_error else f"it differs from its twin by {error:.2%}"
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    """Row by row, so that one bad token is not lost in a large batch."""
+    if ours.shape != theirs.shape or not theirs.is_floating_point():
+        return 0.0 if torch.equal(ours, theirs) else math.inf
+    ours, theirs = (one.double().reshape(len(one), -1) for one in (ours, theirs))
+    sizes = theirs.norm(dim=1)
+    worst = float(((ours - theirs).norm(dim=1) / sizes.maximum(sizes.mean() / 10)).max())
+    return worst if math.isfinite(worst) else math.inf

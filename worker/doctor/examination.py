@@ -1,0 +1,133 @@
+"""Finds this machine's devices and their back ends, and tries every kernel of each."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+from octavo.protocol.diagnosis import Answer, Check, Device, Examine, Fault, Trying, Versions
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import parse_settings
+from octavo.worker.device import choose_device, choose_dtype
+from octavo.worker.doctor import layers, panels, selection
+from octavo.worker.doctor.comparison import Trial, compare
+from octavo.worker.kernels import twins
+from octavo.worker.kernels.choice import _OLDEST_FUSED_CAPABILITY
+from octavo.worker.kernels.interface import Kernels
+from octavo.worker.kernels.native.calls import native_kernels
+from octavo.worker.kernels.native.library import open_library, runnable_builds
+
+_CPU = torch.device("cpu")
+_PACKAGES = ("octavo", "torch", "triton", "flash-attn", "transformers", "tokenizers", "pyzmq")
+
+
+def examine(question: Examine) -> Iterator[Answer]:
+    listed = question.device.partition(":")[2]
+    ranks = listed.count(",") + 1 if listed else max(torch.cuda.device_count(), 1)
+    given = {"device": question.device, "dtype": question.dtype, "tensor_parallel": ranks}
+    settings = parse_settings({"model": "none", **given})
+    yield Versions(_versions())
+    for rank in range(ranks):
+        try:
+            device = choose_device(settings, rank)
+        except StartupError as error:
+            yield Fault(str(error))
+            continue
+        if device.type == "cuda":
+            yield from _examine_card(device, choose_dtype(settings, {}, device))
+        elif question.dtype != "auto" and not _interprets():
+            raise StartupError("--dtype would have no effect, since a CPU's kernels are checked in every format")
+    if question.device in ("auto", "cpu"):
+        yield from _examine_cpu()
+        if _interprets():  # it computes with numpy, which has no bfloat16
+            dtype = torch.float16 if question.dtype == "auto" else choose_dtype(settings, {}, _CPU)
+            yield from _examine_triton(_CPU, dtype)
+
+
+def kernel_trials(kernels: Kernels) -> Iterator[Trial]:
+    """Those in which it has a kernel of its own."""
+    for fields, name, case in (*layers.CASES, *selection.CASES):
+        if any(getattr(kernels, field) is not getattr(twins.KERNELS, field) for field in fields):
+            yield Trial(name, partial(case, kernels), partial(case, twins.KERNELS))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = info.read_text().splitlines() if (info := Path("/proc/cpuinfo")).exists() else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        versions[package] = next((one.version for one in importlib.metadata.distributions(name=package)), None)
+    versions["cuda"] = torch.version.cuda
+    if torch.cuda.is_available():
+        versions["cudnn"] = str(torch.backends.cudnn.version())
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    if (driver := Path("/sys/module/nvidia/version")).exists():
+        versions["nvidia driver"] = driver.read_text().strip()
+    return versions
+
+
+def _run(trials: Iterable[Trial], device: torch.device, dtype: torch.dtype, back_end: str) -> Iterator[Trying | Check]:
+    for trial in trials:
+        yield Trying(str(device), back_end, trial.name)
+        yield Check(str(device), back_end, trial.name, *compare(trial, device, dtype))
+
+
+def _examine_cpu() -> Iterator[Answer]:
+    builds, threads = runnable_builds(), torch.get_num_threads()
+    kernels = "torch, since Octavo was installed without a C++ compiler"
+    if builds:
+        best = open_library(builds[0])
+        kernels = best.name + " + VNNI" * best.has_int8_dots + " + BF16" * best.has_bfloat16_dots
+    back_ends = {"kernels": kernels, "threads": str(threads)}
+    yield Device("cpu", device_name(_CPU), psutil.virtual_memory().total, back_ends)
+    torch.set_num_threads(1)  # two teams of threads would fight for the cores
+    for library in map(open_library, builds):
+        library.call("use_threads", threads)
+        trials = (*kernel_trials(native_kernels(library)), *panels.trials(library))
+        yield from _run(trials, _CPU, torch.float32, library.name)
+
+
+def _examine_card(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
+    card = torch.cuda.get_device_properties(device)
+    described = partial(Device, str(device), f"{card.name} (sm_{card.major}{card.minor})", card.total_memory)
+    if (card.major, card.minor) < _OLDEST_FUSED_CAPABILITY:
+        yield described({"kernels": "torch, since the card is older than Ampere"})
+        return
+    prefill = "Triton"
+    for answer in _examine_triton(device, dtype):
+        yield answer
+        if isinstance(answer, Check) and answer.case == "prefill" and not answer.fault and prefill == "Triton":
+            prefill = answer.back_end.partition(",")[0]
+    yield described({"kernels": "Triton", "matmuls": "cuBLAS", "prefill attention": prefill})
+
+
+def _examine_triton(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
+    if importlib.util.find_spec("triton") is None:
+        raise StartupError("the GPU kernels need Triton, which comes with CUDA builds of torch: pip install triton")
+    from octavo.worker.kernels import fused
+    from octavo.worker.kernels.fused import flash
+
+    typed = str(dtype).removeprefix("torch.")
+    yield from _run(kernel_trials(fused.KERNELS), device, dtype, f"Triton, {typed}")
+    varlens = {"the flash-attn package": flash.from_package} if importlib.util.find_spec("flash_attn") else {}
+    varlens["torch's FlashAttention"] = flash.from_torch
+    for name, varlen in varlens.items() if device.type == "cuda" and flash.takes(layers.GROUPED, dtype, 0) else ():
+        kernels = replace(fused.KERNELS, plan_attention=partial(flash.FlashPrefill, varlen))
+        fast, twin = (partial(layers.attend, layers.GROUPED, one) for one in (kernels, twins.KERNELS))
+        yield from _run([Trial("prefill", fast, twin)], device, dtype, f"{name}, {typed}")

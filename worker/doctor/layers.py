@@ -1,0 +1,136 @@
+"""Cases for the kernels of a forward pass, at real models' head sizes, with odd counts of everything else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.worker.adapters.slots import _tile
+from octavo.worker.doctor.comparison import Draw
+from octavo.worker.kernels.interface import (
+    Activation,
+    AdapterTables,
+    Ancestry,
+    Assignment,
+    AttentionRule,
+    Experts,
+    Kernels,
+    Keys,
+    Norm,
+    Packed,
+    Rows,
+    Sites,
+)
+from octavo.worker.sizing import PAGE_TOKENS
+
+Case = Callable[[Kernels, Draw], list[Tensor]]
+
+GROUPED = AttentionRule(heads=8, kv_heads=2, head_dim=128, scale=128**-0.5)
+_SMALL = AttentionRule(heads=3, kv_heads=1, head_dim=64, scale=0.125)
+# Each row's queries and keys. Those with few queries decode, and the second is long enough to be split.
+_ROWS = ((1, 5), (3, 700), (37, 37), (18, 83))
+_MOST_DECODED = 3
+# A step of one token, one of several tiles, and one for which a GPU unpacks the whole matrix.
+MATMUL_TOKENS = (1, 70, 260)
+CODES = {"int4": (4, True), "int8": (8, True), "fp8": (8, False)}
+
+
+def _normalize(has_bias: bool, kernels: Kernels, draw: Draw) -> list[Tensor]:
+    norm = Norm(draw.floats(1100), draw.floats(1100) if has_bias else None, 1e-5)
+    return [kernels.normalize(draw.floats(3, 1100, scale=3), norm)]
+
+
+def _activate(activation: Activation, gated: bool, kernels: Kernels, draw: Draw) -> list[Tensor]:
+    return [kernels.activate(draw.floats(3, 2200, scale=2), activation, gated)]
+
+
+def _rotate(rule: AttentionRule, rotated: int, normed: bool, kernels: Kernels, draw: Draw) -> list[Tensor]:
+    dim, angles = rule.head_dim, draw.float32(5, rotated // 2)
+    turns = torch.stack([angles.cos(), angles.cos(), -angles.sin(), angles.sin()], dim=1).view(5, 2, rotated)
+    norms = (Norm(draw.floats(dim), None, 1e-6), Norm(draw.floats(dim), None, 1e-6)) if normed else None
+    qkv, cache = draw.floats(5, (rule.heads + 2 * rule.kv_heads) * dim), draw.floats(9, 2, rule.kv_heads, dim)
+    return [kernels.rotate_and_store(qkv, rule, turns, norms, cache, draw.shuffled(9)[:5].long()), cache]
+
+
+def attend(
+    rule: AttentionRule, kernels: Kernels, draw: Draw, beams: bool = False, shapes: Sequence[tuple[int, int]] = _ROWS
+) -> list[Tensor]:
+    counts, lengths = np.array(shapes, np.int32).T
+    width, starts = -(-int(lengths.max()) // PAGE_TOKENS), draw.ints([0, *counts.cumsum()])
+    pages, decodes = draw.shuffled(len(shapes) * width).view(-1, width), counts <= _MOST_DECODED
+    forks = draw.ints(np.where(decodes, 2 * PAGE_TOKENS, 2**30))
+    ancestry = Ancestry(forks, draw.below(pages.numel(), len(shapes), width * PAGE_TOKENS)) if beams else None
+    rows = Rows(draw.ints(range(len(shapes))), starts, int(decodes.sum()), counts, lengths)
+    cache = draw.floats(pages.numel() * PAGE_TOKENS, 2, rule.kv_heads, rule.head_dim)
+    queries = draw.floats(int(counts.sum()), rule.heads + 2 * rule.kv_heads, rule.head_dim)[:, : rule.heads]
+    return [kernels.plan_attention(rows, Keys(draw.ints(lengths), pages, PAGE_TOKENS, ancestry))(queries, cache, rule)]
+
+
+def _attend_with_extras(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    return attend(replace(_SMALL, window=21, softcap=2.5, sinks=draw.float32(_SMALL.heads)), kernels, draw)
+
+
+def _attend_as_encoder(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    return attend(replace(_SMALL, causal=False, bias=draw.float32(_SMALL.heads, 41)), kernels, draw)
+
+
+def random_packed(draw: Draw, codes: str, outputs: int, inputs: int) -> Packed:
+    (bits, has_zeros), group = CODES[codes], 128
+    values = draw.below(256, outputs, inputs * bits // 8).byte()
+    zeros = draw.below(1 << bits, inputs // group, outputs).byte() if has_zeros else None
+    scales = ((1 + draw.float32(inputs // group, outputs).abs()) / (16 << bits)).half()
+    if not has_zeros:  # two codes are NaN
+        values = values.masked_fill(values % 128 == 127, 1)
+    return Packed(values.view(torch.int32), scales, zeros, bits, group)
+
+
+def _multiply_packed(codes: str, kernels: Kernels, draw: Draw) -> list[Tensor]:
+    packed, bias = random_packed(draw, codes, 70, 384), draw.floats(70)
+    return [kernels.multiply_packed(draw.floats(tokens, 384), packed, bias) for tokens in MATMUL_TOKENS]
+
+
+def _mix_experts(codes: str | None, kernels: Kernels, draw: Draw) -> list[Tensor]:
+    count, width, tokens = 5, 128, 9
+    up, down = (
+        random_packed(draw, codes, outputs, width) if codes else draw.floats(outputs, width, scale=0.1)
+        for outputs in (2 * count * width, count * width)
+    )
+    logits = draw.cast(draw.float32(tokens, count).argsort())  # all different, since a tie may go either way
+    return [kernels.mix_experts(draw.floats(tokens, width), logits, Experts(up, down, "silu", 2, True))]
+
+
+def _adapt(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    """Two adapters of different ranks on a joined layer and on an embedding, beside tokens that have none."""
+    places = [[[5, 0, 4000, -1], [20, 5008, 17008, 24000]], [[16, 16, 9616, 12000], [0, 0, 0, 0]]]
+    tables = AdapterTables(draw.floats(2, 25008, scale=0.1), draw.ints(places), 20)
+    slots = np.array([1, -1, *[0] * 19, 1, -1], np.int32)
+    adapt = kernels.plan_adapters(tables, Assignment(slots, *map(draw.ints, _tile(slots))))
+    projected, embedded = draw.floats(len(slots), 340), draw.floats(len(slots), 300)
+    adapt(draw.floats(len(slots), 600), projected, Sites(0, (0, 40, 340)))
+    adapt(draw.below(600, len(slots)), embedded, Sites(1, (0, 300)))
+    return [projected, embedded]
+
+
+# The fields of `Kernels` that each case calls, and its name.
+CASES: list[tuple[tuple[str, ...], str, Case]] = [
+    (("normalize",), "RMSNorm", partial(_normalize, False)),
+    (("normalize",), "LayerNorm", partial(_normalize, True)),
+    (("activate",), "gated silu", partial(_activate, "silu", True)),
+    (("activate",), "gated gelu_tanh", partial(_activate, "gelu_tanh", True)),
+    (("activate",), "gelu", partial(_activate, "gelu", False)),
+    (("activate",), "relu", partial(_activate, "relu", False)),
+    (("rotate_and_store",), "QK norm, RoPE and the KV write", partial(_rotate, GROUPED, 128, True)),
+    (("rotate_and_store",), "partial RoPE", partial(_rotate, _SMALL, 16, False)),
+    (("plan_attention",), "attention", partial(attend, GROUPED)),
+    (("plan_attention",), "attention for a lone row", partial(attend, _SMALL, shapes=[(1, 1100)])),
+    (("plan_attention",), "attention for beams", partial(attend, _SMALL, beams=True)),
+    (("plan_attention",), "attention with a window, a soft cap and sinks", _attend_with_extras),
+    (("plan_attention",), "attention of an encoder", _attend_as_encoder),
+    *((("multiply_packed",), f"matmul, {codes}", partial(_multiply_packed, codes)) for codes in CODES),
+    (("mix_experts",), "experts", partial(_mix_experts, None)),
+    (("mix_experts",), "experts, int4", partial(_mix_experts, "int4")),
+    (("plan_adapters",), "adapters", _adapt),
+]

@@ -1,0 +1,84 @@
+"""How fast a device reads memory and multiplies. Each rate is the best of several routes, so that it is a ceiling."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from octavo.worker import host
+from octavo.worker.kernels.native.calls import multiply
+from octavo.worker.kernels.native.library import Library
+from octavo.worker.kernels.native.panels import Packer
+from octavo.worker.quantization.codes import pack
+from octavo.worker.quantization.rounding import round_to_int8
+
+# An amount of work, and what does it.
+Route = tuple[int, Callable[[], object]]
+
+_TIMED_S, _FEWEST_RUNS = 0.1, 3
+_CARD_CALLS = 10
+# Several times any cache.
+_CARD_READ_BYTES, _CPU_READ_BYTES, _CPU_READ_BYTES_PER_CORE = 4 << 30, 256 << 20, 32 << 20
+_CARD_MATMUL_SIZE, _CPU_MATMUL_SHAPE = 8192, (512, 1024)
+_HEADS, _TOKENS, _HEAD_DIM = 32, 4096, 128
+
+
+def _rate(route: Route, device: torch.device) -> float:
+    """On a card, a run is several calls, so that launching hides behind the work."""
+    (amount, work), calls = route, _CARD_CALLS if device.type == "cuda" else 1
+    times_s: list[float] = []
+    while len(times_s) <= _FEWEST_RUNS or sum(times_s[1:]) < _TIMED_S:
+        began_s = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times_s.append(time.perf_counter() - began_s)
+    return calls * amount / min(times_s[1:])
+
+
+def card_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float]:
+    """Bytes read, FLOPs of matmuls and FLOPs of causal attention, each for a second."""
+    random = partial(torch.randn, device=device, dtype=dtype)  # zeros draw less power, and so run faster
+    size_bytes, size = min(_CARD_READ_BYTES, torch.cuda.mem_get_info(device)[0] // 2), _CARD_MATMUL_SIZE
+    data = random(size_bytes // dtype.itemsize // size // 2 * 2, size)
+    source, target = data.chunk(2)
+    reads = (data.sum, partial(functional.linear, random(1, size), data), partial(target.copy_, source))
+    matmul = (2 * size**3, partial(functional.linear, random(size, size), random(size, size)))
+    q, k, v = random(3, 2, _HEADS, _TOKENS, _HEAD_DIM)
+    attend = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
+    attention_rates = []
+    for back_end in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        with sdpa_kernel(back_end), contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            attention_rates.append(_rate((4 * _HEADS * _TOKENS**2 * _HEAD_DIM, attend), device))
+    matmul_rate = _rate(matmul, device)
+    read_rate = max(_rate((data.nbytes, read), device) for read in reads)
+    return read_rate, matmul_rate, max(attention_rates, default=matmul_rate)
+
+
+def cpu_rates(library: Library | None, dtype: torch.dtype, to_int8: bool) -> tuple[float, float, float]:
+    """Attention is given the rate of a matmul in its own type."""
+    cpu, threads = torch.device("cpu"), torch.get_num_threads()
+    size_bytes = min(max(_CPU_READ_BYTES, threads * _CPU_READ_BYTES_PER_CORE), host.free_bytes() // 4)
+    (tokens, width), flops = _CPU_MATMUL_SHAPE, 2 * _CPU_MATMUL_SHAPE[0] * _CPU_MATMUL_SHAPE[1] ** 2 * threads
+    x, weight, data = torch.randn(tokens, width), torch.randn(threads * width, width), torch.ones(size_bytes // 4)
+    typed = (x, weight) if library else (x.to(dtype), weight.to(dtype))
+    read_rate, plain_rate = _rate((data.nbytes, data.sum), cpu), _rate((flops, partial(functional.linear, *typed)), cpu)
+    if library is None:
+        return read_rate, plain_rate, plain_rate
+    library.call("use_threads", threads)
+    torch.set_num_threads(1)
+    packer, rows = Packer(library), data[: len(data) // width * width].view(-1, width)
+    streamed = partial(multiply, library, packer.floats(rows, len(rows), torch.float32), None, x[:1])
+    wide = packer.floats(weight, len(weight), torch.float32)
+    narrow = packer.floats(weight, len(weight), dtype, narrow_inputs=True)
+    if to_int8:
+        narrow = packer.codes(pack([round_to_int8(weight, cpu)])[0], narrow_inputs=True)
+    wide_rate, narrow_rate = (_rate((flops, partial(multiply, library, one, None, x)), cpu) for one in (wide, narrow))
+    plain_rate = max(plain_rate, wide_rate)
+    return max(read_rate, _rate((rows.nbytes, streamed), cpu)), max(plain_rate, narrow_rate), plain_rate

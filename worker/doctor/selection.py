@@ -1,0 +1,87 @@
+"""Cases for the kernels that keep the slot tables and choose tokens."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.protocol import codec
+from octavo.protocol.sequences import Sampling
+from octavo.protocol.steps import Admission, LaneStart, Step
+from octavo.worker.beams import Beams
+from octavo.worker.doctor.comparison import Draw
+from octavo.worker.doctor.layers import Case
+from octavo.worker.kernels.interface import Ancestry, Kernels, Rows, SlotTables
+from octavo.worker.sampler import Sampler
+from octavo.worker.sizing import PAGE_TOKENS
+from octavo.worker.slots import Slots
+
+_PROMPT, _VOCAB_SIZE, _MAX_LENGTH = [1, 2, 2, 3], 5003, 32
+_WISHES: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0.7},
+    {"temperature": 3.0, "top_k": 7},
+    {"temperature": 2.0, "top_p": 0.3},
+    {"temperature": 5.0, "min_p": 0.6},
+    {"temperature": 1.5, "typical_p": 0.2},
+    {"repetition_penalty": 3.0, "presence_penalty": 2.0, "frequency_penalty": 1.0},
+    {"logit_bias": {9: 100.0, 8: 90.0, 7: 80.0}, "min_new_tokens": 6, "end_token_ids": [9], "banned_sequences": [[8]]},
+    {"no_repeat_ngram_size": 1},
+    {"last_token_id": 11},
+]
+
+
+def _advance(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    tokens, pages, zeros = draw.below(99, 4, 800), draw.shuffled(200).view(4, 50), draw.ints([0] * 4)
+    ancestry = Ancestry(zeros, torch.zeros_like(tokens))
+    tables = SlotTables(tokens, draw.ints([17, 0, 40, 0]), zeros, pages, PAGE_TOKENS, ancestry)
+    counts = np.array([1, 700, 2], np.int32)
+    rows = Rows(draw.ints([2, 1, 0]), draw.ints([0, *counts.cumsum()]), 1, counts, counts)
+    inputs = kernels.advance(tables, rows)
+    kernels.record(tables, rows.slots, draw.ints([[123, 1], [124, 0], [125, 1]]))
+    return [inputs.token_ids, inputs.positions, inputs.cells, tables.lengths, tokens, ancestry.pages]
+
+
+def _admit(draw: Draw, groups: list[tuple[int, Sampling]]) -> tuple[SlotTables, Sampler, Beams, Tensor, Tensor]:
+    """Each group is a count of lanes, which are beams if several. All have just computed two tokens of output."""
+    rows, length = sum(width for width, _ in groups), len(_PROMPT) + 2
+    lanes = (LaneStart(row, 0, 0, codec.pack([row, 4]), length, -row / 8) for row in range(rows))
+    admissions = [
+        Admission(codec.pack(_PROMPT), [next(lanes) for _ in range(width)], wish, length + 1, beams=width > 1)
+        for width, wish in groups
+    ]
+    slots = Slots(rows, _MAX_LENGTH, PAGE_TOKENS, draw.device)
+    sampler, beams = Sampler(slots.tables, _VOCAB_SIZE), Beams(slots.tables)
+    slots.apply(Step(0, b"", admissions, b"", b"", b"", 0))
+    sampler.admit(admissions)
+    beams.admit(admissions)
+    scores = draw.float32(rows, _VOCAB_SIZE) * 2
+    scores[:, :6] += 9  # so that penalties and bans change the winner
+    return slots.tables, sampler, beams, draw.ints(range(rows)), scores
+
+
+def _select(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    groups = [(1, Sampling(seed=seed, **wish)) for seed, wish in enumerate(_WISHES)]
+    tables, sampler, _, slots, scores = _admit(draw, groups)
+    kernels.select(scores, slots, tables, sampler.tables, chosen := slots.new_zeros(len(slots), 2))
+    return [chosen]
+
+
+def _search(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    wish = Sampling(end_token_ids=[0, 5], repetition_penalty=1.5)
+    tables, sampler, beams, slots, scores = _admit(draw, [(4, wish), (2, wish)])
+    tables.ancestry.pages[slots, len(_PROMPT)] = slots
+    kernels.prepare_beams(scores, slots, tables, sampler.tables, beams.tables)
+    kernels.select(scores, slots, tables, sampler.tables, slots.new_zeros(len(slots), 2))
+    kernels.pick_beams(scores, slots, tables, sampler.tables, beams.tables, picks := slots.new_zeros(len(slots), 2, 3))
+    kernels.reorder_beams(slots, tables, beams.tables, picks)
+    logprobs = picks[:, :, 2].contiguous().view(torch.float32)
+    return [picks[:, :, :2], logprobs, tables.tokens, tables.ancestry.pages, beams.tables.logprobs]
+
+
+CASES: list[tuple[tuple[str, ...], str, Case]] = [
+    (("advance", "record"), "slot tables", _advance),
+    (("select",), "sampling", _select),
+    (("prepare_beams", "pick_beams", "reorder_beams"), "beams", _search),
+]
