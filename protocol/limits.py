@@ -82,3 +82,7 @@ TRITON_ID_CHARS = 1024
 TRITON_LORA_ROWS = 8192
 # Unanswered on one gRPC stream. Past this, the stream is not read until one ends.
 TRITON_STREAM_REQUESTS = 16_384
+
+# What `octavo bench` sends at one rate, and how long it waits to connect and for the next byte.
+BENCH_REQUESTS = 1_000_000
+BENCH_CONNECT_S, BENCH_SILENCE_S = 30, 600

@@ -1,6 +1,12 @@
 """A benchmark's figures, and their two printed forms."""
 
+import json
+from pathlib import Path
+from typing import Literal
+
 import msgspec
+
+from octavo.protocol.errors import OctavoError
 
 
 class Percentiles(msgspec.Struct):
@@ -29,6 +35,21 @@ class Figures(msgspec.Struct):
     peak_resident_bytes: int
     # The most that any one rank has reserved on its GPU.
     peak_device_bytes: int | None = None
+    limit_tokens_per_s: float | None = None
+    share_of_limit: float | None = None
+
+
+class DeviceRates(msgspec.Struct):
+    name: str
+    bytes_per_s: int
+    matmul_flops_per_s: int
+    attention_flops_per_s: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: reads {self.bytes_per_s / 1e9:,.1f} GB/s; multiplies at {self.matmul_flops_per_s / 1e9:,.0f}"
+            f" and attends at {self.attention_flops_per_s / 1e9:,.0f} GFLOP/s"
+        )
 
 
 class Benchmark(msgspec.Struct):
@@ -38,6 +59,32 @@ class Benchmark(msgspec.Struct):
     # Over all ranks.
     weight_bytes: int
     workloads: list[Figures]
+    kv_cache_tokens: int = 0
+    device: DeviceRates | None = None
+
+
+class Point(msgspec.Struct):
+    # Requests a second, or None if all arrived at once.
+    rate: float | None
+    requests: int
+    failed: int
+    tokens: int
+    wall_s: float
+    tokens_per_s: float
+    first_token_ms: Percentiles | None
+    # Each request's mean, after its first token.
+    per_token_ms: Percentiles | None
+    request_ms: Percentiles | None
+
+
+class Curve(msgspec.Struct):
+    server: str
+    model: str
+    workload: str
+    points: list[Point] = []
+    # What bears on reading the figures.
+    notes: list[str] = []
+    format: Literal[1] = 1
 
 
 class Figure(msgspec.Struct):
@@ -48,27 +95,54 @@ class Figure(msgspec.Struct):
     unit: str
 
 
-def as_json(benchmark: Benchmark | list[Figure]) -> str:
-    return msgspec.json.format(msgspec.json.encode(benchmark)).decode()
+Measured = Benchmark | Curve | list[Figure]
 
 
-def as_rows(benchmark: Benchmark | list[Figure]) -> list[list[str]]:
-    if isinstance(benchmark, list):
-        return [[figure.what, f"{figure.value:,}", figure.unit] for figure in benchmark]
+def as_json(measured: Measured) -> str:
+    return msgspec.json.format(msgspec.json.encode(measured)).decode()
 
-    def spread(times: Percentiles | None) -> str:
-        return f"{times.p50:.1f} / {times.p90:.1f} / {times.p99:.1f}" if times else "-"
+
+def read_curve(path: Path) -> Curve:
+    """A shell's redirection may have saved it with a byte-order mark, or in UTF-16."""
+    try:
+        return msgspec.json.decode((data := path.read_bytes()).decode(json.detect_encoding(data)), type=Curve)
+    except (ValueError, RecursionError) as error:
+        raise OctavoError(f"{path} is not the JSON of a run with --rate or --url: {error}") from None
+
+
+def _spread(times: Percentiles | None) -> str:
+    return f"{times.p50:.1f} / {times.p90:.1f} / {times.p99:.1f}" if times else "-"
+
+
+def figure_line(figure: Figure) -> str:
+    return f"{figure.what:48}{figure.value:>10,}  {figure.unit}"
+
+
+def point_lines(curve: Curve) -> list[str]:
+    """The newest point, under a header if it is the first."""
+    point, line = curve.points[-1], "{:12}{:10}{:8}{:11}{:30}{:26}{}".format
+    header = ("requests/s", "requests", "failed", "tokens/s", "first token ms (p50/p90/p99)", "each later token ms")
+    counts = (f"{point.rate:g}" if point.rate else "at once", str(point.requests), str(point.failed))
+    spreads = (f"{_spread(times)} " for times in (point.first_token_ms, point.per_token_ms, point.request_ms))
+    row = line(*counts, f"{point.tokens_per_s:,.1f}", *spreads).rstrip()
+    return [line(*header, "whole request ms"), row] if len(curve.points) == 1 else [row]
+
+
+def as_rows(benchmark: Benchmark) -> list[list[str]]:
+    def share(figures: Figures) -> str:
+        return f"{figures.share_of_limit:.0%} of {figures.limit_tokens_per_s:,}" if figures.limit_tokens_per_s else "-"
 
     def gigabytes(size_bytes: int | None) -> str:
         return f"{size_bytes / 1e9:.2f}" if size_bytes else "-"
 
-    header = ["workload", "tokens/s", "first token ms (p50/p90/p99)", "inter-token ms", "peak host GB", "peak GPU GB"]
-    return [header] + [
+    header = ["workload", "tokens/s", "share of the limit", "first token ms (p50/p90/p99)", "inter-token ms"]
+    return [[*header, "peak host GB", "peak GPU GB"]] + [
         [
             figures.workload,
             f"{figures.tokens_per_s:,.1f}",
-            spread(figures.first_token_ms),
-            spread(figures.inter_token_ms),
+            share(figures),
+            _spread(figures.first_token_ms),
+            _spread(figures.inter_token_ms),
             gigabytes(figures.peak_resident_bytes),
             gigabytes(figures.peak_device_bytes),
         ]

@@ -14,11 +14,13 @@ import uvloop
 from octavo.async_client import AsyncClient
 from octavo.deployment import serve_async
 from octavo.protocol.errors import OctavoError
+from octavo.protocol.settings import parse_settings
 from octavo.protocol.sockets import BEAT_S
 from octavo.services.bench import control_plane, senders
+from octavo.services.bench.ceilings import add_limits
 from octavo.services.bench.report import Benchmark, Figure, Figures, percentiles_ms
 from octavo.services.bench.variations import Variation, with_adapters
-from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS, Request, Workload
+from octavo.services.bench.workloads import CPU_WORKLOADS, GPU_WORKLOADS, Request, Workload, named
 
 Send = Callable[[Request], AsyncIterator[int]]
 
@@ -28,26 +30,47 @@ _PEAK_REPORT_S = BEAT_S
 
 
 def run_benchmark(
-    model: str, settings: dict[str, Any], names: list[str], via: str, repeats: int, variation: Variation
+    model: str,
+    settings: dict[str, Any],
+    names: list[str],
+    via: str,
+    repeats: int,
+    variation: Variation,
+    show: Callable[[Benchmark], None] = lambda _: None,
+    quick: bool = True,
 ) -> Benchmark:
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise OctavoError(f"there is no workload {unknown[0]!r}. These are: {', '.join(WORKLOADS)}")
+    """`show` is called after each workload. `quick` leaves out the limit and GPU memory."""
     if via not in ("sdk", "http"):
         raise OctavoError(f"--via must be sdk or http, not {via!r}")
-    return uvloop.run(
-        _run(model, variation.settings(settings), [WORKLOADS[name] for name in names], via, repeats, variation)
-    )
+    settings = variation.settings(settings)
+    benchmark = uvloop.run(_run(model, settings, named(names), via, repeats, variation, show, quick))
+    if not quick:
+        add_limits(benchmark, parse_settings(settings | {"model": model}))
+    return benchmark
 
 
-def run_control_plane(model: str, settings: dict[str, Any], scale: float) -> list[Figure]:
+def run_control_plane(
+    model: str, settings: dict[str, Any], scale: float, show: Callable[[list[Figure]], None]
+) -> list[Figure]:
     async def collect() -> list[Figure]:
-        return [figure async for figure in control_plane.measure(model, settings, scale)]
+        figures = []
+        async for figure in control_plane.measure(model, settings, scale):
+            figures.append(figure)
+            show(figures)
+        return figures
 
     return uvloop.run(collect())
 
 
 async def _run(
-    model: str, settings: dict[str, Any], workloads: list[Workload], via: str, repeats: int, variation: Variation
+    model: str,
+    settings: dict[str, Any],
+    workloads: list[Workload],
+    via: str,
+    repeats: int,
+    variation: Variation,
+    show: Callable[[Benchmark], None],
+    quick: bool,
 ) -> Benchmark:
     async with contextlib.AsyncExitStack() as stack:
         began_s = time.monotonic()
@@ -56,6 +79,7 @@ async def _run(
         )
         startup_s, actors = round(time.monotonic() - began_s, 2), (await client.status())["actors"]
         benchmark = Benchmark(model, via, startup_s, sum(actor.get("weight_bytes", 0) for actor in actors), [])
+        benchmark.kv_cache_tokens = client._connection.require_serving().cache_tokens
         adapters = await variation.load_adapters(client)
         send: Send = partial(senders.through_sdk, client)
         if via == "http":
@@ -70,10 +94,11 @@ async def _run(
             runs = [await _time(workload, requests, send, processes) for requests in batches]
             best = min(runs, key=lambda figures: figures.wall_s)
             best.peak_resident_bytes = max(figures.peak_resident_bytes for figures in runs)
-            if on_gpu:
+            if on_gpu and not quick:
                 await asyncio.sleep(_PEAK_REPORT_S)
                 best.peak_device_bytes = await _peak_device_bytes(client)
             benchmark.workloads.append(best)
+            show(benchmark)
     return benchmark
 
 

@@ -1,7 +1,11 @@
 """The workloads. All of a workload's requests arrive at once, and EOS is ignored."""
 
+import itertools
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+from octavo.protocol.errors import OctavoError
 
 
 @dataclass(frozen=True)
@@ -22,22 +26,27 @@ class Workload:
     temperature: float = 0.0
     beams: int = 1
 
+    @property
+    def only_prefills(self) -> bool:
+        return self.new_tokens == (1, 1)
+
     def requests(self, seed: int, vocab_size: int = 10_001) -> list[Request]:
+        return list(itertools.islice(self.stream(seed, vocab_size), self.count))
+
+    def stream(self, seed: int, vocab_size: int = 10_001) -> Iterator[Request]:
         """Lengths are fixed by the name. `seed` changes the ids, so that a repeat hits no cached prefix."""
         lengths, ids = random.Random(self.name), random.Random(f"{self.name}/{seed}")
-        return [
-            Request(
+        while True:
+            yield Request(
                 [ids.randint(10, 10000) % vocab_size for _ in range(lengths.randint(*self.prompt_tokens))],
                 lengths.randint(*self.new_tokens),
                 self.temperature,
                 self.beams,
             )
-            for _ in range(self.count)
-        ]
 
     def counted_tokens(self, requests: list[Request]) -> int:
         """Generated tokens, counted once for all of a request's beams, except in a workload that only prefills."""
-        return sum(len(request.prompt) if self.new_tokens == (1, 1) else request.new_tokens for request in requests)
+        return sum(len(request.prompt) if self.only_prefills else request.new_tokens for request in requests)
 
 
 GPU_WORKLOADS = [
@@ -56,3 +65,9 @@ GPU_BEAM_WORKLOADS = [
 ]
 CPU_BEAM_WORKLOADS = [replace(workload, name=f"{workload.name}-beams", beams=4) for workload in CPU_WORKLOADS]
 WORKLOADS = {one.name: one for one in (*GPU_WORKLOADS, *CPU_WORKLOADS, *GPU_BEAM_WORKLOADS, *CPU_BEAM_WORKLOADS)}
+
+
+def named(names: list[str]) -> list[Workload]:
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise OctavoError(f"there is no workload {unknown[0]!r}. These are: {', '.join(WORKLOADS)}")
+    return [WORKLOADS[name] for name in names]

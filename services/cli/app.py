@@ -15,8 +15,11 @@ import octavo
 from octavo.protocol import deployments
 from octavo.protocol.errors import OctavoError
 from octavo.services.cli import vllm
+from octavo.services.cli.bench import bench
+from octavo.services.cli.doctor import doctor
 from octavo.services.cli.flags import with_settings
 from octavo.services.cli.generation import with_generation
+from octavo.services.cli.tables import print_columns
 from octavo.services.cli.terminal import inert
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -173,7 +176,7 @@ def ps(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -
     if as_json:
         print(json.dumps(rows))
     elif rows:
-        _print_columns([[key.upper() for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)])
+        print_columns([[key.upper() for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)])
     else:
         print("No deployment is running.")
 
@@ -187,42 +190,8 @@ def stop(
     deployments.stop_deployment(deployments.find_deployment(name), drain=not now)
 
 
-@app.command()
-@with_settings(without=_SERVER_SETTINGS, log_level="warning", model_defaults=False)
-def bench(
-    model: Model,
-    workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,
-    via: Annotated[str, Option(help="sdk or http.")] = "sdk",
-    repeats: Annotated[int, Option(min=1, help="The fastest run of each workload is reported.")] = 2,
-    adapters: Annotated[int, Option(min=0, help="Make this many random adapters, and give each request one.")] = 0,
-    adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
-    adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
-    random_layout: Annotated[str | None, Option(help="Quantise the random weights: awq, gptq8 or fp8.")] = None,
-    control_plane: Annotated[bool, Option("--control-plane", help="Measure all but the workers instead.")] = False,
-    scale: Annotated[float, Option(min=0.001, help="With that, multiplies the amount of work.")] = 1.0,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
-    output: Annotated[Path | None, Option(help="Also write the JSON to this file.", dir_okay=False)] = None,
-    **settings: Any,
-) -> None:
-    """Measure throughput, latency and memory through the real actors."""
-    from octavo.services.bench import report, runs, variations
-
-    variation = variations.Variation(adapters, adapter_rank, adapter_layers, random_layout)
-    measured: report.Benchmark | list[report.Figure]
-    if not control_plane:
-        if scale != 1:
-            raise OctavoError("--scale needs --control-plane")
-        measured = runs.run_benchmark(model, settings, workload or [], via, repeats, variation)
-    elif workload or (via, repeats, variation) != ("sdk", 2, variations.Variation()):
-        raise OctavoError("--control-plane has workloads of its own, and takes no option that shapes one")
-    else:
-        measured = runs.run_control_plane(model, settings, scale)
-    if as_json:
-        print(report.as_json(measured))
-    else:
-        _print_columns(report.as_rows(measured))
-    if output:
-        output.write_text(report.as_json(measured) + "\n")
+app.command()(with_settings(without=_SERVER_SETTINGS, log_level="warning", model_defaults=False)(bench))
+app.command()(doctor)
 
 
 def _typed(context: typer.Context) -> set[str]:
@@ -233,12 +202,6 @@ def _typed(context: typer.Context) -> set[str]:
 def _cell(value: object) -> str:
     text = "-" if value is None else str(value)
     return text if text.isprintable() else ascii(text)
-
-
-def _print_columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def main() -> None:

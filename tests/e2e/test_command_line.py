@@ -42,13 +42,18 @@ def test_settings_come_from_the_environment_and_faults_are_one_line(tiny):
 def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
     make_model(max_position_embeddings=4096).config.save_pretrained(tmp_path)
     more = ("--adapters", 3, "--adapter-layers", "q_proj,v_proj", "--random-layout", "awq", "--via", via)
+    more += ("--quick",) * (via == "http")
     run = command("bench", tmp_path, "--random-weights", *more, "--output", tmp_path / "out.json", env=CPU)
-    assert [line.split()[0] for line in run.stdout.splitlines()] == ["workload", "cpu-single", "cpu-batch"], run.stderr
+    names = [line.split()[0] for line in run.stdout.splitlines()[:3]]
+    assert names == ["workload", "cpu-single", "cpu-batch"], run.stderr
     single, batch = json.loads((tmp_path / "out.json").read_text())["workloads"]
     assert (single["tokens"], batch["tokens"], batch["requests"]) == (128, 1024, 16)
     assert batch["tokens_per_s"] == pytest.approx(1024 / batch["wall_s"], rel=0.01)
     assert 0 < batch["first_token_ms"]["p50"] <= batch["first_token_ms"]["p99"] <= 1000 * batch["wall_s"]
     assert batch["peak_resident_bytes"] > 100 << 20
+    assert ("GB/s" in run.stdout) == (batch["limit_tokens_per_s"] is not None) == (via == "sdk")
+    if via == "sdk":
+        assert batch["share_of_limit"] == pytest.approx(batch["tokens_per_s"] / batch["limit_tokens_per_s"], abs=0.001)
 
 
 def test_bench_measures_the_control_plane(bare):
@@ -56,6 +61,7 @@ def test_bench_measures_the_control_plane(bare):
     figures = {(figure["what"], figure["unit"]): figure["value"] for figure in json.loads(run.stdout)}
     assert figures["scheduler, 2 x 256 sequences", "tokens/s"] > 0 < figures["20 HTTP streams, none lost", "tokens/s"]
     assert figures["gateway, after 1000 more requests", "MB"] > 10
+    assert sum(line.endswith(("tokens/s", "a token", "ms", "MB")) for line in run.stderr.splitlines()) == len(figures)
 
 
 def test_workloads_keep_their_lengths_and_change_their_ids():

@@ -1,0 +1,121 @@
+"""`octavo bench`. Each way of measuring prints and saves what it has as it goes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from octavo.protocol.errors import OctavoError
+from octavo.services.bench import report
+from octavo.services.bench.plot import COLOURS, draw
+from octavo.services.cli.tables import print_columns
+
+# They arrive among the settings, though nobody gave them.
+_DEFAULT_SETTINGS = {"log_level": "warning", "model_defaults": False}
+_USUAL_REPEATS, _USUAL_DURATION_S = 2, 30.0
+
+Model = Annotated[str, Argument(help="A hub id or folder; with --url, its name there.", envvar="OCTAVO_MODEL")]
+
+
+def bench(
+    model: Model,
+    workload: Annotated[list[str] | None, Option(help="May be repeated. By default, those for the device.")] = None,
+    via: Annotated[str | None, Option(help="sdk, the default, or http.")] = None,
+    repeats: Annotated[int | None, Option(min=1, help="The fastest run is reported. By default 2.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Leave out the limit and GPU memory, which take seconds.")] = False,
+    adapters: Annotated[int, Option(min=0, help="Make this many random adapters, and give each request one.")] = 0,
+    adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
+    adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
+    random_layout: Annotated[str | None, Option(help="Quantise the random weights: awq, gptq8 or fp8.")] = None,
+    rate: Annotated[list[float] | None, Option(help="Send this many requests a second. May be repeated.")] = None,
+    duration_s: Annotated[float | None, Option(help="How long each rate lasts. By default 30.")] = None,
+    url: Annotated[str | None, Option(help="Load this OpenAI-style server, and start none.")] = None,
+    api_key: Annotated[str | None, Option(help="Its bearer token.")] = None,
+    api_key_file: Annotated[Path | None, Option(help="A file that holds it, which keeps it out of `ps`.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw latency against throughput in this SVG.", dir_okay=False)] = None,
+    compare: Annotated[list[Path] | None, Option(help="Also draw an earlier --output. May be repeated.")] = None,
+    control_plane: Annotated[bool, Option("--control-plane", help="Measure all but the workers instead.")] = False,
+    scale: Annotated[float, Option(min=0.001, help="With that, multiplies the amount of work.")] = 1.0,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
+    output: Annotated[Path | None, Option(help="Also write the JSON to this file.", dir_okay=False)] = None,
+    **settings: Any,
+) -> None:
+    """Measure throughput, latency and memory, through the real actors or against any server."""
+    import uvloop
+
+    from octavo.services.bench import arrivals, runs, variations, workloads
+
+    variation = variations.Variation(adapters, adapter_rank, adapter_layers, random_layout)
+    varying = {"adapters": adapters, "adapter_rank": adapter_rank, "adapter_layers": adapter_layers}
+    varying |= {"random_layout": random_layout}
+    _refuse("needs --control-plane", not control_plane, scale=scale != 1)
+    _refuse("needs --url", url is None, api_key=api_key, api_key_file=api_key_file)
+    _refuse("needs --rate", not rate, duration_s=duration_s is not None)
+    _refuse("needs --rate or --url", not rate and url is None, plot=plot)
+    _refuse("needs --plot", not plot, compare=compare)
+    _refuse("cannot go with --api-key", api_key, api_key_file=api_key_file)
+    for path in filter(None, (output, plot)):
+        if not path.parent.is_dir():
+            raise OctavoError(f"cannot write {path}, since {path.parent} is not a folder")
+
+    def save(measured: report.Measured) -> None:
+        if output:
+            output.write_text(report.as_json(measured) + "\n")
+
+    measured: report.Measured
+    if control_plane:
+        shaping = {"workload": workload, "via": via == "http", "repeats": repeats, "quick": quick, **varying}
+        _refuse("cannot go with --control-plane, which has workloads of its own", True, rate=rate, url=url, **shaping)
+
+        def show_figure(figures: list[report.Figure]) -> None:
+            print(report.figure_line(figures[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
+            save(figures)
+
+        measured = runs.run_control_plane(model, settings, scale, show_figure)
+    elif rate or url is not None:
+        unused = {"via": via not in (None, "http"), "repeats": repeats, "quick": quick}
+        _refuse("cannot go with --rate or --url, which run once through HTTP and give no limit", True, **unused)
+        given = {name: True for name, value in settings.items() if (name, value) not in [*_DEFAULT_SETTINGS.items()]}
+        _refuse("cannot go with --url, which starts no deployment", url is not None, **varying, **given)
+        seconds = _USUAL_DURATION_S if duration_s is None else duration_s
+        load, earlier = arrivals.Load(workloads.named(workload or []), rate or [], seconds), _read_curves(compare or [])
+
+        def show_point(curve: report.Curve) -> None:
+            print(*report.point_lines(curve), sep="\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+            save(curve)
+            if plot:
+                plot.write_text(draw([curve, *earlier]), encoding="utf-8")
+
+        if url is None:
+            measured = uvloop.run(arrivals.load_own(model, settings, variation, load, show_point))
+        else:
+            key = api_key_file.read_text("utf-8-sig", "replace").strip() if api_key_file else api_key
+            measured = uvloop.run(arrivals.load_url(url, key, model, load, show_point))
+        for note in measured.notes:
+            print(f"note: {note}", file=sys.stderr)
+    else:
+        how = (via or "sdk", repeats or _USUAL_REPEATS, variation)
+        save(measured := runs.run_benchmark(model, settings, workload or [], *how, show=save, quick=quick))
+        if not as_json:
+            print_columns(report.as_rows(measured))
+            if measured.device:
+                print(f"\n{measured.device}")
+    if as_json:
+        print(report.as_json(measured))
+    if isinstance(measured, report.Curve) and all(point.failed == point.requests for point in measured.points):
+        raise OctavoError("every request failed")
+
+
+def _refuse(why: str, applies: object, /, **options: object) -> None:
+    if applies and (given := [name for name, value in options.items() if value]):
+        raise OctavoError(f"--{given[0].replace('_', '-')} {why}")
+
+
+def _read_curves(paths: list[Path]) -> list[report.Curve]:
+    if len(paths) >= len(COLOURS):
+        raise OctavoError(f"--compare may be given {len(COLOURS) - 1} times")
+    curves = list(map(report.read_curve, paths))
+    for curve, path in zip(curves, paths, strict=True):  # two runs may differ in nothing else that is drawn
+        curve.server += f" ({path.name})"
+    return curves
