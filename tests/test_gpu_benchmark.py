@@ -1,0 +1,46 @@
+"""`benchmarks/gpu`, short of running its parts, which `--rehearse` does."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+from support.servers import runs
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return importlib.import_module("gpu_run")
+
+
+def test_a_part_that_overruns_is_ended_with_its_children_and_the_next_runs(script, tmp_path):
+    session = script.Session(tmp_path, [])
+    session.run("slow", ["sh", "-c", "sleep 60 & echo $!; wait"], 0.5, "child")
+    session.run("broken", ["sh", "-c", "exit 3"], 60)
+    session.run("late", ["true"], 0)
+    session.run("sound", ["true"], 60)
+    assert not runs(int((tmp_path / "child").read_text()))
+    assert session.failed == ["slow", "broken", "late"]
+    assert list(filter(script.Session(tmp_path, []).wants, session.outcomes)) == session.failed
+
+
+def test_results_are_held_to_the_peer_that_ran_or_else_to_its_record_on_that_card(script, tmp_path):
+    def verdicts(card):
+        results = {"device": {"name": card}, "startup_s": 11, "workloads": [{"tokens_per_s": 190}]}
+        (tmp_path / "8b.json").write_text(json.dumps(results))
+        return [(row[0], *row[-3:]) for row in script.table(tmp_path)[1:]]
+
+    (tmp_path / "8b-http.json").write_text('{"workloads": [{"tokens_per_s": 171}]}')
+    (tmp_path / "8b-awq.json").write_text('{"workl')
+    assert verdicts("NVIDIA H100 80GB HBM3") == [
+        ("8b", "1.23", "1.2", "met"),
+        ("8b-http", "0.90", "0.95", "MISSED"),
+        ("8b", "-", "10 or less", "MISSED"),
+    ]
+    assert verdicts("NVIDIA A100")[0] == ("8b", "-", "1.2", "")
+    (tmp_path / "run").write_text("""#!/bin/sh\necho loading; echo '{"shape": "shapes/'$2'", "single": 200}'""")
+    (tmp_path / "run").chmod(0o755)
+    script.run_peer(script.Session(tmp_path, []), tmp_path)
+    assert verdicts("NVIDIA H100 80GB HBM3")[0] == ("8b", "0.95", "1.2", "MISSED")
