@@ -45,7 +45,11 @@ def spoiled(kernel):
     return call
 
 
-@pytest.mark.parametrize("field", [one.name for one in dataclasses.fields(Kernels) if getattr(twins.KERNELS, one.name)])
+OPTIONAL = {"multiply_scaled": "--quantize fp8", "multiply_few": "--gpu-trial matvec"}
+OPTIONAL |= {"plan_padded_attention": "--gpu-trial step-graphs"}
+
+
+@pytest.mark.parametrize("field", [one.name for one in dataclasses.fields(Kernels) if one.name not in OPTIONAL])
 def test_every_kernel_has_a_case_that_tells_right_from_wrong(field):
     def faults(kernel):
         trials = examination.kernel_trials(dataclasses.replace(twins.KERNELS, **{field: kernel}))
@@ -59,7 +63,7 @@ def test_every_kernel_has_a_case_that_tells_right_from_wrong(field):
 def test_the_triton_kernels_pass():
     fused_kernels()
     checks = [one for one in examination._examine_triton(DEVICE, torch.float16) if isinstance(one, Check)]
-    assert len(checks) > 20
+    assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", *OPTIONAL.values()}
     assert [check for check in checks if check.fault] == []
 
 

@@ -14,7 +14,7 @@ from octavo.worker.configuration import read_configuration
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.doctor import rates
 from octavo.worker.doctor.examination import device_name
-from octavo.worker.kernels.choice import choose_library
+from octavo.worker.kernels.choice import choose_library, multiplies_in_fp8
 from octavo.worker.layers.handles import Linear
 from octavo.worker.layers.sharding import Shard
 from octavo.worker.loading.checkpoint import RandomWeights
@@ -43,16 +43,17 @@ def measure(question: Measure) -> Iterator[Rates | Costs]:
     dtype = choose_dtype(settings, config, device, family.overflows_float16)
     library = choose_library(device, settings.cpu_kernels)
     if device.type == "cuda":
-        cards = len(set(settings.cards))
-        yield Rates(device_name(device), *(cards * rate for rate in rates.card_rates(device, dtype)))
+        cards, in_fp8 = len(set(settings.cards)), settings.quantize == "fp8" and multiplies_in_fp8(device, dtype)
+        yield Rates(device_name(device), *(cards * rate for rate in rates.card_rates(device, dtype, in_fp8)))
     else:
         yield Rates(device_name(device), *rates.cpu_rates(library, dtype, settings.quantize == "int8"))
     if not family.capturable:
         raise OctavoError("the costs of a model on the `transformers` path are not known")
     kv_dtype = torch.float32 if library else dtype
     table_dtype = kv_dtype if device.type == "cuda" else _narrowest(settings, config, dtype, kv_dtype)
-    shares_table = device.type == "cuda" and not settings.quantize
-    yield count_costs(family, question.weight_bytes, kv_dtype.itemsize, table_dtype.itemsize, shares_table)
+    shares_table = device.type == "cuda" and settings.quantize != "int8"
+    kv_item_bytes = 1 if settings.kv_cache_dtype == "fp8" else kv_dtype.itemsize
+    yield count_costs(family, question.weight_bytes, kv_item_bytes, table_dtype.itemsize, shares_table)
 
 
 def _narrowest(settings: Settings, config: dict[str, Any], dtype: torch.dtype, computed: torch.dtype) -> torch.dtype:

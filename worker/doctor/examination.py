@@ -16,10 +16,9 @@ from octavo.protocol.diagnosis import Answer, Check, Device, Examine, Fault, Try
 from octavo.protocol.errors import StartupError
 from octavo.protocol.settings import parse_settings
 from octavo.worker.device import choose_device, choose_dtype
-from octavo.worker.doctor import layers, panels, selection
+from octavo.worker.doctor import layers, optional, panels, selection
 from octavo.worker.doctor.comparison import Trial, compare
-from octavo.worker.kernels import twins
-from octavo.worker.kernels.choice import _OLDEST_FUSED_CAPABILITY
+from octavo.worker.kernels import cards, twins
 from octavo.worker.kernels.interface import Kernels
 from octavo.worker.kernels.native.calls import native_kernels
 from octavo.worker.kernels.native.library import open_library, runnable_builds
@@ -106,7 +105,7 @@ def _examine_cpu() -> Iterator[Answer]:
 def _examine_card(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
     card = torch.cuda.get_device_properties(device)
     described = partial(Device, str(device), f"{card.name} (sm_{card.major}{card.minor})", card.total_memory)
-    if (card.major, card.minor) < _OLDEST_FUSED_CAPABILITY:
+    if cards.capability(device) < cards.AMPERE:
         yield described({"kernels": "torch, since the card is older than Ampere"})
         return
     prefill = "Triton"
@@ -131,3 +130,5 @@ def _examine_triton(device: torch.device, dtype: torch.dtype) -> Iterator[Answer
         kernels = replace(fused.KERNELS, plan_attention=partial(flash.FlashPrefill, varlen))
         fast, twin = (partial(layers.attend, layers.GROUPED, one) for one in (kernels, twins.KERNELS))
         yield from _run([Trial("prefill", fast, twin)], device, dtype, f"{name}, {typed}")
+    for option, trials in optional.trials(device, dtype):  # last, since a fault on a card spoils all that follow it
+        yield from _run(trials, device, dtype, f"{option}, {typed}")

@@ -11,6 +11,7 @@ from torch import Tensor
 from octavo.worker.adapters.slots import _tile
 from octavo.worker.doctor.comparison import Draw
 from octavo.worker.kernels.interface import (
+    FP8,
     Activation,
     AdapterTables,
     Ancestry,
@@ -56,7 +57,12 @@ def _rotate(rule: AttentionRule, rotated: int, normed: bool, kernels: Kernels, d
 
 
 def attend(
-    rule: AttentionRule, kernels: Kernels, draw: Draw, beams: bool = False, shapes: Sequence[tuple[int, int]] = _ROWS
+    rule: AttentionRule,
+    kernels: Kernels,
+    draw: Draw,
+    beams: bool = False,
+    shapes: Sequence[tuple[int, int]] = _ROWS,
+    in_fp8: bool = False,
 ) -> list[Tensor]:
     counts, lengths = np.array(shapes, np.int32).T
     width, starts = -(-int(lengths.max()) // PAGE_TOKENS), draw.ints([0, *counts.cumsum()])
@@ -65,6 +71,7 @@ def attend(
     ancestry = Ancestry(forks, draw.below(pages.numel(), len(shapes), width * PAGE_TOKENS)) if beams else None
     rows = Rows(draw.ints(range(len(shapes))), starts, int(decodes.sum()), counts, lengths)
     cache = draw.floats(pages.numel() * PAGE_TOKENS, 2, rule.kv_heads, rule.head_dim)
+    cache = cache.to(FP8) if in_fp8 else cache
     queries = draw.floats(int(counts.sum()), rule.heads + 2 * rule.kv_heads, rule.head_dim)[:, : rule.heads]
     return [kernels.plan_attention(rows, Keys(draw.ints(lengths), pages, PAGE_TOKENS, ancestry))(queries, cache, rule)]
 

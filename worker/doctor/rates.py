@@ -14,6 +14,7 @@ from octavo.worker import host
 from octavo.worker.kernels.native.calls import multiply
 from octavo.worker.kernels.native.library import Library
 from octavo.worker.kernels.native.panels import Packer
+from octavo.worker.kernels.twins.fp8 import round_rows
 from octavo.worker.quantization.codes import pack
 from octavo.worker.quantization.rounding import round_to_int8
 
@@ -42,14 +43,17 @@ def _rate(route: Route, device: torch.device) -> float:
     return calls * amount / min(times_s[1:])
 
 
-def card_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float]:
+def card_rates(device: torch.device, dtype: torch.dtype, in_fp8: bool) -> tuple[float, float, float]:
     """Bytes read, FLOPs of matmuls and FLOPs of causal attention, each for a second."""
     random = partial(torch.randn, device=device, dtype=dtype)  # zeros draw less power, and so run faster
     size_bytes, size = min(_CARD_READ_BYTES, torch.cuda.mem_get_info(device)[0] // 2), _CARD_MATMUL_SIZE
     data = random(size_bytes // dtype.itemsize // size // 2 * 2, size)
     source, target = data.chunk(2)
     reads = (data.sum, partial(functional.linear, random(1, size), data), partial(target.copy_, source))
-    matmul = (2 * size**3, partial(functional.linear, random(size, size), random(size, size)))
+    matmul: Route = (2 * size**3, partial(functional.linear, random(size, size), random(size, size)))
+    if in_fp8:
+        (x, x_scales), (weight, scales) = round_rows(random(size, size)), round_rows(random(size, size))
+        matmul = (matmul[0], partial(torch._scaled_mm, x, weight.T, x_scales, scales.T, out_dtype=torch.bfloat16))
     q, k, v = random(3, 2, _HEADS, _TOKENS, _HEAD_DIM)
     attend = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
     attention_rates = []
