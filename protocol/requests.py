@@ -80,6 +80,8 @@ class Options(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_f
     echo: bool = False
     # It follows the prompt, and is echoed in its place.
     continuation: str | list[int] | None = None
+    # Under load, tokens that reach the tokenizer together may share a delta, which is cheaper than one each.
+    bundle: bool = False
 
 
 class Chat(msgspec.Struct):
@@ -168,6 +170,8 @@ class Delta(Message):
     # In a chat, these are taken out of `text`.
     reasoning: str = ""
     calls: list[CallPiece] = []
+    # With `Options.bundle` and no `logprobs`: each token's share of `text`.
+    pieces: list[str] = []
 
 
 class Finished(Message):

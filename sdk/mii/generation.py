@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 from msgspec import Meta
 
 from octavo.connection import Connection, Exchange
@@ -71,16 +72,15 @@ class Call:
         """A response for each token, and then one with the reason. `send` gets all that arrived together."""
         [prompt], prompt_tokens, count = self.prompts, 0, 0
         with self._reworded(connection), Exchange(connection) as exchange:
-            exchange.submit(prompt, self._options(), True)
+            exchange.submit(prompt, replace(self._options(), bundle=True), True)
             opening = self._opening(prompt)
             while not exchange.over:
                 responses = []
                 for update in await exchange.receive():
                     if isinstance(update, Delta):
-                        for _ in update.token_ids[1:]:
-                            responses.append(Response("", prompt_tokens, count := count + 1, _NONE))
-                        responses.append(Response(opening + update.text, prompt_tokens, count := count + 1, _NONE))
-                        opening = ""
+                        for text in update.pieces:
+                            responses.append(Response(opening + text, prompt_tokens, count := count + 1, _NONE))
+                            opening = ""
                         if update.finish_reason:
                             responses.append(Response("", prompt_tokens, count, _reason(update)))
                     elif isinstance(update, Accepted):

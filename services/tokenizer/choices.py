@@ -54,6 +54,9 @@ class Choice:
     def take_delta(self, request_id: int, index: int, truncated_tokens: int = 0) -> Delta:
         news = ("".join(self._texts), self._token_ids, self._logprobs)
         delta = Delta(request_id, index, *news, self.finish_reason, self._score, truncated_tokens)
+        if self._options.bundle and not self._logprobs:
+            earlier = self._texts[: (last := max(len(self._token_ids) - 1, 0))]
+            delta.pieces = [*earlier, *[""] * (last - len(earlier)), "".join(self._texts[last:])]
         self._texts, self._token_ids, self._logprobs = [], [], []
         if self.parser:
             ended, cut = self.finish_reason is not None, self.finish_reason == "length"

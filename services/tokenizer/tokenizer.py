@@ -74,6 +74,7 @@ class Tokenizer:
         self._ids, self._figures = itertools.count(), Figures()
         self._open: dict[int, _Open] = {}
         self._clients: dict[Peer, dict[int, _Open]] = {}
+        self._bundles: dict[Choice, tuple[_Open, int]] = {}
         self._preparing = 0
         self._status_askers: dict[int, tuple[Peer, AskStatus]] = {}
         self._to_scheduler: list[Message] = []
@@ -146,6 +147,7 @@ class Tokenizer:
 
     def flush(self) -> tuple[list[Message], list[tuple[Peer, Message]]]:
         """What to send to the scheduler, and what to send to clients."""
+        self._send_bundles()
         for own_id, timeout_s in self.deadlines.passed(self.now_s):
             self._abort(entry := self._open[own_id], "expired")
             problem = Problem("expired", f"the request did not finish within its time limit of {timeout_s:g} s")
@@ -299,8 +301,16 @@ class Tokenizer:
             entry.account.add_tokens(tokens.lane, len(tokens.token_ids), self.now_s)
         if choice.finish_reason and not tokens.finish_reason:
             self._to_scheduler.append(StopLane(entry.id, tokens.lane))
-        if choice.has_news if entry.request.stream else choice.finish_reason:
+        if entry.request.options.bundle and entry.request.stream and not choice.finish_reason:
+            self._bundles[choice] = entry, tokens.lane
+        elif choice.has_news if entry.request.stream else choice.finish_reason:
             self._updates[entry.client].append(choice.take_delta(entry.request.id, tokens.lane, entry.truncated_tokens))
+
+    def _send_bundles(self) -> None:
+        for choice, (entry, lane) in self._bundles.items():
+            if not choice.finish_reason and entry.id in self._open:
+                self._updates[entry.client].append(choice.take_delta(entry.request.id, lane, entry.truncated_tokens))
+        self._bundles.clear()
 
     def _answer_status(self, status: Status) -> None:
         client, question = self._status_askers.pop(status.id)
@@ -317,6 +327,7 @@ class Tokenizer:
             self._to_scheduler.append(Abort(entry.id))
 
     def _fail(self, entry: _Open, problem: Problem) -> None:
+        self._send_bundles()
         self._forget(entry, problem.kind)
         self._updates[entry.client].append(Failed(entry.request.id, problem))
 

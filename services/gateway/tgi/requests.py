@@ -128,6 +128,7 @@ class Body(msgspec.Struct, kw_only=True):
             seed=given.seed,
             stop_strings=[stop for stop in given.stop if stop],
             keep_stop_strings=True,
+            bundle=self.stream,
             truncate_prompt_tokens=given.truncate,
             truncation_side="left" if given.truncate else None,
             logprobs=given.top_n_tokens if scored else None,
