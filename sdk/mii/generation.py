@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import replace
 from msgspec import Meta
+from msgspec.structs import replace
 
 from octavo.connection import Connection, Exchange
 from octavo.mii.constants import GenerationFinishReason
