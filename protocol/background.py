@@ -2,6 +2,7 @@
 
 import os
 import queue
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -15,6 +16,8 @@ class Background:
         self._finished: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.wake_fd, self._wake_writer = os.pipe()
         os.set_blocking(self.wake_fd, False)
+        for descriptor in (self.wake_fd, self._wake_writer):
+            weakref.finalize(self, os.close, descriptor).atexit = False
 
     def start(self, threads: Executor, work: Callable[[], T], then: Callable[[Callable[[], T]], None]) -> None:
         """`then` is called from `collect`, with a function that returns the result or raises."""

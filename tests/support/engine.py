@@ -1,10 +1,10 @@
 """The real scheduler and a real runner in this process, joined without sockets."""
 
 import itertools
-import select
 import tempfile
 from collections import deque
 from dataclasses import dataclass, field
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from octavo.protocol import codec
@@ -138,7 +138,7 @@ class Engine(Requests):
         grammars.handle(message, answers.append)
         if isinstance(message, CompileGrammar):
             while not answers:
-                select.select([grammars.wake_fd], [], [])
+                wait([grammars.wake_fd])
                 grammars.collect()
             self.scheduler.handle(WORKER, answers[0])
 
@@ -150,7 +150,7 @@ class Engine(Requests):
         self.fetches += 1
         cache.fetch(message.digest, answers.append)
         while not answers:
-            select.select([cache.wake_fd], [], [])
+            wait([cache.wake_fd])
             cache.collect()
         self.scheduler.handle(WORKER, answers[0])
 

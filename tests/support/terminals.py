@@ -3,11 +3,11 @@
 import os
 import pty
 import re
-import select
 import subprocess
 import sys
 import termios
 import time
+from multiprocessing.connection import wait
 
 from support.servers import OCTAVO
 
@@ -41,7 +41,7 @@ class Terminal:
         """All that was shown, up to the end of the first match."""
         deadline_s = time.monotonic() + 90
         while not (found := re.search(pattern.encode(), self._unread, re.DOTALL)):
-            assert select.select([self._master], [], [], max(0, deadline_s - time.monotonic()))[0], self._unread[-999:]
+            assert wait([self._master], max(0, deadline_s - time.monotonic())), self._unread[-999:]
             try:
                 piece = os.read(self._master, 1 << 16)
             except OSError:

@@ -1,8 +1,10 @@
 """Devices, threads and memory."""
 
+import gc
 import os
 import warnings
 
+import psutil
 import pytest
 import torch
 
@@ -156,3 +158,12 @@ def test_the_loop_waits_on_a_step_only_when_another_is_queued_behind_it():
     loop.launch(Step(1, b"", [], b"", b"", b"", 0))
     assert [reply.id for reply in loop.replies(may_wait=True)] == [0]
     assert loop.busy
+
+
+def test_an_engine_that_is_dropped_closes_its_descriptors(tiny):
+    def open_descriptors():
+        Engine.of(tiny, speculate="ngram", lora_slots=1).generate([1, 2], 9)
+        gc.collect()
+        return psutil.Process().num_fds()
+
+    assert open_descriptors() >= open_descriptors()
