@@ -12,6 +12,9 @@ from octavo.protocol.sockets import Hub, Lost, Peer, Waiter
 from octavo.protocol.steps import StepResult
 from octavo.scheduler.scheduler import Inbound, Scheduler
 
+# Past this many frames in a turn, steps wait for its end. Or replicas could answer so fast that requests went unread.
+_EAGER_FRAMES = 16
+
 
 def main(actor: Actor) -> None:
     settings, store = actor.settings, AdapterStore(actor.commons.path)
@@ -20,13 +23,12 @@ def main(actor: Actor) -> None:
         hub.open_to_hosts(settings.cluster_listen, read_keys(settings.cluster_key, "scheduler"))
     scheduler = Scheduler(settings.max_waiting, settings.recovery_timeout_s)
     waiter = Waiter(hub, actor.control)
-    # Steps leave only when a turn ends. Or many replicas could answer so fast that new requests were hardly read.
-    held: list[tuple[Peer, Message]] = []
     actor.report_ready()
     while True:
         actor.tend()
         scheduler.now_s, scheduler.roster = time.monotonic(), actor.roster or [actor.info]
-        for peer, message in hub.receive():
+        held: list[tuple[Peer, Message]] = []
+        for count, (peer, message) in enumerate(hub.receive()):
             scheduler.dropped_frames = hub.dropped_frames
             if isinstance(message, ReadAdapter):
                 hub.send(peer, store.read_piece(message))
@@ -34,7 +36,7 @@ def main(actor: Actor) -> None:
                 scheduler.handle(peer, message)
             if isinstance(message, StepResult):  # planned at once, while its lanes are in the processor's cache
                 for receiver, news in scheduler.flush():
-                    if isinstance(news, Events):
+                    if count < _EAGER_FRAMES or isinstance(news, Events):
                         hub.send(receiver, news)
                     else:
                         held.append((receiver, news))
@@ -42,7 +44,6 @@ def main(actor: Actor) -> None:
                 held = [item for item in held if item[0] != peer]
         for peer, message in held + scheduler.flush():
             hub.send(peer, message)
-        held.clear()
         waiter.wait()
 
 

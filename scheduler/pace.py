@@ -12,8 +12,9 @@ class Pace:
     def note(self, tried: int, gained: int) -> None:
         """It doubles while every guess is right, and halves when none is. At one, it tries again after a pause."""
         if tried == 1:
-            self._steps_left -= 1
-            self.width = max(self.width, 1 + (self._steps_left <= 0))
+            if self._pause_steps > 1:  # a single try, however many steps are in flight
+                self._steps_left = (self._steps_left - 1) % self._pause_steps
+                self.width = 1 if self._steps_left else 2
         elif gained > 1:
             self.width, self._pause_steps = 2 * tried if gained == tried else gained + 1, 1
         else:

@@ -98,6 +98,7 @@ class Planner:
         """With `keep_tokens`, takes only groups that can finish their prefill and leave that much budget."""
         for group in self._queue.candidates():
             full = draft.admitted_tokens > _ADMITTED_TOKENS or len(draft.admissions) > _ADMITTED_LANES
+            full |= self._replica.running_lanes == self._replica.capacity.slots
             if full or group.suspect or draft.budget_tokens <= keep_tokens:
                 return
             self._start(group, draft, draft.budget_tokens - keep_tokens if keep_tokens else None)
