@@ -33,6 +33,7 @@ BEAMS = 64
 BIASED_TOKENS = 1024
 TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024
+SHORTEST_TIMEOUT_S, LONGEST_TIMEOUT_S = 0.001, 1e7
 NAME_CHARS = 128
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128

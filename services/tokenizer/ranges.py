@@ -14,7 +14,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "typical_p": (0, 1),
-    "timeout_s": (0.001, 1e7),
+    "timeout_s": (limits.SHORTEST_TIMEOUT_S, limits.LONGEST_TIMEOUT_S),
     "priority": (-(2**63), 2**63 - 1),
     "max_length": (2, 2**63 - 1),
     "usual_new_tokens": (1, 2**63 - 1),

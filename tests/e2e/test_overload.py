@@ -5,17 +5,22 @@ import http.client
 import json
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import aiohttp
 import openai
 import pytest
+from tritonclient.utils import InferenceServerException
 
 import octavo
 from support.servers import Server, alive, command, streamed_tokens, wait_until
+from support.triton import Triton
 
 SLOW = ("--fake-workers", "--fake-step-ms", 5)
 ENDLESS = {"prompt": [1], "max_tokens": 900_000}
+IDS = {"input_ids": [1], "input_lengths": 1, "request_output_len": 2}
+ENDLESS_IDS = IDS | {"request_output_len": 900_000}
 
 
 def load(server):
@@ -24,9 +29,8 @@ def load(server):
 
 @pytest.fixture(scope="module")
 def _narrow(bare):
-    with Server(
-        bare, *SLOW, "--max-sequences", 2, "--max-waiting", 4, "--step-tokens", 2, "--kv-cache-tokens", 2_000_000
-    ) as server:
+    room = ("--max-sequences", 2, "--max-waiting", 4, "--step-tokens", 2, "--kv-cache-tokens", 2_000_000)
+    with Server(bare, *SLOW, *room, "--grpc-port", 0) as server:
         yield server.ready()
 
 
@@ -94,6 +98,57 @@ def test_priority_decides_who_gets_the_next_slot(narrow):
     assert json.load(urgent.getresponse())["usage"]["completion_tokens"] == 2
     other.close()
     late.close()
+
+
+def connect(server, protocol):
+    return Triton(protocol, server.url if protocol == "http" else server.record.grpc_address)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_tritons_priority_1_goes_before_the_default_and_3_after_it(narrow, protocol):
+    def ask(level):
+        with connect(narrow, protocol) as triton:
+            triton.infer(IDS, priority=level)
+
+    holder, other = fill(narrow, {}, {})
+    with ThreadPoolExecutor() as pool:
+        calls = {3: pool.submit(ask, 3)}
+        wait_until(lambda: load(narrow) == (2, 1))
+        # Once it has the slot it keeps it, so only what went before it can end.
+        usual = narrow.send("/v2/models/tensorrt_llm/generate", ENDLESS_IDS)
+        wait_until(lambda: load(narrow) == (2, 2))
+        calls[1] = pool.submit(ask, 1)
+        try:
+            wait_until(lambda: load(narrow) == (2, 3))
+            holder.close()
+            calls[1].result(20)
+            wait_until(lambda: load(narrow) == (2, 1), 10)
+            assert not calls[3].done()
+        finally:
+            for connection in (holder, usual, other):
+                connection.close()
+        calls[3].result(20)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_tritons_timeout_is_in_microseconds_and_ends_a_request_that_is_running_or_queued(narrow, protocol):
+    expired = r"\[(504|StatusCode.DEADLINE_EXCEEDED)\] .*time limit of "
+    with connect(narrow, protocol) as triton:
+        assert triton.infer(IDS, timeout=0) == triton.infer(IDS, timeout=60_000_000)
+        with pytest.raises(InferenceServerException, match=expired + r"0\.05 s"):
+            triton.infer(ENDLESS_IDS, timeout=50_000)
+        holders = fill(narrow, {}, {})
+        with pytest.raises(InferenceServerException, match=expired + r"0\.001 s"):
+            triton.infer(IDS, timeout=1)
+        if protocol == "grpc":
+            triton.start_stream()
+            triton.send("a", IDS, timeout=2000, enable_empty_final_response=True)
+            assert "time limit of 0.002 s" in str(triton.next())
+        else:
+            for given in ({"timeout": 2000}, {"parameters": {"timeout": 2000}}):
+                assert narrow.call("/v2/models/tensorrt_llm/generate", IDS | given)[0] == 504
+    for holder in holders:
+        holder.close()
 
 
 def test_a_reader_that_falls_too_far_behind_is_told_after_what_was_kept_for_it(bare):

@@ -378,6 +378,16 @@ def test_each_fault_is_refused_by_its_inputs_name(either):
         either.infer(IDS, outputs=["context_logits"])
 
 
+def test_a_request_parameter_that_cannot_be_met_is_refused_by_name(either, server):
+    for name, value in (("priority", 2**63), ("timeout", -1), ("timeout", 10**13 + 1), ("sequence_id", "a")):
+        with pytest.raises(InferenceServerException, match=rf"(400|INVALID_ARGUMENT)\] \[request id: r\] {name}: "):
+            either.infer(IDS, request_id="r", **{name: value})
+    for name, value in (("priority", "1"), ("priority", True), ("timeout", 0.5), ("triton_other", 1)):
+        code, reply = server.call("/v2/models/ensemble/generate", WORDS | {name: value})
+        assert (code, name in reply["error"]) == (400, True)
+    assert either.infer(IDS, priority=2**63 - 1, timeout=10**13) == either.infer(IDS)
+
+
 def test_a_shape_that_its_bytes_belie_fails_alone_and_leaves_the_stream_open(triton, server, floats):
     memory = server.child("gateway").memory_info
     before_bytes = memory().rss

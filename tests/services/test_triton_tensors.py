@@ -19,6 +19,7 @@ from octavo.services.gateway.triton import models
 from octavo.services.gateway.triton.grpc_messages import MESSAGES
 from octavo.services.gateway.triton.inputs import Call, Inputs
 from octavo.services.gateway.triton.lora import to_peft
+from octavo.services.gateway.triton.parameters import Schedule
 from octavo.services.gateway.triton.tensors import FORMATS, Tensor, flatten, pack, read_words
 from octavo.worker.adapters.options import read_options
 from support.adapters import save_adapter, with_adapter
@@ -109,7 +110,7 @@ def test_any_offsets_give_the_ids_up_to_the_last_or_are_refused(ends):
 def test_a_scalar_of_any_shape_gives_each_row_its_value_or_is_refused_with_both_shapes(batch, shape):
     values = np.arange(np.prod(shape, dtype=int), dtype=np.int32).reshape(shape)
     named = {"input_ids": np.ones((batch, 2), np.int32), "input_lengths": 2, "request_output_len": values}
-    call = Call(MODEL, "", [tensor_of(*pair) for pair in named.items()], [])
+    call = Call(MODEL, "", [tensor_of(*pair) for pair in named.items()], [], Schedule())
     if values.size == 1 or shape in ((batch,), (batch, 1)):
         assert [Inputs(call).scalar("max_new_tokens", row) for row in range(batch)] == np.resize(values, batch).tolist()
     else:
@@ -125,7 +126,9 @@ def convert(base, tensors, folder):
         if isinstance(one, torch.nn.Linear) or hasattr(one, "nf")
     }
     named = {"input_ids": 1, "input_lengths": 1, "request_output_len": 1} | tensors
-    config, stored = to_peft(Inputs(Call(MODEL, "", [tensor_of(*pair) for pair in named.items()], [])), 0, shapes, 8)
+    config, stored = to_peft(
+        Inputs(Call(MODEL, "", [tensor_of(*pair) for pair in named.items()], [], Schedule())), 0, shapes, 8
+    )
     (folder / "config").write_text(json.dumps(config))
     layers = [key.removesuffix(".lora_A.weight") for key in stored if "lora_A" in key]
     found = read_options(folder / "config").ranks_and_scalings(layers)

@@ -56,9 +56,9 @@ class Triton:
     def start_stream(self, **options):
         self.client.start_stream(lambda result, error: self._results.put(error or result), **options)
 
-    def send(self, request_id, values, model=None):
+    def send(self, request_id, values, model=None, **options):
         inputs = self.inputs(values) if isinstance(values, dict) else values
-        self.client.async_stream_infer(model or self.model, inputs, request_id=request_id)
+        self.client.async_stream_infer(model or self.model, inputs, request_id=request_id, **options)
 
     def next(self):
         return self._results.get(timeout=60)

@@ -41,7 +41,9 @@ _MESSAGES = {
     "RequestedOutput": "1 name string, 2 parameters map",
     "ModelInferResponse": f"{_INFER}, 5 outputs TensorMetadata*, 6 raw_output_contents bytes*",
     "ModelStreamInferResponse": "1 error_message string, 2 infer_response ModelInferResponse",
-    "InferParameter": "1 bool_param bool",
+    "InferParameter": (
+        "1 bool_param bool, 2 int64_param int64, 3 string_param string, 4 double_param double, 5 uint64_param uint64"
+    ),
     "InferTensorContents": (
         "1 bool_contents bool*, 2 int_contents int32*, 3 int64_contents int64*, 4 uint_contents uint32*, "
         "5 uint64_contents uint64*, 6 fp32_contents float*, 7 fp64_contents double*, 8 bytes_contents bytes*"
@@ -73,7 +75,8 @@ def _build() -> dict[str, Any]:
         _add_fields(message := file.message_type.add(name=name), name, fields)
         if name == "InferParameter":  # it is one of several, so that false is sent too
             message.oneof_decl.add(name="parameter_choice")
-            message.field[0].oneof_index = 0
+            for field in message.field:
+                field.oneof_index = 0
     built = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
     return {name: message_factory.GetMessageClass(one) for name, one in built.message_types_by_name.items()}
 

@@ -20,6 +20,7 @@ from octavo.services.gateway.triton.grpc_messages import MESSAGES
 from octavo.services.gateway.triton.inference import infer_once, infer_streamed, naming_request
 from octavo.services.gateway.triton.inputs import Call, check_counts, refuse_parameters
 from octavo.services.gateway.triton.models import VERSION, Json
+from octavo.services.gateway.triton.parameters import read_schedule
 from octavo.services.gateway.triton.replies import Reply
 from octavo.services.gateway.triton.tensors import Tensor, pack
 
@@ -148,7 +149,8 @@ def _read_call(cluster: Cluster, request: Any) -> Call:
             raise RequestError(f"input '{one.name[:100]}' has contents, which cannot go with raw_input_contents")
         typed = getattr(one.contents, f"{_CONTENTS[one.datatype]}_contents") if one.datatype in _CONTENTS else ()
         tensors.append(Tensor(one.name, one.datatype, one.shape, memoryview(buffers[place]) if buffers else typed))
-    return Call(model, request.id, tensors, [one.name for one in request.outputs])
+    parameters = {name: value for name, one in request.parameters.items() for _, value in one.ListFields()}
+    return Call(model, request.id, tensors, [one.name for one in request.outputs], read_schedule(parameters))
 
 
 def _heading(call: Call) -> Json:

@@ -13,6 +13,7 @@ from octavo.services.gateway.bodies import json_reply, parse_object, read_bytes
 from octavo.services.gateway.dialects import StatusError
 from octavo.services.gateway.triton.inputs import Call, check_counts, refuse_parameters
 from octavo.services.gateway.triton.models import VERSION, Json, Model
+from octavo.services.gateway.triton.parameters import read_schedule
 from octavo.services.gateway.triton.replies import Reply
 from octavo.services.gateway.triton.tensors import Tensor, flatten, pack
 
@@ -72,7 +73,7 @@ class InferBody:
                 tensors.append(Tensor(one.name, one.datatype, one.shape, flatten(one.name, one.data)[1]))
         if rest:
             raise RequestError(f"the body has {len(rest)} bytes after its last binary input")
-        return Call(model, fields.id, tensors, [one.name for one in fields.outputs])
+        return Call(model, fields.id, tensors, [one.name for one in fields.outputs], read_schedule(fields.parameters))
 
     def response(self, call: Call, reply: Reply) -> web.Response:
         usual = self.fields.parameters.get("binary_data_output", False)
@@ -118,7 +119,7 @@ def generate_call(model: Model, request_id: str, body: Json) -> Call:
             else:
                 datatype = _GUESSED_TYPES.get(type(values[0]), "FP64") if values else "FP64"
                 tensors.append(Tensor(name, datatype, shape, values))
-    return Call(model, request_id, tensors, [])
+    return Call(model, request_id, tensors, [], read_schedule(body | nested))
 
 
 def _fill(shape: list[int], dims: tuple[int, ...]) -> list[int]:

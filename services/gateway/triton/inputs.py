@@ -7,6 +7,7 @@ from typing import Any
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
 from octavo.services.gateway.triton.models import ANY, EMPTY, Model
+from octavo.services.gateway.triton.parameters import Schedule
 from octavo.services.gateway.triton.tensors import Tensor, show_shape
 
 _LOGITS = ("context_logits", "generation_logits")
@@ -22,6 +23,7 @@ class Call:
     id: str
     tensors: list[Tensor]
     outputs: list[str]
+    schedule: Schedule
 
 
 def check_counts(inputs: int, outputs: int) -> None:
@@ -41,6 +43,7 @@ class Inputs:
 
     def __init__(self, call: Call) -> None:
         self.model = model = call.model
+        self.schedule = call.schedule
         self._values: dict[str, Sequence[Any]] = {}
         self.elements = _check_tensors(call)
         named = {tensor.name: tensor for tensor in call.tensors}

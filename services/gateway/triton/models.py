@@ -189,7 +189,7 @@ async def repository_index(cluster: Cluster, only_ready: bool) -> list[Json]:
 
 
 def server_metadata() -> Json:
-    extensions = ["binary_tensor_data", "model_configuration", "parameters"]
+    extensions = ["binary_tensor_data", "model_configuration", "parameters", "schedule_policy"]
     return {"name": "octavo", "version": octavo.__version__, "extensions": extensions}  # type: ignore[attr-defined]
 
 

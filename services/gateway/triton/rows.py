@@ -55,6 +55,8 @@ def _read_row(inputs: Inputs, place: int, serving: Serving, scores_named: bool) 
     shared = 0 if model.is_fastertransformer else place  # there, the first row speaks for the batch
     options = Options(
         model_defaults=False,
+        priority=inputs.schedule.priority,
+        timeout_s=inputs.schedule.timeout_s,
         max_new_tokens=inputs.scalar("max_new_tokens", shared),
         seed=inputs.scalar("seed", place, 0),
         repetition_penalty=inputs.scalar("repetition_penalty", place),

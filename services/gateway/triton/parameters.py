@@ -1,0 +1,41 @@
+"""A request's own parameters. Triton reserves a few names, and leaves the rest to a model. Ours read none of those."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+
+# Level 1 is the highest. With this one as the engine's 0, a request can ask to go before the others or after them.
+_DEFAULT_LEVEL = 2
+_LOWEST_LEVEL = 2**63 - 1
+_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
+# It asks to be told of the end, which the last reply always does.
+_FINAL_RESPONSE = "triton_enable_empty_final_response"
+
+
+class Schedule(NamedTuple):
+    """As `Options` has them."""
+
+    priority: int = 0
+    timeout_s: float | None = None
+
+
+def read_schedule(parameters: Mapping[str, object]) -> Schedule:
+    """Also refuses the reserved parameters that are not served."""
+    for name, value in parameters.items():
+        if name in _SEQUENCE and value:
+            raise RequestError("is not supported, since no state is kept between requests. Leave it out", name)
+        if name.startswith("triton_") and name != _FINAL_RESPONSE:
+            raise RequestError(f"the parameter '{name[:100]}' is not supported")
+    level = _read_integer(parameters, "priority", _LOWEST_LEVEL, "a level") or _DEFAULT_LEVEL
+    timeout_us = _read_integer(parameters, "timeout", int(limits.LONGEST_TIMEOUT_S * 1e6), "microseconds")
+    return Schedule(level - _DEFAULT_LEVEL, max(timeout_us / 1e6, limits.SHORTEST_TIMEOUT_S) if timeout_us else None)
+
+
+def _read_integer(parameters: Mapping[str, object], name: str, most: int, meaning: str) -> int:
+    if (value := parameters.get(name)) is None:
+        return 0
+    if type(value) is not int or not 0 <= value <= most:
+        raise RequestError(f"must be {meaning}, as an integer from 0 to {most}, not {value!r:.40}", name)
+    return value
