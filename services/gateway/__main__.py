@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import resource
 import signal
 import socket
@@ -23,7 +22,7 @@ from octavo.protocol.errors import STOPPING, StartupError
 from octavo.services.gateway import access
 from octavo.services.gateway.application import make_application
 from octavo.services.gateway.state import Cluster
-from octavo.services.gateway.traffic import Traffic
+from octavo.services.gateway.traffic import Traffic, send_timeout_ms
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +54,7 @@ def _listener(actor: Actor) -> socket.socket | None:
     else:
         return None
     if sys.platform == "linux":  # connections inherit it, and the kernel drops one whose reader takes nothing
-        timeout_ms = min(math.ceil(settings.send_timeout_s * 1000), 2**31 - 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, send_timeout_ms(settings))
     return listener
 
 

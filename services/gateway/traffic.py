@@ -1,6 +1,7 @@
 """Follows each request: gives it an id, logs it, and knows when none is open."""
 
 import contextlib
+import math
 import re
 import secrets
 import time
@@ -10,6 +11,7 @@ from aiohttp import web
 
 from octavo.connection import REQUEST_ID
 from octavo.protocol.logs import REQUESTS
+from octavo.protocol.settings import Settings
 from octavo.services.gateway.access import PROBES
 from octavo.services.gateway.dialects import Handler
 
@@ -52,6 +54,11 @@ class Traffic:
         finally:
             if not REQUESTS.disabled and not (request.method == "GET" and request.path in _UNLOGGED):
                 _log(request, status, time.monotonic() - began_s)
+
+
+def send_timeout_ms(settings: Settings) -> int:
+    """As a socket's option takes it."""
+    return min(math.ceil(settings.send_timeout_s * 1000), 2**31 - 1)
 
 
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:

@@ -3,8 +3,11 @@
 import asyncio
 import http.client
 import json
+import queue
+import re
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,8 +103,8 @@ def test_priority_decides_who_gets_the_next_slot(narrow):
     late.close()
 
 
-def connect(server, protocol):
-    return Triton(protocol, server.url if protocol == "http" else server.record.grpc_address)
+def connect(server, protocol, **options):
+    return Triton(protocol, server.url if protocol == "http" else server.record.grpc_address, **options)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -159,17 +162,55 @@ def test_a_reader_that_falls_too_far_behind_is_told_after_what_was_kept_for_it(b
         server.assert_healthy()
 
 
+@pytest.fixture(scope="module")
+def impatient(bare):
+    with Server(bare, *SLOW, "--send-timeout-s", 1, "--max-unread-tokens", 10**9, "--grpc-port", 0) as server:
+        yield server.ready()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
-def test_a_reader_that_has_stopped_is_dropped(bare):
-    with Server(bare, *SLOW, "--send-timeout-s", 1, "--max-unread-tokens", 10**9) as server:
-        connection = server.ready().send(
-            "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20, "max_tokens": 9000, "n": 8}
-        )
-        response = connection.getresponse()
-        wait_until(lambda: load(server) == (0, 0))
-        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
-            response.read()
-        server.assert_healthy()
+def test_a_reader_that_has_stopped_is_dropped(impatient):
+    connection = impatient.send(
+        "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20, "max_tokens": 9000, "n": 8}
+    )
+    response = connection.getresponse()
+    wait_until(lambda: load(impatient) == (0, 0))
+    with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+        response.read()
+    impatient.assert_healthy()
+
+
+def test_a_grpc_stream_ends_when_its_reader_has_stopped_and_not_when_it_is_idle(impatient):
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    reading, errors = threading.Event(), queue.Queue()
+
+    def take(result, error):
+        reading.wait()
+        if error:
+            errors.put(error)
+
+    with (
+        connect(impatient, "grpc") as idle,
+        connect(impatient, "grpc", channel_args=small_window) as stopped,
+        connect(impatient, "grpc", channel_args=small_window) as leaving,
+    ):
+        idle.start_stream()
+        idle.send("before", IDS)
+        assert list(idle.gather(1)[0]) == ["before"]
+        stopped.client.start_stream(take)
+        leaving.client.start_stream(lambda result, error: reading.wait())
+        try:
+            for triton, streaming in ((stopped, True), (stopped, False), (leaving, True)):
+                triton.send("", IDS | {"request_output_len": 9000, "streaming": streaming})
+            wait_until(lambda: load(impatient) == (3, 0), 10)
+            wait_until(lambda: load(impatient) == (0, 0), 10)
+            leaving.client._stream._response_iterator.cancel()  # `stop_stream` would wait for the callback
+        finally:
+            reading.set()
+        assert re.search("DEADLINE_EXCEEDED.* 1 s .--send-timeout-s", str(errors.get(timeout=10)))
+        idle.send("after", IDS)
+        assert list(idle.gather(1)[0]) == ["after"]
+    impatient.assert_healthy()
 
 
 def test_sigterm_drains_three_streams_and_refuses_new_work(bare):

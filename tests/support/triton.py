@@ -30,9 +30,9 @@ def read(result):
 
 
 class Triton:
-    def __init__(self, protocol, address, model="tensorrt_llm"):
+    def __init__(self, protocol, address, model="tensorrt_llm", **options):
         self.module, self.model = getattr(tritonclient, protocol), model
-        self.client = self.module.InferenceServerClient(address.removeprefix("http://"))
+        self.client = self.module.InferenceServerClient(address.removeprefix("http://"), **options)
         self._results = queue.Queue()
 
     def __enter__(self):

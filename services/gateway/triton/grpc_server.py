@@ -14,7 +14,7 @@ from octavo.protocol import limits
 from octavo.protocol.errors import GenerationError, RequestError, ServingError, StartupError
 from octavo.services.gateway.access import NO_KEY, ApiKey
 from octavo.services.gateway.state import Cluster
-from octavo.services.gateway.traffic import Traffic
+from octavo.services.gateway.traffic import Traffic, send_timeout_ms
 from octavo.services.gateway.triton import models
 from octavo.services.gateway.triton.grpc_messages import MESSAGES
 from octavo.services.gateway.triton.inference import infer_once, infer_streamed, naming_request
@@ -45,7 +45,9 @@ async def start(cluster: Cluster, key: ApiKey, traffic: Traffic) -> grpc.aio.Ser
     host, port = settings.host, settings.grpc_port
     service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", _handlers(cluster, key, traffic))
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    server = grpc.aio.server(handlers=[service], options=list(_OPTIONS.items()))
+    # gRPC makes this its sockets' TCP_USER_TIMEOUT, which would otherwise drop a frozen reader after 20 s.
+    options = _OPTIONS | {"grpc.keepalive_timeout_ms": send_timeout_ms(settings)}
+    server = grpc.aio.server(handlers=[service], options=list(options.items()))
     try:
         if settings.tls_cert:
             pair = (Path(settings.tls_key or settings.tls_cert).read_bytes(), Path(settings.tls_cert).read_bytes())
@@ -171,23 +173,37 @@ def _stream_message(fields: Json, final: bool, error: str = "") -> Any:
 
 
 async def _serve_stream(cluster: Cluster, traffic: Traffic, frames: AsyncIterator[bytes], context: Any) -> None:
-    """A deadline or a hang-up cancels this, and with it every request on the stream."""
+    """A deadline, a hang-up or a write that stalls cancels this, and with it every request on the stream."""
     writing, room = asyncio.Lock(), asyncio.Semaphore(limits.TRITON_STREAM_REQUESTS)
+    # A client's library answers TCP even when its program reads nothing, so the kernel cannot keep this bound.
+    stall, timeout_s = asyncio.timeout(None), cluster.actor.settings.send_timeout_s
+
+    def allow(wait_s: float | None) -> None:
+        if not stall.expired():
+            stall.reschedule(wait_s and asyncio.get_running_loop().time() + wait_s)
 
     async def write(message: Any) -> None:
         frame = message.SerializeToString()
         async with writing:
+            allow(timeout_s)
             try:
                 await context.write(frame)
             except (grpc.aio.BaseError, asyncio.InvalidStateError):
                 raise asyncio.CancelledError from None  # the client has gone
+            allow(None)
 
-    async with asyncio.TaskGroup() as requests:
-        async for frame in frames:
-            await room.acquire()
-            requests.create_task(_answer_on_stream(cluster, traffic, frame, write)).add_done_callback(
-                lambda _: room.release()
-            )
+    try:
+        async with stall, asyncio.TaskGroup() as requests:
+            async for frame in frames:
+                await room.acquire()
+                answering = requests.create_task(_answer_on_stream(cluster, traffic, frame, write))
+                answering.add_done_callback(lambda _: room.release())
+    except TimeoutError:
+        reason = f"the stream's reader took nothing for {timeout_s:g} s (--send-timeout-s)"
+        try:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, reason)
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None  # the status waited behind the stalled reply, and the client left
 
 
 async def _answer_on_stream(
