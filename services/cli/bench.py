@@ -1,8 +1,11 @@
 """`octavo bench`. Each way of measuring prints and saves what it has as it goes."""
 
 import sys
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,11 +14,32 @@ from octavo.services.bench import report
 from octavo.services.bench.plot import COLOURS, draw
 from octavo.services.cli.tables import print_columns
 
+if TYPE_CHECKING:
+    from octavo.services.bench.variations import Variation
+
 # They arrive among the settings, though nobody gave them.
 _DEFAULT_SETTINGS = {"log_level": "warning", "model_defaults": False}
 _USUAL_REPEATS, _USUAL_DURATION_S = 2, 30.0
 
 Model = Annotated[str, Argument(help="A hub id or folder; with --url, its name there.", envvar="OCTAVO_MODEL")]
+# Runs a load, and shows the curve after each of its points.
+_Sweep = Callable[[Callable[[report.Curve], None]], Coroutine[Any, Any, report.Curve]]
+
+
+@dataclass(frozen=True)
+class _Results:
+    """Where they go."""
+
+    as_json: bool
+    output: Path | None
+    plot: Path | None
+
+    def say(self, *lines: str) -> None:
+        print(*lines, sep="\n", file=sys.stderr if self.as_json else sys.stdout, flush=True)
+
+    def save(self, measured: report.Measured) -> None:
+        if self.output:
+            self.output.write_text(report.as_json(measured) + "\n")
 
 
 def bench(
@@ -42,9 +66,7 @@ def bench(
     **settings: Any,
 ) -> None:
     """Measure throughput, latency and memory, through the real actors or against any server."""
-    import uvloop
-
-    from octavo.services.bench import arrivals, runs, variations, workloads
+    from octavo.services.bench import arrivals, variations, workloads
 
     variation = variations.Variation(adapters, adapter_rank, adapter_layers, random_layout)
     varying = {"adapters": adapters, "adapter_rank": adapter_rank, "adapter_layers": adapter_layers}
@@ -59,20 +81,12 @@ def bench(
         if not path.parent.is_dir():
             raise OctavoError(f"cannot write {path}, since {path.parent} is not a folder")
 
-    def save(measured: report.Measured) -> None:
-        if output:
-            output.write_text(report.as_json(measured) + "\n")
-
+    results = _Results(as_json, output, plot)
     measured: report.Measured
     if control_plane:
         shaping = {"workload": workload, "via": via == "http", "repeats": repeats, "quick": quick, **varying}
         _refuse("cannot go with --control-plane, which has workloads of its own", True, rate=rate, url=url, **shaping)
-
-        def show_figure(figures: list[report.Figure]) -> None:
-            print(report.figure_line(figures[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
-            save(figures)
-
-        measured = runs.run_control_plane(model, settings, scale, show_figure)
+        measured = _measure_control_plane(model, settings, scale, results)
     elif rate or url is not None:
         unused = {"via": via not in (None, "http"), "repeats": repeats, "quick": quick}
         _refuse("cannot go with --rate or --url, which run once through HTTP and give no limit", True, **unused)
@@ -80,31 +94,66 @@ def bench(
         _refuse("cannot go with --url, which starts no deployment", url is not None, **varying, **given)
         seconds = _USUAL_DURATION_S if duration_s is None else duration_s
         load, earlier = arrivals.Load(workloads.named(workload or []), rate or [], seconds), _read_curves(compare or [])
-
-        def show_point(curve: report.Curve) -> None:
-            print(*report.point_lines(curve), sep="\n", file=sys.stderr if as_json else sys.stdout, flush=True)
-            save(curve)
-            if plot:
-                plot.write_text(draw([curve, *earlier]), encoding="utf-8")
-
         if url is None:
-            measured = uvloop.run(arrivals.load_own(model, settings, variation, load, show_point))
+            sweep = partial(arrivals.load_own, model, settings, variation, load)
         else:
             key = api_key_file.read_text("utf-8-sig", "replace").strip() if api_key_file else api_key
-            measured = uvloop.run(arrivals.load_url(url, key, model, load, show_point))
-        for note in measured.notes:
-            print(f"note: {note}", file=sys.stderr)
+            sweep = partial(arrivals.load_url, url, key, model, load)
+        measured = _measure_latency(sweep, earlier, results)
     else:
-        how = (via or "sdk", repeats or _USUAL_REPEATS, variation)
-        save(measured := runs.run_benchmark(model, settings, workload or [], *how, show=save, quick=quick))
-        if not as_json:
-            print_columns(report.as_rows(measured))
-            if measured.device:
-                print(f"\n{measured.device}")
+        measured = _measure_workloads(model, settings, workload or [], via, repeats, variation, quick, results)
     if as_json:
         print(report.as_json(measured))
     if isinstance(measured, report.Curve) and all(point.failed == point.requests for point in measured.points):
         raise OctavoError("every request failed")
+
+
+def _measure_control_plane(
+    model: str, settings: dict[str, Any], scale: float, results: _Results
+) -> list[report.Figure]:
+    from octavo.services.bench import runs
+
+    def show(figures: list[report.Figure]) -> None:
+        results.say(report.figure_line(figures[-1]))
+        results.save(figures)
+
+    return runs.run_control_plane(model, settings, scale, show)
+
+
+def _measure_latency(sweep: _Sweep, earlier: list[report.Curve], results: _Results) -> report.Curve:
+    import uvloop
+
+    def show(curve: report.Curve) -> None:
+        results.say(*report.point_lines(curve))
+        results.save(curve)
+        if results.plot:
+            results.plot.write_text(draw([curve, *earlier]), encoding="utf-8")
+
+    curve = uvloop.run(sweep(show))
+    for note in curve.notes:
+        print(f"note: {note}", file=sys.stderr)
+    return curve
+
+
+def _measure_workloads(
+    model: str,
+    settings: dict[str, Any],
+    names: list[str],
+    via: str | None,
+    repeats: int | None,
+    variation: "Variation",
+    quick: bool,
+    results: _Results,
+) -> report.Measured:
+    from octavo.services.bench import runs
+
+    how = (via or "sdk", repeats or _USUAL_REPEATS, variation)
+    results.save(measured := runs.run_benchmark(model, settings, names, *how, show=results.save, quick=quick))
+    if not results.as_json:
+        print_columns(report.as_rows(measured))
+        if measured.device:
+            print(f"\n{measured.device}")
+    return measured
 
 
 def _refuse(why: str, applies: object, /, **options: object) -> None:
