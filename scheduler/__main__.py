@@ -5,10 +5,8 @@ import time
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.adapter_store import AdapterStore
 from octavo.protocol.adapters import ReadAdapter
-from octavo.protocol.codec import Message
 from octavo.protocol.keys import read_keys
-from octavo.protocol.sequences import Events
-from octavo.protocol.sockets import Hub, Lost, Peer, Waiter
+from octavo.protocol.sockets import Hub, Waiter
 from octavo.protocol.steps import StepResult
 from octavo.scheduler.scheduler import Inbound, Scheduler
 
@@ -27,7 +25,6 @@ def main(actor: Actor) -> None:
     while True:
         actor.tend()
         scheduler.now_s, scheduler.roster = time.monotonic(), actor.roster or [actor.info]
-        held: list[tuple[Peer, Message]] = []
         for count, (peer, message) in enumerate(hub.receive()):
             scheduler.dropped_frames = hub.dropped_frames
             if isinstance(message, ReadAdapter):
@@ -35,14 +32,9 @@ def main(actor: Actor) -> None:
             else:
                 scheduler.handle(peer, message)
             if isinstance(message, StepResult):  # planned at once, while its lanes are in the processor's cache
-                for receiver, news in scheduler.flush():
-                    if count < _EAGER_FRAMES or isinstance(news, Events):
-                        hub.send(receiver, news)
-                    else:
-                        held.append((receiver, news))
-            elif isinstance(message, Lost):
-                held = [item for item in held if item[0] != peer]
-        for peer, message in held + scheduler.flush():
+                for receiver, news in scheduler.flush(hold_steps=count >= _EAGER_FRAMES):
+                    hub.send(receiver, news)
+        for peer, message in scheduler.flush():
             hub.send(peer, message)
         waiter.wait()
 

@@ -38,8 +38,7 @@ class Lane:
     def __init__(self, group: "Group", choice: int, prompt: "array[int]") -> None:
         self.group, self.choice, self.tokens = group, choice, prompt
         self._keys: list[bytes] = []
-        # A grammar's mask is built for one place at a time, and beams have no single next token.
-        self.pace = None if group.search or group.grammar else Pace()
+        self.pace: Pace | None = None
         # The rest describes the present placement.
         self.epoch = NO_EPOCH
         self.slot = 0
@@ -49,6 +48,15 @@ class Lane:
         self.scheduled = 0
         # Below it the lane is prefilling; from there on it decodes.
         self.prefill_end = 0
+
+    def start_guessing(self) -> None:
+        # A grammar's mask is built for one place at a time, and beams have no single next token.
+        if not (self.pace or self.group.search or self.group.grammar):
+            self.pace = Pace()
+
+    def width(self, widest: int) -> int:
+        """How many tokens it tries to decode in its next step."""
+        return min(widest, self.pace.width) if self.pace else 1
 
     def page_keys(self, first: int, end: int, page_tokens: int) -> list[bytes]:
         """Each key chains the one before it, so it covers every earlier token and the request's scope."""
@@ -87,12 +95,10 @@ class Group:
         scope_key = hashlib.sha256(f"{request.adapter}/".encode() + request.cache_scope).digest()
         self.source = SourcePages(request.source, scope_key) if request.source else None
         self.root_key = self.source.key if self.source else scope_key
-        # Its RoPE frequencies, and so its KV, hold up to this length.
-        self.rescale_past, self.rescaled = rescale_past or _NEVER, False
         self.prompt_tokens = len(prompt)
         self.max_length = len(prompt) + request.max_new_tokens
-        # A lane shorter than this can gain a token without meeting either limit. Beams never can.
-        self.plain_below = 0 if self.search else min(self.max_length - 1, self.rescale_past)
+        self.rescaled = False
+        self._set_limits(rescale_past or _NEVER)
         # Unfinished lanes only. The first computes the pages that all of them share.
         self.lanes = [Lane(self, choice, prompt[:]) for choice in range(request.lanes)]
         # The position of the first prompt token whose score is still owed.
@@ -134,10 +140,16 @@ class Group:
     def rescale(self) -> None:
         """Moves it among the sequences that take the long frequencies. It must hold no page."""
         self.root_key = hashlib.sha256(b"rescaled" + self.root_key).digest()
-        self.rescale_past, self.rescaled = _NEVER, True
-        self.plain_below = 0 if self.search else self.max_length - 1
+        self.rescaled = True
+        self._set_limits(_NEVER)
         for lane in self.lanes:
             lane.forget_keys()
+
+    def _set_limits(self, rescale_past: int) -> None:
+        # Its RoPE frequencies, and so its KV, hold up to this length.
+        self.rescale_past = rescale_past
+        # A lane shorter than this can gain a token without meeting that limit or `max_length`. Beams never can.
+        self.plain_below = 0 if self.search else min(self.max_length - 1, rescale_past)
 
     def __lt__(self, other: "Group") -> bool:
         return self.arrival < other.arrival

@@ -23,8 +23,11 @@ class Outbox:
         self.events.pop(peer, None)
         self._messages = [item for item in self._messages if item[0] != peer]
 
-    def drain(self) -> list[tuple[Peer, Message]]:
-        messages = self._messages + [(peer, Events(events)) for peer, events in self.events.items()]
-        self._messages = []
+    def drain(self, hold_steps: bool = False) -> list[tuple[Peer, Message]]:
+        """With `hold_steps` only events leave. All else stays with the steps, so that its order is kept."""
+        messages: list[tuple[Peer, Message]] = []
+        if not hold_steps:
+            messages, self._messages = self._messages, messages
+        messages += [(peer, Events(events)) for peer, events in self.events.items()]
         self.events.clear()
         return messages

@@ -82,8 +82,7 @@ class Pipeline:
             self._recover(draft, reply.reason)
             return
         for row, fault in reply.grammar_faults.items():
-            lane = draft.lanes[row]
-            if lane.epoch == draft.epochs[row] and lane.group.replica == self.replica.index:
+            if self._is_still_placed(lane := draft.lanes[row], draft.epochs[row]):
                 self._fail_grammar(lane.group, fault)
         tokens, cursor = codec.unpack(reply.tokens).tolist(), 0
         index, page_tokens, events = self.replica.index, self.replica.capacity.page_tokens, self._outbox.events
@@ -137,10 +136,14 @@ class Pipeline:
             self.queue.remove(group)
         return groups
 
+    def _is_still_placed(self, lane: Lane, epoch: int) -> bool:
+        """As it was when a step was planned. `apply` spells this out in its loop, which runs for each token."""
+        return lane.epoch == epoch and lane.group.replica == self.replica.index
+
     def _groups_in(self, draft: Draft) -> set[Group]:
         """Those that are still placed as they were then."""
         rows = zip(draft.lanes, draft.epochs, strict=True)
-        return {lane.group for lane, epoch in rows if lane.epoch == epoch and lane.group.replica == self.replica.index}
+        return {lane.group for lane, epoch in rows if self._is_still_placed(lane, epoch)}
 
     def _evacuate(self) -> None:
         while self.replica.running:

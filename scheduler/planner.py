@@ -50,7 +50,7 @@ class Planner:
         prefilling, page_tokens = [], capacity.page_tokens
         for group in groups:  # preemption pops the youngest, from the end of the list
             lane = group.lanes[0]
-            width = min(widest, lane.pace.width) if widest > 1 and lane.pace else 1
+            width = lane.width(widest) if widest > 1 else 1  # spares a call for each token
             end = lane.scheduled + width
             if (
                 end <= len(lane.pages) * page_tokens
@@ -66,7 +66,7 @@ class Planner:
             # Oldest first, and a group's pages before its rows: no group that has a row is ever preempted.
             rows, new_pages = [], 0
             for lane in group.lanes:
-                count = min(min(widest, lane.pace.width) if lane.pace else 1, group.max_length - 1 - lane.scheduled)
+                count = min(lane.width(widest), group.max_length - 1 - lane.scheduled)
                 if lane.scheduled >= lane.prefill_end and count > 0:
                     rows.append((lane, count))
                     if lane.scheduled + count > len(lane.pages) * page_tokens:

@@ -98,6 +98,8 @@ class Replica:
         shared = group.lanes[0].pages[: self.capacity.shared_pages(group.prompt_tokens)]
         self.pool.hold(shared)
         lane.slot, lane.epoch = self._free_slots.pop(), next(self._epochs) % 2**31
+        if self.capacity.decode_tokens > 1:
+            lane.start_guessing()
         for page in shared + hits:
             draft.add_page(lane, page)
         lane.published = len(lane.pages)

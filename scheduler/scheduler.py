@@ -92,12 +92,12 @@ class Scheduler:
             case Lost():
                 self._lose(peer)
 
-    def flush(self) -> list[tuple[Peer, Message]]:
+    def flush(self, hold_steps: bool = False) -> list[tuple[Peer, Message]]:
         homeless = self._placement.homeless
         while homeless and self.now_s - homeless[group := next(iter(homeless))] > self._recovery_timeout_s:
             self._end(group, self._outage())
         self._placement.plan()
-        return self._outbox.drain()
+        return self._outbox.drain(hold_steps)
 
     def load(self) -> Load:
         pipelines, waiting = self._placement.pipelines.values(), self._placement.waiting
@@ -109,7 +109,7 @@ class Scheduler:
             kv_pages=sum(pipeline.replica.pool.pages for pipeline in pipelines),
             dropped_frames=self.dropped_frames,
             replicas=len(pipelines),
-            **{name: counts[name] for name in ("preemptions", "guessed_tokens", "accepted_tokens")},
+            **counts,
         )
 
     def _outage(self) -> Problem:
