@@ -97,7 +97,9 @@ class _Run:
     def __init__(self, endpoint: Endpoint, curve: Curve) -> None:
         self._endpoint, self._curve = endpoint, curve
         self._answered: list[tuple[float, Outcome]] = []
+        # Each kind is counted under the words of its first failure.
         self._failures: Counter[str] = Counter()
+        self._causes: dict[tuple[int, str], str] = {}
         self._prompt_tokens = self._short = 0
         self._lag_s = 0.0
 
@@ -125,14 +127,17 @@ class _Run:
         try:
             outcome = await self._endpoint.complete(request)
         except StreamError as error:
-            self._failures[str(error)] += 1
+            self._failures[self._causes.setdefault(error.kind, str(error))] += 1
             return
         self._answered.append((due_s, outcome))
         self._prompt_tokens += outcome.usage.prompt_tokens or len(request.prompt)
         self._short += outcome.tokens < request.new_tokens
 
     def _note(self, when: str) -> None:
-        notes = [f"{when}, {count} failed: {cause}" for cause, count in self._failures.most_common(_MOST_CAUSES)]
+        causes = self._failures.most_common()
+        notes = [f"{when}, {count} failed: {cause}" for cause, count in causes[:_MOST_CAUSES]]
+        if others := sum(count for _, count in causes[_MOST_CAUSES:]):
+            notes.append(f"{when}, {others} failed for other causes")
         if any(one.usage.completion_tokens is None for _, one in self._answered):
             notes.append("the server reports no usage, so each event counts as one token")
         if self._short:

@@ -1,6 +1,7 @@
 """A client for any server with OpenAI's API, which finds out how much of it that server takes."""
 
 import itertools
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from octavo.services.bench.workloads import Request
 _WORDS = "time year way day man world life hand part child eye place work week case point home water room area".split()  # noqa: SIM905
 _REFUSALS = (400, 422)
 _CAUSE_CHARS = 300
+# Fewer, since where a long cause was cut depends on its figures.
+_KIND_CHARS = 200
 
 
 class Features(NamedTuple):
@@ -30,6 +33,11 @@ class StreamError(OctavoError):
     def __init__(self, cause: str, status: int = 0) -> None:
         super().__init__(ascii(" ".join(cause.split())[:_CAUSE_CHARS])[1:-1])
         self.status = status
+
+    @property
+    def kind(self) -> tuple[int, str]:
+        """Equal for errors that differ only in their figures, such as a prompt's length or a request's number."""
+        return self.status, re.sub(r"\d+", "0", str(self))[:_KIND_CHARS]
 
 
 class _Delta(msgspec.Struct):

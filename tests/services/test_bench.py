@@ -140,6 +140,38 @@ def test_failures_are_counted_by_cause_and_spoil_no_other_request():
         assert any(words in note for note in curve.notes)
 
 
+def test_llama_servers_refusals_of_long_prompts_are_one_cause_and_its_streams_are_counted():
+    """The replies have the form of its own, with 512 tokens for each request."""
+    answered = []
+
+    async def handler(request):
+        body = await request.json()
+        if (length := len(body["prompt"])) >= 512:
+            words = f"request ({length} tokens) exceeds the available context size (512 tokens), try increasing it"
+            error = {"code": 400, "message": words, "type": "exceed_context_size_error", "n_prompt_tokens": length}
+            return web.json_response({"error": error | {"n_ctx": 512}}, status=400)
+        answered.append(count := min(body["max_tokens"], 512 - length))
+        usage = {"completion_tokens": count, "prompt_tokens": length, "prompt_tokens_details": {"cached_tokens": 0}}
+        return events(*[text("a")] * count, text("", "length") | {"usage": usage, "timings": {"predicted_n": count}})
+
+    curve = load(handler, rates=[240], workload="mixed")
+    assert (curve.points[0].failed, curve.points[0].tokens) == (17, sum(answered[1:]))
+    [failures] = [note for note in curve.notes if "failed" in note]
+    assert "17 failed: status 400: " in failures
+    assert "exceeds the available context size (512 tokens)" in failures
+
+
+def test_statuses_stay_apart_and_failures_past_the_commonest_causes_are_still_noted():
+    replies = [events(text("a", "length")), *(web.Response(status=500 + number % 8) for number in range(16))]
+
+    async def handler(_):
+        return replies.pop(0)
+
+    notes = load(handler).notes
+    assert [note.partition(": ")[0] for note in notes[:-1]] == ["all at once, 2 failed"] * 5
+    assert notes[-1] == "all at once, 6 failed for other causes"
+
+
 def test_a_redirection_is_not_followed():
     async def handler(_):
         raise web.HTTPTemporaryRedirect("/elsewhere")
