@@ -1,0 +1,80 @@
+"""The most that speculation can give: the `single` workload, with drafts replayed from a recorded greedy run.
+
+The real scheduler and verifier run in this process. Random weights make near ties, which a step of one token may break
+differently from a step of several. So the recording is made through the verifier too, with guesses that are all wrong.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from octavo.protocol import codec
+from octavo.protocol.sequences import Ended, Sampling, Submit, Tokens
+from octavo.protocol.settings import Settings
+from octavo.protocol.steps import Join, Step
+from octavo.scheduler.pace import Pace
+from octavo.scheduler.scheduler import Scheduler
+from octavo.services.bench.workloads import WORKLOADS
+from octavo.worker.loop import StepLoop
+from octavo.worker.speculation.drafters import Lookup
+from octavo.worker.startup import start_runner
+
+CLIENT, WORKER = b"client", b"worker"
+
+
+class Replay(Lookup):
+    def __init__(self, tables, text: list[int]) -> None:
+        super().__init__(tables)
+        self._text = torch.tensor(text, dtype=torch.int32, device=tables.lengths.device)
+
+    def draft(self, step, guessing, sampling, drafts) -> None:
+        places = self._tables.lengths[guessing.slots, None] + torch.arange(1, 1 + drafts.shape[1], device=drafts.device)
+        drafts.copy_(self._text[places.clamp(max=len(self._text) - 1)])
+
+
+def generate(runner, capacity, request) -> tuple[list[int], dict]:
+    scheduler, loop, tokens = Scheduler(1), StepLoop(runner, alone=True), []
+    scheduler.handle(WORKER, Join(0, 0, 1, capacity))
+    began_s, ended = time.perf_counter(), False
+    scheduler.handle(CLIENT, Submit(0, codec.pack(request.prompt), 1, request.new_tokens, Sampling(), b""))
+    while not ended or loop.busy:
+        for peer, message in scheduler.flush():
+            if isinstance(message, Step):
+                loop.launch(message)
+            for event in message.events if peer == CLIENT else ():
+                tokens += event.token_ids if isinstance(event, Tokens) else []
+                ended |= isinstance(event, Ended)
+        for reply in loop.replies(may_wait=True):
+            scheduler.handle(WORKER, reply)
+    if len(tokens) != request.new_tokens:
+        raise SystemExit(f"error: the request gave {len(tokens)} of its {request.new_tokens} tokens")
+    load, rate = scheduler.load(), round(len(tokens) / (time.perf_counter() - began_s), 1)
+    runner.forget_sequences()
+    return tokens, {"tokens_per_s": rate, "guessed": load.guessed_tokens, "accepted": load.accepted_tokens}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a hub id or a folder. Its weights are random")
+    parser.add_argument("--workload", default="single", choices=["single", "cpu-single"])
+    parser.add_argument("--settings", type=json.loads, default={}, help='as JSON, such as {"quantize": "fp8"}')
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as run_folder:
+        settings = Settings(model=arguments.model, random_weights=True, speculate="ngram", **arguments.settings)
+        runner, capacity, _ = start_runner(settings, 0, Path(run_folder))
+        [request] = WORKLOADS[arguments.workload].requests(1, capacity.vocab_size)
+        runner.speculate(Replay(runner.slots.tables, [0]))
+        with mock.patch.object(Pace, "note"):  # so that it goes on guessing
+            recorded, _ = generate(runner, capacity, request)
+        runner.speculate(Replay(runner.slots.tables, request.prompt + recorded))
+        tokens, figures = generate(runner, capacity, request)
+    print(json.dumps({"workloads": [{"workload": arguments.workload, **figures, "same_tokens": tokens == recorded}]}))
+
+
+if __name__ == "__main__":
+    main()
