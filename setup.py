@@ -64,7 +64,11 @@ setup(
     python_requires=">=3.11",
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{sub}" for name, folder in FOLDERS.items() for sub in find_packages(folder))],
-    package_data={"octavo": ["py.typed"], "octavo.services.gateway.ui": ["static/*"]},
+    package_data={
+        "octavo": ["py.typed"],
+        "octavo.services.gateway.ui": ["static/*"],
+        "octavo.worker.kernels.fused": ["tiles.jsonl"],
+    },
     ext_modules=list(map(cpu_kernels, KERNEL_FLAGS)),
     options={"build_ext": {"parallel": len(KERNEL_FLAGS)}},
     install_requires=[

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 LARGE, SMALL, HUGE, T5 = "llama-3.1-8b", "qwen3-0.6b", "llama-3.1-70b-awq", "flan-t5-large"
 FOUR = ("single", "batch32", "mixed", "prefill")
+# In place of a route: benchmarks/replayed_drafts.py.
+REPLAYED = "replayed drafts"
 FEW_LAYERS = "--adapter-rank 8 --adapter-layers q_proj,v_proj"
 
 
@@ -21,21 +23,14 @@ class Part(NamedTuple):
 PARTS = [
     Part("8b", 100, LARGE, FOUR),
     Part("0.6b", 70, SMALL, FOUR),
-    Part("8b-trial-all", 75, LARGE, FOUR, "--gpu-trial all"),
-    Part("0.6b-trial-all", 50, SMALL, FOUR, "--gpu-trial all"),
     Part("8b-fp8", 60, LARGE, ("single", "mixed"), "--quantize fp8"),
     Part("8b-awq", 70, LARGE, ("single", "batch32", "mixed"), "--random-layout awq"),
     Part("8b-http", 70, LARGE, FOUR, via="http"),
     Part("0.6b-http", 45, SMALL, FOUR, via="http"),
     Part("8b-ngram", 60, LARGE, ("single", "mixed"), "--speculate ngram"),
+    Part("8b-replayed", 45, LARGE, ("single",), via=REPLAYED),
     Part("8b-adapters", 45, LARGE, ("batch32",), "--adapters 32"),
     Part("beams", 40, T5, ("beams", "beams32")),
-    # Each trial alone, where it should matter most.
-    Part("8b-trial-matvec", 35, LARGE, ("single",), "--gpu-trial matvec"),
-    Part("8b-trial-cudnn", 40, LARGE, ("prefill",), "--gpu-trial cudnn"),
-    Part("0.6b-trial-overlap", 30, SMALL, ("single", "batch32"), "--gpu-trial overlap"),
-    Part("0.6b-trial-splits", 40, SMALL, ("single", "batch32", "mixed"), "--gpu-trial splits"),
-    Part("0.6b-trial-step-graphs", 35, SMALL, ("single", "batch32"), "--gpu-trial step-graphs"),
     Part("8b-kv-fp8", 50, LARGE, ("mixed",), "--kv-cache-dtype fp8"),
     Part("70b-awq", 100, HUGE, ("single", "batch32"), "--max-length 8192"),
     Part("8b-32-small-adapters", 40, LARGE, ("batch32",), f"--adapters 32 {FEW_LAYERS}"),
@@ -61,13 +56,12 @@ _SMALL_TARGETS = dict(zip(FOUR, (1.8, 1.3, 1.15, 1.2), strict=True))
 TARGETS = {
     "8b": (PEER, _LARGE_TARGETS),
     "0.6b": (PEER, _SMALL_TARGETS),
-    "8b-trial-all": (PEER, _LARGE_TARGETS),
-    "0.6b-trial-all": (PEER, _SMALL_TARGETS),
     "8b-fp8": (PEER, {"single": 1.9, "mixed": 1.4}),
     "8b-awq": ("8b", {"single": 1.8, "batch32": 1.0, "mixed": 0.8}),
     "8b-http": ("8b", dict.fromkeys(FOUR, 0.95)),
     "0.6b-http": ("0.6b", dict.fromkeys(FOUR, 0.95)),
     "8b-ngram": ("8b", {"mixed": 0.97}),
+    "8b-replayed": ("8b", {"single": 3}),
     "8b-adapters": ("8b", {"batch32": 0.75}),
     "beams": (PEER, {"beams": 20, "beams32": 10}),
     "8b-2000-small-adapters": ("8b-32-small-adapters", {"batch32": 0.95}),

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-from gpu_parts import LARGE, PARTS, PEER, SMALL, T5, Part, read, table
+from gpu_parts import LARGE, PARTS, PEER, REPLAYED, SMALL, T5, Part, read, table
 
 from octavo.services.cli.tables import print_columns
 from octavo.worker.host import usable_cores
@@ -89,11 +89,15 @@ def one_layer(part: Part) -> dict:
 
 
 def measuring(part: Part, folder: Path, rehearse: bool) -> list:
+    if part.via == REPLAYED:
+        tiny = ["--workload", "cpu-single", "--settings", json.dumps({"hf_overrides": one_layer(part) | TINY})]
+        script = [sys.executable, ROOT / "benchmarks" / "replayed_drafts.py", ROOT / "benchmarks" / "shapes" / part.shape]
+        return [*script, "--output", folder / f"{part.name}.json", *(tiny if rehearse else [])]
     more = ["--via", part.via, "--output", folder / f"{part.name}.json", *["--quick"] * (part.name not in IN_FULL)]
     if not rehearse:
         return bench(part, list(part.workloads), {}, "--device", "cuda", *more)
-    # A CPU refuses the trials, and keeps KV in FP8 only with torch's kernels.
-    flags = "" if "--gpu-trial" in part.flags else part.flags.replace("--adapters 2000", "--adapters 40")
+    # A CPU keeps KV in FP8 only with torch's kernels.
+    flags = part.flags.replace("--adapters 2000", "--adapters 40")
     flags += " --cpu-kernels torch" * ("--kv-cache-dtype" in flags)
     short = ["cpu-single" if name in ("single", "beams") else "cpu-batch" for name in part.workloads]
     short = [f"{name}-beams" if part.shape == T5 else name for name in short]

@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a folder. Its weights are random")
     parser.add_argument("--workload", default="single", choices=["single", "cpu-single"])
     parser.add_argument("--settings", type=json.loads, default={}, help='as JSON, such as {"quantize": "fp8"}')
+    parser.add_argument("--output", type=Path, help="also write the JSON to this file")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as run_folder:
         settings = Settings(model=arguments.model, random_weights=True, speculate="ngram", **arguments.settings)
@@ -73,7 +74,10 @@ def main() -> None:
             recorded, _ = generate(runner, capacity, request)
         runner.speculate(Replay(runner.slots.tables, request.prompt + recorded))
         tokens, figures = generate(runner, capacity, request)
-    print(json.dumps({"workloads": [{"workload": arguments.workload, **figures, "same_tokens": tokens == recorded}]}))
+    result = json.dumps({"workloads": [{"workload": arguments.workload, **figures, "same_tokens": tokens == recorded}]})
+    print(result)
+    if arguments.output:
+        arguments.output.write_text(result)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,10 @@ def steps(rows: int, cached: int, count: int, temperature: float, vocab_size: in
 
 def profile(runner, shape: str, temperature: float, most_kernels: int) -> None:
     rows, cached, count = map(int, shape.split("x"))
-    feed, timed = steps(rows, cached, count, temperature, runner.network.vocab_size), min(TIMED_STEPS, 2 + 8192 // count)
+    feed, timed = (
+        steps(rows, cached, count, temperature, runner.network.vocab_size),
+        min(TIMED_STEPS, 2 + 8192 // count),
+    )
     for _ in range(2):
         runner.launch(next(feed)).reply()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -25,7 +25,6 @@ from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import choice, twins
 from octavo.worker.kernels.choice import choose_kernels, choose_library
 from octavo.worker.kernels.native.calls import native_kernels
-from octavo.worker.kernels.trials import choose_trials
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
 from octavo.worker.loading.layouts import Layout, PanelLayout, ScaledLayout
@@ -104,9 +103,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
 
     with _phase("sizing the cache"):
-        rule, longest_prompt = model.attentions[0].rule, 0 if family.encoder_values else limit[0]
-        trials = choose_trials(settings, device, dtype, rule, family.capturable, longest_prompt)
-        kernels = native_kernels(library) if library else choose_kernels(device, dtype, rule, trials, cache_dtype)
+        rule = model.attentions[0].rule
+        kernels = native_kernels(library) if library else choose_kernels(device, dtype, rule, cache_dtype)
         fused = library is None and kernels is not twins.KERNELS
         step_graphs = StepGraphs()
         hasten = partial(Replayed, library) if library else step_graphs.hasten
@@ -126,7 +124,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         runner.use_tapes()
     with _phase("warming up"):
         warmup.run_each_path(runner, capacity.step_tokens, capacity.max_length, fused)
-    if "step-graphs" in trials:
+    if fused and family.capturable:
         with _phase("capturing graphs of short steps"):
             step_graphs.start(cuda_capture(), capacity.step_tokens)
             warmup.run_short_prompts(runner, capacity.step_tokens, capacity.max_length)

@@ -120,7 +120,7 @@ def attend_with_every_option(dtype, head_dim):
         return torch.empty(shape, dtype=torch.int32, device=META)
 
     counts, bias = np.array([1, 40], np.int32), torch.empty(4, 257, device=META)
-    attend = fused.KERNELS.plan_attention(
+    attend = fused.kernels().plan_attention(
         Rows(ints(2), ints(3), 1, counts, counts), Keys(ints(2), ints(2, 8), 16, Ancestry(ints(2), ints(2, 128)))
     )
     queries, cache = (
@@ -130,12 +130,11 @@ def attend_with_every_option(dtype, head_dim):
 
 
 def check_overlap(kernel):
-    """A kernel that may start early must wait before it writes, and before it reads anything but weights."""
+    """A kernel that may start early must wait before it writes."""
     before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
     assert bool(waits) == kernel.metadata.launch_pdl
     if waits:
-        assert not re.search(r"\b(st|atom|red)\.global|\bret;|\bbra\b", before), kernel.name
-        assert kernel.name == "_multiply_few" or not re.search(r"ld\.global|cp\.async", before), kernel.name
+        assert not re.search(r"\b(st|atom|red)\.global", before), kernel.name
 
 
 def check_model(compiled, capability, folder, dtype, layout, options):

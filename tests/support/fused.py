@@ -10,18 +10,16 @@ from octavo.worker.kernels import cards
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with numpy, which has no bfloat16.
 HALF_TYPES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float16]
-# On a card that can, the kernels on trial are tested with their launches overlapped.
-OVERLAP = ["overlap"] * (cards.capability(DEVICE) >= cards.HOPPER)
 
 
-def fused_kernels(*trials):
+def fused_kernels():
     pytest.importorskip("triton", reason="Triton runs on Linux only")
     from octavo.worker.kernels import fused
     from support import interpreter
 
     if DEVICE.type == "cpu":
         interpreter.hasten()
-    return fused.kernels(trials)
+    return fused.kernels(overlap=DEVICE.type == "cuda" and cards.is_tuned(DEVICE), own_matmuls=True)
 
 
 def pretend_card(monkeypatch, capability):

@@ -58,7 +58,7 @@ def _auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def make_model(model_type="llama", **overrides):
+def make_model(model_type="llama", spread=0.15, **overrides):
     """The weights are large enough that attention is sharp, so a wrong page or position moves the logits a lot."""
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     settings = copy.deepcopy(_SIZES.get(model_type, _LLAMA) | no_special_tokens | overrides)
@@ -67,8 +67,8 @@ def make_model(model_type="llama", **overrides):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight") and not model_type.startswith("gemma")
-        spread = 1.0 if "relative_attention_bias" in name else 0.15
-        parameter.data.normal_(1.0 if is_gain else 0.0, spread, generator=generator)
+        own_spread = 1.0 if "relative_attention_bias" in name else spread
+        parameter.data.normal_(1.0 if is_gain else 0.0, own_spread, generator=generator)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(generator=generator)
     return model

@@ -57,14 +57,26 @@ def assert_observed_as_in_reference(observed, folder):
     assert (beams, pytest.approx(scores, abs=5e-4)) == reference_beams(folder, prompt, len(beams[0]), len(beams))
 
 
-def error_ratio(engine, name, dtype, prompts, device="cpu"):
-    """Our error in `dtype` against float32, over that of `transformers`, on the log-probabilities of the top 20."""
-    narrow, ours, theirs = reference_model.__wrapped__(name, dtype).to(device), [], []
+def error_ratio(engine, name, dtype, prompts, device="cpu", checked=None):
+    """All the prompts run together, and the last few are `checked`."""
     outcomes = [engine.submit(prompt, 12, logprobs=20) for prompt in prompts]
     engine.finish()
-    for prompt, outcome in zip(prompts, outcomes, strict=True):
-        tokens, ids = prompt + outcome.tokens[:-1], torch.tensor([one.top_ids for one in outcome.scores])
-        exact, rounded = (reference_logprobs(one, tokens)[len(prompt) - 1 :].gather(1, ids) for one in (name, narrow))
-        ours.append(torch.tensor([one.top_logprobs for one in outcome.scores]) - exact)
+    answers = [
+        (outcome.tokens, [dict(zip(one.top_ids, one.top_logprobs, strict=True)) for one in outcome.scores])
+        for outcome in outcomes
+    ]
+    last = slice(-(checked or len(prompts)), None)
+    return ratio_of_errors(name, dtype, prompts[last], answers[last], device)
+
+
+def ratio_of_errors(name, dtype, prompts, answers, device):
+    """Our error in `dtype` against float32, over that of `transformers`, on the log-probabilities of the top 20."""
+    wide = reference_model(name) if device == "cpu" else reference_model.__wrapped__(name).to(device)
+    narrow, ours, theirs = reference_model.__wrapped__(name, dtype).to(device), [], []
+    for prompt, (answer, tops) in zip(prompts, answers, strict=True):
+        tokens, ids = prompt + answer[:-1], torch.tensor([list(top) for top in tops])
+        exact, rounded = (reference_logprobs(one, tokens)[len(prompt) - 1 :].gather(1, ids) for one in (wide, narrow))
+        ours.append(torch.tensor([list(top.values()) for top in tops]) - exact)
         theirs.append(rounded - exact)
-    return float(torch.cat(ours).norm() / torch.cat(theirs).norm())
+    print(f"error over that of transformers: {(ratio := float(torch.cat(ours).norm() / torch.cat(theirs).norm())):.2f}")
+    return ratio

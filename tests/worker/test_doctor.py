@@ -9,6 +9,7 @@ from octavo.protocol.diagnosis import Check
 from octavo.worker.doctor import examination
 from octavo.worker.doctor.comparison import compare
 from octavo.worker.kernels import twins
+from octavo.worker.kernels.cards import is_tuned
 from octavo.worker.kernels.interface import Inputs, Kernels
 from octavo.worker.kernels.native.library import runnable_builds
 from octavo.worker.kernels.native.panels import Format
@@ -45,8 +46,7 @@ def spoiled(kernel):
     return call
 
 
-OPTIONAL = {"multiply_scaled": "--quantize fp8", "multiply_few": "--gpu-trial matvec"}
-OPTIONAL |= {"plan_padded_attention": "--gpu-trial step-graphs"}
+OPTIONAL = {"multiply_scaled", "multiply_few", "plan_padded_attention"}
 
 
 @pytest.mark.parametrize("field", [one.name for one in dataclasses.fields(Kernels) if one.name not in OPTIONAL])
@@ -63,7 +63,8 @@ def test_every_kernel_has_a_case_that_tells_right_from_wrong(field):
 def test_the_triton_kernels_pass():
     fused_kernels()
     checks = [one for one in examination._examine_triton(DEVICE, torch.float16) if isinstance(one, Check)]
-    assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", *OPTIONAL.values()}
+    assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", "--quantize fp8"}
+    assert any(check.case.startswith("linear layer") for check in checks) == (DEVICE.type == "cpu" or is_tuned(DEVICE))
     assert [check for check in checks if check.fault] == []
 
 

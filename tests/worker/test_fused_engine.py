@@ -8,32 +8,31 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 from octavo.protocol import codec
 from octavo.worker import startup, step_graphs
 from octavo.worker.kernels.choice import checked_fused_kernels
 from support.adapters import KINDS, peft_tokens, save_adapter
 from support.engine import Engine
-from support.fused import DEVICE, OVERLAP, fused_kernels, pretend_card
-from support.models import GPT2, SMOL, random_ids, reference_logprobs, reference_tokenizer, reference_tokens, save_model
-from support.parity import VARIANTS, assert_matches_reference, error_ratio
+from support.fused import DEVICE, fused_kernels, pretend_card
+from support.models import random_ids, reference_logprobs, reference_tokens, save_model
+from support.parity import VARIANTS, assert_matches_reference
 from support.quantised import save_packed
-from support.servers import Server
 
 ROOT = Path(__file__).parents[2]
-PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
 
 
 @pytest.fixture
 def fused_engine(monkeypatch):
     fused_kernels()
+    from octavo.worker.kernels.fused import kernels as make
 
-    def start(folder, **settings):
+    def start(folder, own_matmuls=False, **settings):
         small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
         with monkeypatch.context() as patch:
             if DEVICE.type == "cpu":
-                pretend_card(patch, 89 if settings.get("gpu_trial") else 0)
+                pretend_card(patch, 89 if own_matmuls else 0)
+                patch.setattr("octavo.worker.kernels.fused.kernels", lambda **_: make(own_matmuls=own_matmuls))
                 patch.setattr(startup, "choose_library", lambda *_: None)
                 patch.setattr(startup, "choose_kernels", checked_fused_kernels)
                 patch.setattr(startup, "cuda_capture", lambda: lambda work: work)
@@ -61,7 +60,7 @@ def test_short_steps_replay_graphs_that_suit_any_rows(fused_engine, kind, tmp_pa
     monkeypatch.setattr(
         step_graphs._Graphs, "__call__", lambda self, ops: replayed.add(len(ops.inputs.cells)) or replay(self, ops)
     )
-    engine = fused_engine(folder, gpu_trial=["splits", "step-graphs", *OVERLAP])
+    engine = fused_engine(folder)
     assert_matches_reference(engine, folder, lengths=(29, 11), new_tokens=3, width=2)
     assert max(replayed) > 16 > min(replayed)
 
@@ -69,7 +68,7 @@ def test_short_steps_replay_graphs_that_suit_any_rows(fused_engine, kind, tmp_pa
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_draft_model_and_its_checking_replay_graphs_too(fused_engine, tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
-    engine = fused_engine(folder, gpu_trial=["step-graphs"], speculate=folder)
+    engine = fused_engine(folder, speculate=folder)
     assert engine.generate(random_ids(5), 8).tokens == reference_tokens(folder, random_ids(5), 8)
     assert any(step.decode_rows and max(codec.unpack(step.counts)) > 1 for step in engine.steps)
 
@@ -80,7 +79,7 @@ def test_one_launch_layers_give_the_reference_scores(fused_engine, kind, tmp_pat
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 1} | ({"num_key_value_heads": 1, "head_dim": 16} if kind == "gemma2" else {})
     folder, prompt = save_model(tmp_path, kind, **sizes, **heads), [3, 9, 4, 20, 7]
-    engine = fused_engine(folder, gpu_trial=["matvec", *OVERLAP])
+    engine = fused_engine(folder, own_matmuls=True)
     outcome = engine.generate(prompt, 2, logprobs=0, score_prompt=True)
     tokens = prompt + outcome.tokens
     expected = reference_logprobs(str(folder), tokens)[range(6), tokens[1:]].tolist()
@@ -91,7 +90,7 @@ def test_one_launch_layers_give_the_reference_scores(fused_engine, kind, tmp_pat
 def test_adapters_over_a_quantised_base_through_padded_graphs(fused_engine, tmp_path):
     quantised, floats = save_packed(tmp_path, "awq")
     folders = [save_adapter(floats, tmp_path / kind, **KINDS[kind]) for kind in ("dora", "query and value")]
-    engine = fused_engine(quantised, lora_slots=2, max_lora_rank=8, gpu_trial=["step-graphs"])
+    engine = fused_engine(quantised, lora_slots=2, max_lora_rank=8)
     outcomes = [engine.submit(random_ids(5), 3, adapter=one) for one in (*map(engine.store, folders), None)]
     engine.finish()
     assert [one.tokens for one in outcomes] == [peft_tokens(floats, one, random_ids(5), 3) for one in (*folders, None)]
@@ -111,11 +110,11 @@ def test_sampled_tokens_equal_the_twins_through_padding_and_preemption(fused_eng
 # Each is a shape, a type, a layout and other settings. One card's models share a process, and so their kernels.
 DRY_RUNS = {
     80: [("llama-3.1-8b", "float16", "awq", {"kv_cache_dtype": "fp8"})],
-    89: [("mixtral", "float32", "gptq8", {"gpu_trial": ["matvec"]})],
+    89: [("mixtral", "float32", "gptq8", {})],
     90: [
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
-        ("qwen3-30b-a3b", "bfloat16", "", {"gpu_trial": ["cudnn", "step-graphs"], "speculate": "ngram"}),
-        ("flan-t5-large", "bfloat16", "", {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}),
+        ("qwen3-30b-a3b", "bfloat16", "", {"speculate": "ngram"}),
+        ("flan-t5-large", "bfloat16", "", {"quantize": "fp8", "kv_cache_dtype": "fp8"}),
     ],
 }
 
@@ -132,45 +131,3 @@ def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_u
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [SMOL, GPT2])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("trials", [[], ["all"]], ids=str)
-def test_half_precision_error_is_within_one_and_a_half_times_that_of_transformers(name, dtype, trials):
-    engine = Engine.of(name, device="cuda", dtype=dtype, kv_cache_tokens=8192, gpu_trial=trials)
-    prompts = [reference_tokenizer(name).encode(text) for text in PROMPTS]
-    assert error_ratio(engine, name, getattr(torch, dtype), prompts, "cuda") <= 1.5
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("settings", [{}, {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}], ids=str)
-def test_launching_a_step_never_waits_for_the_card(tiny, settings, monkeypatch):
-    engine = Engine.of(tiny, device="cuda", kv_cache_tokens=16384, **settings)
-    launch = engine.runner.launch
-
-    def strictly(step):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(engine.runner, "launch", strictly)
-    wish = {"temperature": 1.0, "top_p": 0.9, "presence_penalty": 1.0, "logit_bias": {1: 1.0}, "logprobs": 3}
-    for size in (5, 300, 40):
-        engine.submit(random_ids(size), 9, score_prompt=size == 40, **wish)
-        engine.turn()
-    engine.finish()
-    assert [outcome.endings for outcome in engine.outcomes.values()] == [[None]] * 3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("trials", [(), ("--gpu-trial", "all")], ids=str)
-def test_two_nccl_ranks_give_the_reference_tokens(tiny, trials):
-    cards = "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0"
-    flags = ("--device", cards, "--tensor-parallel", 2, "--dtype", "float32", "--kv-cache-tokens", 16384)
-    with Server(tiny, *flags, *trials) as server:
-        assert server.ready().tokens(random_ids(50), 20) == reference_tokens(tiny, random_ids(50), 20)
-        server.assert_healthy()

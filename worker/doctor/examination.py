@@ -113,22 +113,25 @@ def _examine_card(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
         yield answer
         if isinstance(answer, Check) and answer.case == "prefill" and not answer.fault and prefill == "Triton":
             prefill = answer.back_end.partition(",")[0]
-    yield described({"kernels": "Triton", "matmuls": "cuBLAS", "prefill attention": prefill})
+    matmuls = "Triton for short steps, and cuBLAS" if cards.is_tuned(device) else "cuBLAS"
+    yield described({"kernels": "Triton", "matmuls": matmuls, "prefill attention": prefill})
 
 
 def _examine_triton(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
     if importlib.util.find_spec("triton") is None:
         raise StartupError("the GPU kernels need Triton, which comes with CUDA builds of torch: pip install triton")
+    from octavo.worker.doctor import linears
     from octavo.worker.kernels import fused
     from octavo.worker.kernels.fused import flash
 
     typed = str(dtype).removeprefix("torch.")
-    yield from _run(kernel_trials(fused.KERNELS), device, dtype, f"Triton, {typed}")
+    usual = fused.kernels(overlap=cards.is_tuned(device), own_matmuls=cards.is_tuned(device) or device.type == "cpu")
+    yield from _run([*kernel_trials(usual), *linears.trials(usual, dtype)], device, dtype, f"Triton, {typed}")
     varlens = {"the flash-attn package": flash.from_package} if importlib.util.find_spec("flash_attn") else {}
     varlens["torch's FlashAttention"] = flash.from_torch
     for name, varlen in varlens.items() if device.type == "cuda" and flash.takes(layers.GROUPED, dtype, 0) else ():
-        kernels = replace(fused.KERNELS, plan_attention=partial(flash.FlashPrefill, varlen))
+        kernels = replace(usual, plan_attention=partial(flash.FlashPrefill, varlen))
         fast, twin = (partial(layers.attend, layers.GROUPED, one) for one in (kernels, twins.KERNELS))
         yield from _run([Trial("prefill", fast, twin)], device, dtype, f"{name}, {typed}")
-    for option, trials in optional.trials(device, dtype):  # last, since a fault on a card spoils all that follow it
+    for option, trials in optional.trials(usual, device, dtype):  # last, since a fault on a card spoils all that follow it
         yield from _run(trials, device, dtype, f"{option}, {typed}")

@@ -25,6 +25,7 @@ from octavo.worker.kernels.interface import (
     Rows,
     Sites,
 )
+from octavo.worker.kernels.twins import nibbles
 from octavo.worker.sizing import PAGE_TOKENS
 
 Case = Callable[[Kernels, Draw], list[Tensor]]
@@ -99,6 +100,12 @@ def _multiply_packed(codes: str, kernels: Kernels, draw: Draw) -> list[Tensor]:
     return [kernels.multiply_packed(draw.floats(tokens, 384), packed, bias) for tokens in MATMUL_TOKENS]
 
 
+def _unpack_nibbles(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    packed = random_packed(draw, "int4", 70, 512)
+    types = [torch.float16] + [torch.bfloat16] * (draw.device.type == "cuda")
+    return [kernels.unpack_nibbles(nibbles.repack(packed, None, dtype)).float() for dtype in types]
+
+
 def _mix_experts(codes: str | None, kernels: Kernels, draw: Draw) -> list[Tensor]:
     count, width, tokens = 5, 128, 9
     up, down = (
@@ -137,6 +144,7 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("plan_attention",), "attention with a window, a soft cap and sinks", _attend_with_extras),
     (("plan_attention",), "attention of an encoder", _attend_as_encoder),
     *((("multiply_packed",), f"matmul, {codes}", partial(_multiply_packed, codes)) for codes in CODES),
+    (("unpack_nibbles",), "unpacking, int4", _unpack_nibbles),
     (("mix_experts",), "experts", partial(_mix_experts, None)),
     (("mix_experts",), "experts, int4", partial(_mix_experts, "int4")),
     (("plan_adapters",), "adapters", _adapt),

@@ -1,5 +1,7 @@
 """What each generation of card can do."""
 
+import functools
+
 import torch
 
 # The first capability with our Triton kernels, with FP8 arithmetic, and with programmatic dependent launch.
@@ -10,3 +12,14 @@ def capability(device: torch.device) -> int:
     """As in sm_90, and 0 for a CPU."""
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     return 10 * major + minor
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter, on a CPU, plans as for a small card."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
+def is_tuned(device: torch.device) -> bool:
+    """Overlapped launches and our own matmuls were measured on Hopper, and no other card uses them."""
+    return capability(device) == HOPPER

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from octavo.protocol.errors import StartupError
-from octavo.protocol.settings import Trial
 from octavo.worker.kernels import cards, twins
 from octavo.worker.kernels.interface import (
     CUDNN_LENGTHS,
@@ -70,7 +69,9 @@ def multiplies_in_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     x, matrix = torch.randn(2, 48, 256, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     codes, scales = twins.fp8.round_rows(matrix)
     x, weights = x[:19], Weights(codes, scales.flatten(), None)
-    if fault := _mismatch(lambda: fused.KERNELS.multiply_scaled(x, weights), twins.KERNELS.multiply_scaled(x, weights)):
+    if fault := _mismatch(
+        lambda: fused.kernels().multiply_scaled(x, weights), twins.KERNELS.multiply_scaled(x, weights)
+    ):
         log.warning("torch's FP8 matmul failed its check, so fp8 is for the weights only: %s", fault)
     return not fault
 
@@ -79,24 +80,21 @@ def choose_kernels(
     device: torch.device,
     dtype: torch.dtype,
     rule: AttentionRule,
-    trials: Collection[Trial] = (),
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
-    """`trials` are any of `trials.TRIALS` in which `trials.obstacle` finds none."""
     if device.type == "cpu":
         return twins.KERNELS
     if cards.capability(device) < cards.AMPERE:
         name = torch.cuda.get_device_name(device)
         log.warning("%s is older than Ampere, so it runs plain torch kernels without CUDA graphs", name)
         return twins.KERNELS
-    return checked_fused_kernels(device, dtype, rule, trials, cache_dtype)
+    return checked_fused_kernels(device, dtype, rule, cache_dtype)
 
 
 def checked_fused_kernels(
     device: torch.device,
     dtype: torch.dtype,
     rule: AttentionRule,
-    trials: Collection[Trial] = (),
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     _require_triton()
@@ -104,7 +102,9 @@ def checked_fused_kernels(
     from octavo.worker.kernels.fused import cudnn, flash
 
     check = functools.partial(_fault, device=device, dtype=dtype, cache_dtype=cache_dtype)
-    paged = fused.paged_attention(trials)
+    tuned = cards.is_tuned(device)
+    kernels = fused.kernels(overlap=tuned, own_matmuls=tuned)
+    paged = kernels.plan_attention
     if fault := check(paged, rule=rule):
         raise StartupError(
             f"the Triton attention kernel does not work here (Triton needs a C compiler and Python.h): {fault}"
@@ -123,14 +123,14 @@ def checked_fused_kernels(
             plan, prefill = candidate, name
             break
         log.warning("%s failed its check, and is not used: %s", name, fault)
-    if "cudnn" in trials:
+    if False:
         plan, prefill = functools.partial(cudnn.CudnnPrefill, plan, rule), f"cuDNN and {prefill}"
         length = CUDNN_LENGTHS[0]
         if fault := check(plan, rule=rule, shapes=(*_SHORT_ROWS, (length - 5, length - 2), (length, length))):
             raise StartupError(f"--gpu-trial cudnn failed its check: {fault}")
         cudnn.build_kernels(device, dtype, rule)
     log.info("attention: Triton for decode, %s for prefill", prefill)
-    return dataclasses.replace(fused.kernels(trials), plan_attention=plan)
+    return dataclasses.replace(kernels, plan_attention=plan)
 
 
 def _require_triton() -> None:

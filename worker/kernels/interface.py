@@ -14,11 +14,11 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 # The most keys that attention copies out of the pages at once. Start-up reserves memory for them.
 MOST_GATHERED_KEYS = 1 << 17
-# The most tokens that `multiply_few` takes.
-FEW_TOKENS = 16
 # The lengths to which cuDNN's rows are padded.
 CUDNN_LENGTHS = range(1024, 8193, 512)
 FP8, FP8_REACH = torch.float8_e4m3fn, 448.0
+# 4-bit weights lie four to a word. In each run of a row's inputs, the words' lowest bits hold the first quarter.
+NIBBLES, NIBBLE_RUN, NIBBLE_GROUP = torch.int16, 256, 128
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,13 @@ class AttentionRule:
 
 @dataclass(frozen=True)
 class Weights:
-    """A matrix whose rows lie as they are read: in the model's type, or in FP8 with a scale for each."""
+    """Rows that lie as they are read: in the model's type, in FP8 with `scales`, or in nibbles with `groups`."""
 
-    values: Tensor  # [outputs, inputs]
+    values: Tensor  # [outputs, inputs], or a quarter as many words
     scales: Tensor | None  # [outputs] in float32
     bias: Tensor | None
+    # [groups, outputs, 2] in the model's 16-bit type: a scale, and the zero point plus 1 / eps of that type.
+    groups: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -212,8 +214,8 @@ Adapt = Callable[[Tensor, Tensor, Sites], None]
 # (queries [tokens, heads, dim], one layer's cache [cells, 2, kv_heads, dim], rule) -> [tokens, heads, dim]
 Attend = Callable[[Tensor, Tensor, AttentionRule], Tensor]
 PlanAttention = Callable[[Rows, Keys], Attend]
-# (x, weights, norm, activation, gated, a tensor to add to)
-MultiplyFew = Callable[[Tensor, Weights, Norm | None, Activation | None, bool, Tensor | None], Tensor]
+# (x, weights, norm, activation, gated, a tensor to add to). It gives None for sizes that it leaves to others.
+MultiplyFew = Callable[[Tensor, Weights, Norm | None, Activation | None, bool, Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -228,12 +230,13 @@ class Kernels:
     plan_attention: PlanAttention
     multiply_packed: Callable[[Tensor, Packed, Tensor | None], Tensor]
     multiply_scaled: Callable[[Tensor, Weights], Tensor]
+    unpack_nibbles: Callable[[Weights], Tensor]
     plan_adapters: Callable[[AdapterTables, Assignment], Adapt]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     select: Callable[[Tensor, Tensor, SlotTables, SamplingTables, Tensor], None]
     prepare_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables], None]
     pick_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables, Tensor], None]
     reorder_beams: Callable[[Tensor, SlotTables, BeamTables, Tensor], None]
-    # These are here only on trial. The second suits any rows within its bounds, and tokens that belong to none.
+    # Only some back ends have these. The second suits any rows within its bounds, and tokens that belong to none.
     multiply_few: MultiplyFew | None = None
     plan_padded_attention: PlanAttention | None = None

@@ -54,6 +54,24 @@ class Scaled(Matrix):
         return kernels.multiply_scaled(x, self.weights)
 
 
+class Nibbled(Matrix):
+    """4-bit weights, which a step of many tokens unpacks."""
+
+    weights: Weights
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return self._unpacked(kernels).multiply(kernels, x)
+
+    def accumulate(self, kernels: Kernels, x: Tensor, into: Tensor) -> Tensor:
+        return self._unpacked(kernels).accumulate(kernels, x, into)
+
+    def _unpacked(self, kernels: Kernels) -> Dense:
+        return Dense(kernels.unpack_nibbles(self.weights), self.weights.bias)
+
+
 class Blocked(Matrix):
     """oneDNN's blocked layout. Arranging it once, and not in every call, is most of a small batch's time."""
 

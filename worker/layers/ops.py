@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import FEW_TOKENS, Activation, Adapt, Attend, Inputs, Kernels, Norm
+from octavo.worker.kernels.interface import Activation, Adapt, Attend, Inputs, Kernels, Norm
 from octavo.worker.layers.handles import Attention, Embedding, Linear, Mixture
 from octavo.worker.layers.ranks import Ranks
 from octavo.worker.layers.rope import Rope
@@ -59,10 +59,9 @@ class Ops:
         """The product of `norm(x)`, and then whatever else is given, in this order. It consumes `residual`."""
         into = None if branch_norm or (linear.partial and not self.ranks.leads) else residual
         # An adapter needs the normed inputs and the bare product, which one launch never writes out.
-        if self.kernels.multiply_few and linear.matrix.weights and len(x) <= FEW_TOKENS and not self.adapt:
-            folded = None if linear.partial or residual is not None else activation
-            x = self.kernels.multiply_few(x, linear.matrix.weights, norm, folded, gated, into)
-            activation = None if folded else activation
+        folded = None if linear.partial or residual is not None else activation
+        if not self.adapt and (whole := self._few(x, linear, norm, folded, gated, into)) is not None:
+            x, activation = whole, None if folded else activation
         else:
             x = self._multiply(self.kernels.normalize(x, norm) if norm else x, linear, into)
         if linear.partial:
@@ -97,10 +96,23 @@ class Ops:
         mixed = self.kernels.mix_experts(normed, self._multiply(normed, mixture.router, None), mixture.experts)
         return x.add_(self.ranks.sum(mixed))
 
+    def _few(
+        self,
+        x: Tensor,
+        linear: Linear,
+        norm: Norm | None,
+        activation: Activation | None,
+        gated: bool,
+        into: Tensor | None,
+    ) -> Tensor | None:
+        multiply, weights = self.kernels.multiply_few, linear.matrix.weights
+        return multiply(x, weights, norm, activation, gated, into) if multiply and weights else None
+
     def _multiply(self, x: Tensor, linear: Linear, into: Tensor | None) -> Tensor:
         if into is not None and not self.adapt:
             return linear.matrix.accumulate(self.kernels, x, into)
-        product = linear.matrix.multiply(self.kernels, x)
+        if (product := self._few(x, linear, None, None, False, None)) is None:
+            product = linear.matrix.multiply(self.kernels, x)
         if self.adapt:
             self.adapt(x, product, linear.sites)
         return product if into is None else into.add_(product)

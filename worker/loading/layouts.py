@@ -6,11 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from octavo.worker.kernels import cards
 from octavo.worker.kernels.interface import FP8, Packed, Stacked, Weights
 from octavo.worker.kernels.native.calls import multiply
 from octavo.worker.kernels.native.library import Library
 from octavo.worker.kernels.native.panels import Packer, Panels
-from octavo.worker.layers.matrices import Matrix, Paneled, Quantised, Scaled, matrix_class
+from octavo.worker.kernels.twins import nibbles
+from octavo.worker.layers.matrices import Matrix, Nibbled, Paneled, Quantised, Scaled, matrix_class
 
 
 class Layout:
@@ -35,6 +37,10 @@ class Layout:
         return matrix_class(self.device, self.dtype)(self.place(parts, padded_rows), bias)
 
     def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        if order is None and cards.is_tuned(self.device) and nibbles.suits(packed, self.dtype):
+            weights = nibbles.repack(packed, bias, self.dtype)
+            self.placed_bytes += sum(one.nbytes for one in (weights.values, weights.groups) if one is not None)
+            return Nibbled(weights)
         return Quantised(self._count(packed), order, bias)
 
     def rounded(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:

@@ -11,7 +11,7 @@ from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import choice, twins
 from octavo.worker.kernels.interface import FP8, Ancestry, AttentionRule, Keys, Rows
 from support.back_ends import BACK_ENDS, BUILDS, kernels_named
-from support.fused import DEVICE, HALF_TYPES, OVERLAP, fused_kernels, pretend_card, reference_varlen
+from support.fused import DEVICE, HALF_TYPES, fused_kernels, pretend_card, reference_varlen
 
 PAGE = 16
 BIAS = torch.randn(4, 41, generator=torch.Generator().manual_seed(1)).to(DEVICE)
@@ -117,7 +117,7 @@ def test_an_fp8_cache(name, capability, monkeypatch):
 @pytest.mark.parametrize("name", ["gqa", "encoder", "sinks"])
 def test_listed_work_splits_a_short_prompt_after_a_long_prefix(name):
     rule = dataclasses.replace(RULES[name], heads=4, kv_heads=1)
-    check(fused_kernels("splits", *OVERLAP).plan_attention, rule, shapes=[*MIXED[:3], (18, 530), (5, 5)], beams=True)
+    check(fused_kernels().plan_attention, rule, shapes=[*MIXED[:3], (18, 530), (5, 5)], beams=True)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -135,14 +135,21 @@ def test_listed_work_covers_each_tile_once_in_even_shares(seed):
     if DEVICE.type == "cpu":  # the interpreter takes a while over each row
         span = span[:20]
     rows, keys = Rows(slots, starts, size, counts, lengths), Keys(by_slot, slots, PAGE)
-    listed = list_work(rows, keys, span, int(tiles[span].sum()), shares, splits, group, 16).tolist()
-    least = max(-(-int((tiles * lengths)[span].sum()) // shares), 128)
-    assert [entry for entry in listed if entry[1] < tiles[entry[0]]] == [
-        [row, tile, split, least]
-        for row in span
-        for split in range(min(max(-(-lengths[row] // least), 1), splits))
-        for tile in range(tiles[row])
-    ]
+    work = list_work(rows, keys, span, int(counts.sum()), shares, splits, group, 16, 32)
+    entries = [entry for entry in work.entries.tolist() if entry[2]]
+    assert [entry[-1] for entry in entries] == sorted((entry[-1] for entry in entries), reverse=True)
+    share = int((tiles * lengths)[span].sum()) // shares + 1
+    for row in (row for row in span if counts[row]):
+        own, first = [entry for entry in entries if entry[0] == row], int(starts[row])
+        split_keys = own[0][-1]
+        assert split_keys < max(share, lengths[row] / splits, 128) + 33
+        assert (used := -(-lengths[row] // split_keys)) <= splits
+        assert work.used_splits[first : first + counts[row]].tolist() == [used] * counts[row]
+        assert sorted(own) == [
+            [row, first, counts[row], lengths[row], 16 * tile, split, split_keys]
+            for tile in range(tiles[row])
+            for split in range(used)
+        ]
 
 
 def test_cudnn_gets_the_long_prompts_at_the_lengths_built_at_start_up(monkeypatch):

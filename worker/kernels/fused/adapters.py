@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo.worker.kernels import interface
 from octavo.worker.kernels.fused.grids import ceil_div
+from octavo.worker.kernels.fused.overlap import await_inputs, overlapping
 from octavo.worker.kernels.interface import AdapterTables, Assignment, Sites
 
 _COLUMNS, _TILE = tl.constexpr(interface.PLACE_COLUMNS), tl.constexpr(interface.TILE_TOKENS)
@@ -17,7 +18,7 @@ _RANK, _VECTORS_AT = tl.constexpr(interface.RANK), tl.constexpr(interface.VECTOR
 _A_AT, _B_AT = tl.constexpr(interface.A_AT), tl.constexpr(interface.B_AT)
 _RANK_BLOCK = tl.constexpr(16)
 # A's inputs are split this many ways, since a tile alone is too little work to keep a multiprocessor reading.
-_SPLITS = 4
+_SPLITS = 8
 _OUTPUT_BLOCK = 256
 
 
@@ -36,12 +37,14 @@ def _open_tile(tiles, order, weights, places, site, weights_stride, places_strid
 def _shrink(
     x, shrunk, tiles, order, weights, places, first_site, weights_stride, places_stride,
     INPUTS: tl.constexpr, PARTS: tl.constexpr, RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`shrunk` is [tokens, parts, splits, ranks]. With no INPUTS, `x` is token ids and A is [ids, rank]."""
     part, split, first_rank = tl.program_id(1) % PARTS, tl.program_id(2), tl.program_id(1) // PARTS * _RANK_BLOCK
     tokens, live, own, place, rank = _open_tile(
         tiles, order, weights, places, first_site + part, weights_stride, places_stride
     )
+    await_inputs(OVERLAP)
     if first_rank >= rank:
         return
     a, ranks = own + tl.multiple_of(tl.load(place + _A_AT), 16), first_rank + tl.arange(0, _RANK_BLOCK)
@@ -95,11 +98,13 @@ def _expand_part(
 def _expand(
     y, shrunk, tiles, order, weights, places, first_site, weights_stride, places_stride,
     BOUNDS: tl.constexpr, PARTS: tl.constexpr, RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     part = tl.program_id(2)
     tokens, live, own, place, rank = _open_tile(
         tiles, order, weights, places, first_site + part, weights_stride, places_stride
     )
+    await_inputs(OVERLAP)
     for index in tl.static_range(PARTS):  # so that each part's width and start are constants
         if (part == index) & (rank > 0) & (tl.program_id(1) * BLOCK < BOUNDS[index + 1] - BOUNDS[index]):
             _expand_part(
@@ -109,14 +114,15 @@ def _expand(
 
 
 class PlannedAdapters:
-    def __init__(self, tables: AdapterTables, assignment: Assignment) -> None:
+    def __init__(self, tables: AdapterTables, assignment: Assignment, overlap: bool = False) -> None:
+        self._overlapping = overlapping(overlap)
         self.tables, self.assignment, self._tiles = tables, assignment, len(assignment.tiles)
         self._lookups = (assignment.tiles, assignment.order, tables.weights, tables.places)
 
     def __call__(self, x: Tensor, y: Tensor, sites: Sites) -> None:
         tables, parts, looks_up = self.tables, len(sites.bounds) - 1, not x.is_floating_point()
         rank_blocks, splits = ceil_div(tables.most_rank, _RANK_BLOCK.value), 1 if looks_up else _SPLITS
-        sizes = {"PARTS": parts, "RANKS": rank_blocks * _RANK_BLOCK.value, "SPLITS": splits}
+        sizes = {"PARTS": parts, "RANKS": rank_blocks * _RANK_BLOCK.value, "SPLITS": splits, **self._overlapping}
         shrunk = y.new_empty((len(y), parts, splits, sizes["RANKS"]), dtype=torch.float32)
         common = (shrunk, *self._lookups, sites.first, tables.weights.stride(0), tables.places.stride(0))
         _shrink[(self._tiles, rank_blocks * parts, splits)](

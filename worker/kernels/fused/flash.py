@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels.fused.attention import PlannedAttention
+from octavo.worker.kernels.fused.attention import PagedAttention
 from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, AttentionRule, Keys, Rows
 from octavo.worker.kernels.twins.attention import key_cells
 from octavo.worker.kernels.twins.fp8 import read_cells
 
 # (q, k, v, query starts, key starts, most queries, most keys, scale), causal with the ends aligned.
 Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float], Tensor]
-Paged = Callable[[Rows, Keys], PlannedAttention]
+Paged = Callable[[Rows, Keys], PagedAttention]
 
 # With few queries over many keys, the copy costs more than the faster kernel saves.
 _MOST_KEYS_PER_QUERY = 64
@@ -46,7 +46,7 @@ def takes(rule: AttentionRule, dtype: torch.dtype, most_keys: int) -> bool:
 class FlashPrefill:
     """Decoding rows, and prefills that do not suit FlashAttention, go to the paged kernel."""
 
-    def __init__(self, varlen: Varlen, rows: Rows, keys: Keys, paged: Paged = PlannedAttention) -> None:
+    def __init__(self, varlen: Varlen, rows: Rows, keys: Keys, paged: Paged = PagedAttention) -> None:
         self._varlen, self.rows, self.keys, self._paged = varlen, rows, keys, paged(rows, keys)
         counts, lengths = rows.counts[rows.decode_rows :], rows.length_bounds[rows.decode_rows :]
         self._total_keys = int(lengths.sum(dtype=np.int64))

@@ -1,19 +1,42 @@
 """Programmatic dependent launch: on Hopper, a kernel's programs may start while the kernel before it is finishing."""
 
+import os
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_EARLY = tl.constexpr(os.environ.get("LAB_EARLY") == "1")
+
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
-    """Every program must call it, before it writes anything or reads anything but weights.
+def await_inputs(OVERLAP: tl.constexpr, late=False):
+    """Call it before writing anything, and before reading anything that an overlapped kernel writes.
 
-    The next kernel waits for this one alone, so a program that returned sooner would break the chain.
+    The next kernel waits for this one alone, so at least one program must call it, or the chain would break.
     """
     if OVERLAP:
+        if _EARLY:
+            release_next(OVERLAP, not late)
         gdc_wait()
-        gdc_launch_dependents()
+        if not _EARLY:
+            release_next(OVERLAP, not late)
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr, now):
+    """The next kernel starts once every program has called this or ended."""
+    if OVERLAP:  # noqa: SIM102, since only this test is made while compiling
+        if now:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers, size_bytes):
+    """Starts copying to the L2 cache from each address. Both they and the size are multiples of 16."""
+    code: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+    sizes = tl.zeros(pointers.shape, tl.int32) + size_bytes
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers, sizes], dtype=tl.int32, is_pure=False, pack=1)
 
 
 def overlapping(overlap: bool) -> dict[str, bool]:

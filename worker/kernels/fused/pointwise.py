@@ -12,12 +12,12 @@ from octavo.worker.kernels.interface import Activation, AttentionRule, Norm
 
 @triton.jit
 def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    await_inputs(OVERLAP)
     offsets = tl.arange(0, BLOCK)
     live = offsets < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + offsets
-    values = tl.load(x + places, live, 0.0).to(tl.float32)
     gain = tl.load(weight + offsets, live, 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
+    values = tl.load(x + places, live, 0.0).to(tl.float32)
     if bias is not None:
         values = tl.where(live, values - tl.sum(values, 0) / WIDTH, 0.0)
     values = values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gain
@@ -80,7 +80,6 @@ def _rotate_and_store(
     HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of a token's heads, each as the pairs of dimensions that RoPE mixes."""
-    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     pairs = tl.arange(0, HALF_BLOCK)[None, :]
@@ -93,22 +92,25 @@ def _rotate_and_store(
     live = (heads < HEADS + 2 * KV_HEADS) & in_head
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM
+    if q_gain is not None:
+        low_gain = tl.where(is_query, tl.load(q_gain + lows, in_head), tl.load(k_gain + lows, in_head))
+        high_gain = tl.where(is_query, tl.load(q_gain + highs, in_head), tl.load(k_gain + highs, in_head))
+    if turns is not None:
+        cos = tl.load(turns + token * 2 * ROTATED + pairs, turning, 1.0)
+        sin = tl.load(turns + token * 2 * ROTATED + ROTATED + ROTATED // 2 + pairs, turning, 0.0)
+    await_inputs(OVERLAP)
     low, high = tl.load(source + lows, live, 0.0).to(tl.float32), tl.load(source + highs, live, 0.0).to(tl.float32)
     new_low, new_high = low, high
     if q_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low_gain = tl.where(is_query, tl.load(q_gain + lows, in_head), tl.load(k_gain + lows, in_head))
-        high_gain = tl.where(is_query, tl.load(q_gain + highs, in_head), tl.load(k_gain + highs, in_head))
         new_low, new_high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
     if turns is not None:
-        cos = tl.load(turns + token * 2 * ROTATED + pairs, turning, 1.0)
-        sin = tl.load(turns + token * 2 * ROTATED + ROTATED + ROTATED // 2 + pairs, turning, 0.0)
         new_low, new_high = new_low * cos - new_high * sin, new_high * cos + new_low * sin
     low, high = tl.where(is_value, low, new_low), tl.where(is_value, high, new_high)
     tl.debug_barrier()  # the queries are rewritten in place, perhaps by other threads than read them
     tl.store(source + lows, low, live & is_query)
     tl.store(source + highs, high, live & is_query)
-    target = cache + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * DIM
     tl.store(target + lows, narrow(low, cache), live & (heads >= HEADS))
     tl.store(target + highs, narrow(high, cache), live & (heads >= HEADS))
 

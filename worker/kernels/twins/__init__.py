@@ -1,7 +1,18 @@
 """Plain torch kernels: the CPU's path, the path of cards older than Ampere, and the reference for the rest."""
 
 from octavo.worker.kernels.interface import Kernels
-from octavo.worker.kernels.twins import adapters, attention, beams, experts, fp8, packed, pointwise, sampling, slots
+from octavo.worker.kernels.twins import (
+    adapters,
+    attention,
+    beams,
+    experts,
+    fp8,
+    nibbles,
+    packed,
+    pointwise,
+    sampling,
+    slots,
+)
 
 KERNELS = Kernels(
     advance=slots.advance,
@@ -12,6 +23,7 @@ KERNELS = Kernels(
     plan_attention=attention.PlannedAttention,
     multiply_packed=packed.multiply,
     multiply_scaled=fp8.multiply_scaled,
+    unpack_nibbles=nibbles.unpack,
     plan_adapters=adapters.PlannedAdapters,
     mix_experts=experts.mix,
     select=sampling.select,

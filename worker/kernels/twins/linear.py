@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from octavo.worker.kernels.interface import Activation, Norm, Weights
 from octavo.worker.kernels.twins.fp8 import widen
+from octavo.worker.kernels.twins.nibbles import unpack
 from octavo.worker.kernels.twins.pointwise import activate, normalize
 
 
@@ -19,6 +20,7 @@ def multiply_few(
         return None if bias is None else bias.float()
 
     inputs = normalize(x.float(), replace(norm, weight=norm.weight.float(), bias=wide(norm.bias))) if norm else x
-    product = functional.linear(inputs.float(), widen(weights), wide(weights.bias))
+    matrix = widen(weights) if weights.groups is None else unpack(weights).float()
+    product = functional.linear(inputs.float(), matrix, wide(weights.bias))
     result = activate(product, activation, gated) if activation else product
     return result.to(x.dtype) if into is None else into.copy_(result + into)

@@ -1,0 +1,29 @@
+"""4-bit weights in the layout that tensor cores take without shuffling."""
+
+import torch
+from torch import Tensor
+
+from octavo.worker.kernels.interface import NIBBLE_GROUP, NIBBLE_RUN, NIBBLES, Packed, Weights
+
+
+def suits(packed: Packed, dtype: torch.dtype) -> bool:
+    whole_runs = 8 * packed.codes.shape[1] % NIBBLE_RUN == 0
+    return (packed.bits, packed.group, dtype.itemsize) == (4, NIBBLE_GROUP, 2) and whole_runs
+
+
+def repack(packed: Packed, bias: Tensor | None, dtype: torch.dtype) -> Weights:
+    assert packed.zeros is not None
+    pairs = packed.codes.view(torch.uint8)
+    quarters = torch.stack([pairs & 15, pairs >> 4], dim=2).view(len(pairs), -1, 4, NIBBLE_RUN // 4)
+    words = (quarters[:, :, ::2] | quarters[:, :, 1::2] << 4).transpose(2, 3).reshape(len(pairs), -1)
+    offsets = packed.zeros.to(dtype) + 1 / torch.finfo(dtype).eps
+    return Weights(words.view(NIBBLES), None, bias, torch.stack([packed.scales.to(dtype), offsets], dim=2))
+
+
+def unpack(weights: Weights) -> Tensor:
+    """In the model's type."""
+    assert weights.groups is not None
+    words, dtype = weights.values.view(len(weights.values), -1, NIBBLE_RUN // 4), weights.groups.dtype
+    codes = torch.cat([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=2).view(len(words), -1, NIBBLE_GROUP)
+    scales, offsets = weights.groups.permute(2, 1, 0)[..., None]
+    return ((codes.to(dtype) + 1 / torch.finfo(dtype).eps - offsets) * scales).flatten(1)
