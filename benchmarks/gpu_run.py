@@ -91,7 +91,11 @@ def one_layer(part: Part) -> dict:
 def measuring(part: Part, folder: Path, rehearse: bool) -> list:
     if part.via == REPLAYED:
         tiny = ["--workload", "cpu-single", "--settings", json.dumps({"hf_overrides": one_layer(part) | TINY})]
-        script = [sys.executable, ROOT / "benchmarks" / "replayed_drafts.py", ROOT / "benchmarks" / "shapes" / part.shape]
+        script = [
+            sys.executable,
+            ROOT / "benchmarks" / "replayed_drafts.py",
+            ROOT / "benchmarks" / "shapes" / part.shape,
+        ]
         return [*script, "--output", folder / f"{part.name}.json", *(tiny if rehearse else [])]
     more = ["--via", part.via, "--output", folder / f"{part.name}.json", *["--quick"] * (part.name not in IN_FULL)]
     if not rehearse:
@@ -114,7 +118,7 @@ def check_and_compile(session: Session, parts: list[Part], card_bytes: int, limi
     chosen = "test_advance_and_record" if rehearse else "not kernels_compile_for"
     checks = {
         "doctor": [*OCTAVO, "doctor", "--json", "--device", "cpu" if rehearse else "cuda"],
-        "gpu-tests": [*PYTEST, "-m", "gpu", *marked],
+        "gpu-tests": [*PYTEST, *spread, "-rA", "-m", "gpu", *marked],
         "kernel-tests": [*PYTEST, *spread, "-m", "not gpu", "-k", chosen, "tests/worker/kernels", *engines],
     }
     deadline_s = time.monotonic() + limit_s

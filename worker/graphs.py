@@ -19,13 +19,18 @@ def padded_sizes(most_rows: int) -> list[int]:
 
 def cuda_capture() -> Capture:
     """All graphs share one memory pool. That is safe because passes hand results over in fixed buffers only."""
-    pool = torch.cuda.graph_pool_handle()
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(work: Callable[[], None]) -> Replay:
         work()  # compiles kernels and settles cuBLAS's choices, neither of which may happen during capture
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog is a thread
-            work()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` would also empty the allocator's cache each time
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog is a thread
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     return capture

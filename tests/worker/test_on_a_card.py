@@ -10,6 +10,7 @@ from support.servers import Server
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
 TWO_RANKS = ("--device", "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0", "--tensor-parallel", 2)
+TWO_RANKS += ("--kv-cache-tokens", 16384, "--max-sequences", 8)
 _LONG = {"spread": 0.03, "max_position_embeddings": 16384, "num_hidden_layers": 3}
 SHAPES = {
     "usual": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128} | _LONG,
@@ -30,9 +31,8 @@ def test_the_bound_holds_at_every_size_of_step_and_over_a_long_context(shape, dt
 @pytest.mark.gpu
 def test_the_bound_holds_on_two_ranks(tmp_path):
     folder, prompts = save_model(tmp_path, **SHAPES["usual"]), [random_ids(30), random_ids(3000)]
-    with Server(folder, *TWO_RANKS, "--dtype", "bfloat16", "--kv-cache-tokens", 16384, "--max-sequences", 8) as server:
-        with server.ready().sdk() as client:
-            results = [client.generate(one, max_new_tokens=12, temperature=0, logprobs=20) for one in prompts]
+    with Server(folder, *TWO_RANKS, "--dtype", "bfloat16") as server, server.ready().sdk() as client:
+        results = [client.generate(one, max_new_tokens=12, temperature=0, logprobs=20) for one in prompts]
     answers = [(one.token_ids, [step.top for step in one.logprobs]) for one in results]
     assert ratio_of_errors(folder, torch.bfloat16, prompts, answers, "cuda") <= 1.5
 
@@ -70,7 +70,7 @@ def test_launching_a_step_never_waits_for_the_card(tiny, settings, monkeypatch):
 
 @pytest.mark.gpu
 def test_two_nccl_ranks_give_the_reference_tokens(tiny):
-    flags = (*TWO_RANKS, "--dtype", "float32", "--kv-cache-tokens", 16384, "--max-sequences", 8)
+    flags = (*TWO_RANKS, "--dtype", "float32")
     with Server(tiny, *flags) as server:
         assert server.ready().tokens(random_ids(50), 20) == reference_tokens(tiny, random_ids(50), 20)
         server.assert_healthy()

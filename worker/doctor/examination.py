@@ -125,13 +125,17 @@ def _examine_triton(device: torch.device, dtype: torch.dtype) -> Iterator[Answer
     from octavo.worker.kernels.fused import flash
 
     typed = str(dtype).removeprefix("torch.")
-    usual = fused.kernels(overlap=cards.is_tuned(device), own_matmuls=cards.is_tuned(device) or device.type == "cpu")
-    yield from _run([*kernel_trials(usual), *linears.trials(usual, dtype)], device, dtype, f"Triton, {typed}")
+    usual = fused.kernels(overlap=cards.is_tuned(device))
+    yield from _run(kernel_trials(usual), device, dtype, f"Triton, {typed}")
+    if cards.is_tuned(device) or device.type == "cpu":
+        yield from _run(linears.trials(dtype, cards.is_tuned(device)), device, dtype, f"Triton, {typed}")
     varlens = {"the flash-attn package": flash.from_package} if importlib.util.find_spec("flash_attn") else {}
     varlens["torch's FlashAttention"] = flash.from_torch
     for name, varlen in varlens.items() if device.type == "cuda" and flash.takes(layers.GROUPED, dtype, 0) else ():
         kernels = replace(usual, plan_attention=partial(flash.FlashPrefill, varlen))
         fast, twin = (partial(layers.attend, layers.GROUPED, one) for one in (kernels, twins.KERNELS))
         yield from _run([Trial("prefill", fast, twin)], device, dtype, f"{name}, {typed}")
-    for option, trials in optional.trials(usual, device, dtype):  # last, since a fault on a card spoils all that follow it
+    for option, trials in optional.trials(
+        usual, device, dtype
+    ):  # last, since a fault on a card spoils all that follow it
         yield from _run(trials, device, dtype, f"{option}, {typed}")

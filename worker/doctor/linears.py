@@ -9,8 +9,9 @@ from torch import Tensor
 from octavo.worker.doctor.comparison import Draw, Trial
 from octavo.worker.doctor.layers import random_packed
 from octavo.worker.doctor.optional import FP8_ROUNDING
+from octavo.worker.kernels.fused.linear import multiply_few
 from octavo.worker.kernels.fused.tiles import FORMS, choose_tile
-from octavo.worker.kernels.interface import FP8, NIBBLES, Kernels, MultiplyFew, Norm, Weights
+from octavo.worker.kernels.interface import FP8, NIBBLES, MultiplyFew, Norm, Weights
 from octavo.worker.kernels.twins import fp8, linear, nibbles
 
 _INPUTS, _OUTPUTS, _LARGE = 1024, 48, 4096
@@ -36,11 +37,11 @@ def _layers(multiply: MultiplyFew, form: torch.dtype, dtype: torch.dtype, tokens
     return [into, gated]
 
 
-def trials(kernels: Kernels, dtype: torch.dtype) -> Iterator[Trial]:
+def trials(dtype: torch.dtype, overlap: bool) -> Iterator[Trial]:
     forms = (dtype, FP8, NIBBLES) if dtype in FORMS else (dtype,)
     for form, tokens in ((form, tokens) for form in forms for tokens in (1, 15, 100)):
-        if kernels.multiply_few and (tile := choose_tile(tokens, _LARGE, _LARGE, form)):
-            ours = partial(kernels.multiply_few, tile=tile.fitted(tokens, _OUTPUTS, _INPUTS, form))
-            sides = (partial(_layers, one, form, dtype, tokens) for one in (ours, linear.multiply_few))
+        if tile := choose_tile(tokens, _LARGE, _LARGE, form):
+            ours = partial(multiply_few, overlap=overlap, tile=tile.fitted(tokens, _OUTPUTS, _INPUTS, form))
+            fast, twin = (partial(_layers, one, form, dtype, tokens) for one in (ours, linear.multiply_few))
             name = f"linear layer, {FORMS.get(form, 'floats')}, for a step of {tokens}"
-            yield Trial(name, *sides, rounding=2 * FP8_ROUNDING * tile.rounds_inputs)
+            yield Trial(name, fast, twin, 2 * FP8_ROUNDING * tile.rounds_inputs)

@@ -99,19 +99,19 @@ def checked_fused_kernels(
 ) -> Kernels:
     _require_triton()
     from octavo.worker.kernels import fused
-    from octavo.worker.kernels.fused import cudnn, flash
+    from octavo.worker.kernels.fused import attention, cudnn, flash
 
     check = functools.partial(_fault, device=device, dtype=dtype, cache_dtype=cache_dtype)
     tuned = cards.is_tuned(device)
     kernels = fused.kernels(overlap=tuned, own_matmuls=tuned)
-    paged = kernels.plan_attention
+    paged = functools.partial(attention.PagedAttention, overlap=tuned)
     if fault := check(paged, rule=rule):
         raise StartupError(
             f"the Triton attention kernel does not work here (Triton needs a C compiler and Python.h): {fault}"
         )
     candidates: dict[str, flash.Varlen] = {}
     rule = dataclasses.replace(rule, window=0)  # other layers may have none, and short prompts fit inside it
-    if flash.takes(rule, dtype, most_keys=0):
+    if not tuned and flash.takes(rule, dtype, most_keys=0):
         if importlib.util.find_spec("flash_attn"):
             candidates["the flash-attn package"] = flash.from_package
         candidates["torch's FlashAttention"] = flash.from_torch

@@ -26,4 +26,4 @@ def unpack(weights: Weights) -> Tensor:
     words, dtype = weights.values.view(len(weights.values), -1, NIBBLE_RUN // 4), weights.groups.dtype
     codes = torch.cat([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=2).view(len(words), -1, NIBBLE_GROUP)
     scales, offsets = weights.groups.permute(2, 1, 0)[..., None]
-    return ((codes.to(dtype) + 1 / torch.finfo(dtype).eps - offsets) * scales).flatten(1)
+    return codes.to(dtype).add_(1 / torch.finfo(dtype).eps).sub_(offsets).mul_(scales).flatten(1)
