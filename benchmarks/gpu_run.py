@@ -100,8 +100,8 @@ def measuring(part: Part, folder: Path, rehearse: bool) -> list:
     more = ["--via", part.via, "--output", folder / f"{part.name}.json", *["--quick"] * (part.name not in IN_FULL)]
     if not rehearse:
         return bench(part, list(part.workloads), {}, "--device", "cuda", *more)
-    # A CPU keeps KV in FP8 only with torch's kernels.
-    flags = part.flags.replace("--adapters 2000", "--adapters 40")
+    # A CPU refuses the trials, and keeps KV in FP8 only with torch's kernels.
+    flags = part.flags.partition("--gpu-trial")[0].replace("--adapters 2000", "--adapters 40")
     flags += " --cpu-kernels torch" * ("--kv-cache-dtype" in flags)
     short = ["cpu-single" if name in ("single", "beams") else "cpu-batch" for name in part.workloads]
     short = [f"{name}-beams" if part.shape == T5 else name for name in short]

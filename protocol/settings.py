@@ -16,6 +16,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Part = Literal["gateway", "tokenizer", "scheduler", "replica"]
+Trial = Literal["matmuls", "overlap", "cudnn", "step-graphs"]
 
 _USUAL_ADAPTER_SLOTS = 8
 
@@ -70,6 +71,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "auto"
     quantize: Annotated[Literal["int8", "fp8"] | None, _help("int8 or fp8. Rounds the weights as they load.")] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], _help("auto, which is the model's type, or fp8.")] = "auto"
+    gpu_trial: Annotated[
+        list[Literal[Trial, "all"]], _help(f"An unmeasured path: {', '.join(get_args(Trial))} or all. May be repeated.")
+    ] = []
     cpu_kernels: Annotated[
         Literal["auto", "avx512", "avx2", "portable", "torch"], _help("auto, avx512, avx2, portable or torch.")
     ] = "auto"
@@ -133,8 +137,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("fake_workers: they take no adapters, quantize or cpu_kernels")
         if self.fake_workers and self.speculate != "off":
             raise ValueError("speculate: would have no effect with fake_workers")
-        if self.fake_workers and self.kv_cache_dtype != "auto":
-            raise ValueError("kv_cache_dtype: would have no effect with fake_workers")
+        if self.fake_workers and (self.gpu_trial or self.kv_cache_dtype != "auto"):
+            raise ValueError("fake_workers: they take no gpu_trial or kv_cache_dtype")
         if self.lora_slots == 0 and (self.lora or self.lora_folder):
             raise ValueError("lora_slots: is 0, which leaves no room for lora or lora_folder")
         for name in ("max_lora_rank", "lora_cache_gb", "lora_store_gb"):

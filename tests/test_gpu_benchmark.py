@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from octavo.worker.kernels.trials import TRIALS
 from support.servers import runs
 
 
@@ -44,3 +45,8 @@ def test_results_are_held_to_the_peer_that_ran_or_else_to_its_record_on_that_car
     (tmp_path / "run").chmod(0o755)
     script.run_peer(script.Session(tmp_path, []), tmp_path)
     assert verdicts("NVIDIA H100 80GB HBM3")[0] == ("8b", "0.95", "1.2", "MISSED")
+
+
+def test_every_trial_is_measured_alone(script):
+    named = {part.flags.split()[1] for part in script.PARTS if part.flags.startswith("--gpu-trial")}
+    assert named == {*TRIALS, "all"}

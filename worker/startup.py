@@ -22,12 +22,13 @@ from octavo.worker.assembly import Loaded, assemble
 from octavo.worker.configuration import read_configuration
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.graphs import cuda_capture
-from octavo.worker.kernels import choice, twins
+from octavo.worker.kernels import cards, choice, twins
 from octavo.worker.kernels.choice import choose_kernels, choose_library
 from octavo.worker.kernels.native.calls import native_kernels
+from octavo.worker.kernels.trials import choose_trials, is_asked
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
-from octavo.worker.loading.layouts import Layout, PanelLayout, ScaledLayout
+from octavo.worker.loading.layouts import Layout, NibbleLayout, PanelLayout, ScaledLayout
 from octavo.worker.loading.loader import Loader
 from octavo.worker.memory import Memory
 from octavo.worker.plans.replay import Replayed
@@ -85,7 +86,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         if not ranks.leads:
             ranks.meet(device)  # the first rank downloads, and shows the progress
         scaled = settings.quantize == "fp8" and not form and choice.multiplies_in_fp8(device, dtype)
-        torch_layout = ScaledLayout if scaled else Layout
+        nibbled = is_asked("matmuls", settings) and cards.capability(device) == cards.HOPPER
+        torch_layout = ScaledLayout if scaled else NibbleLayout if nibbled else Layout
         layout = PanelLayout(library, dtype, settings.quantize == "int8") if library else torch_layout(device, dtype)
         loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, layout, form, settings.quantize)
         if ranks.leads:
@@ -103,8 +105,9 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         log.info("the %s weights stay packed, and take %.2f GB a rank", method, layout.placed_bytes / 1e9)
 
     with _phase("sizing the cache"):
-        rule = model.attentions[0].rule
-        kernels = native_kernels(library) if library else choose_kernels(device, dtype, rule, cache_dtype)
+        rule, longest_prompt = model.attentions[0].rule, 0 if family.encoder_values else limit[0]
+        trials = choose_trials(settings, device, dtype, rule, family.capturable, longest_prompt)
+        kernels = native_kernels(library) if library else choose_kernels(device, dtype, rule, trials, cache_dtype)
         fused = library is None and kernels is not twins.KERNELS
         step_graphs = StepGraphs()
         hasten = partial(Replayed, library) if library else step_graphs.hasten
@@ -124,7 +127,7 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         runner.use_tapes()
     with _phase("warming up"):
         warmup.run_each_path(runner, capacity.step_tokens, capacity.max_length, fused)
-    if fused and family.capturable:
+    if "step-graphs" in trials:
         with _phase("capturing graphs of short steps"):
             step_graphs.start(cuda_capture(), capacity.step_tokens)
             warmup.run_short_prompts(runner, capacity.step_tokens, capacity.max_length)

@@ -18,7 +18,7 @@ from octavo.protocol.settings import DESCRIPTIONS, Settings
 
 _OTHER_VARIABLES = {"OCTAVO_RUN_DIR", "OCTAVO_CONFIG"}
 _PANEL = "Deployment"
-_REPEATED = ("lora", "model_alias", "cors_origin")
+_REPEATED = ("lora", "model_alias", "cors_origin", "gpu_trial")
 # MODEL is an argument, and the other two are tables in a file.
 _NOT_FLAGS = ("model", "tgi", "mii")
 _CONFIG = typer.Option(

@@ -10,6 +10,8 @@ from octavo.worker.kernels import cards
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter computes with numpy, which has no bfloat16.
 HALF_TYPES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float16]
+# There, kernels are tested with their launches overlapped.
+IS_HOPPER = cards.capability(DEVICE) == cards.HOPPER
 
 
 def fused_kernels():
@@ -19,7 +21,7 @@ def fused_kernels():
 
     if DEVICE.type == "cpu":
         interpreter.hasten()
-    return fused.kernels(overlap=DEVICE.type == "cuda" and cards.is_tuned(DEVICE), own_matmuls=True)
+    return fused.kernels(overlap=IS_HOPPER, own_matmuls=True)
 
 
 def pretend_card(monkeypatch, capability):

@@ -9,11 +9,10 @@ from octavo.protocol.diagnosis import Check
 from octavo.worker.doctor import examination
 from octavo.worker.doctor.comparison import compare
 from octavo.worker.kernels import twins
-from octavo.worker.kernels.cards import is_tuned
 from octavo.worker.kernels.interface import Inputs, Kernels
 from octavo.worker.kernels.native.library import runnable_builds
 from octavo.worker.kernels.native.panels import Format
-from support.fused import DEVICE, fused_kernels
+from support.fused import DEVICE, IS_HOPPER, fused_kernels
 from support.servers import command
 
 COMPILED = {"TRITON_INTERPRET": "0"}
@@ -64,7 +63,7 @@ def test_the_triton_kernels_pass():
     fused_kernels()
     checks = [one for one in examination._examine_triton(DEVICE, torch.float16) if isinstance(one, Check)]
     assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", "--quantize fp8"}
-    assert any(check.case.startswith("linear layer") for check in checks) == (DEVICE.type == "cpu" or is_tuned(DEVICE))
+    assert any(check.case.startswith("linear layer") for check in checks) == (DEVICE.type == "cpu" or IS_HOPPER)
     assert [check for check in checks if check.fault] == []
 
 

@@ -14,7 +14,7 @@ from octavo.worker import startup, step_graphs
 from octavo.worker.kernels.choice import checked_fused_kernels
 from support.adapters import KINDS, peft_tokens, save_adapter
 from support.engine import Engine
-from support.fused import DEVICE, fused_kernels, pretend_card
+from support.fused import DEVICE, IS_HOPPER, fused_kernels, pretend_card
 from support.models import random_ids, reference_logprobs, reference_tokens, save_model
 from support.parity import VARIANTS, assert_matches_reference
 from support.quantised import save_packed
@@ -31,12 +31,14 @@ def fused_engine(monkeypatch):
         small = {"device": DEVICE.type, "dtype": "float32", "max_sequences": 4, "step_tokens": 24, "max_length": 64}
         with monkeypatch.context() as patch:
             if DEVICE.type == "cpu":
-                pretend_card(patch, 89 if own_matmuls else 0)
+                pretend_card(patch, 89 if own_matmuls or "gpu_trial" in settings else 0)
                 patch.setattr("octavo.worker.kernels.fused.kernels", lambda **_: make(own_matmuls=own_matmuls))
                 patch.setattr(startup, "choose_library", lambda *_: None)
                 patch.setattr(startup, "choose_kernels", checked_fused_kernels)
                 patch.setattr(startup, "cuda_capture", lambda: lambda work: work)
                 patch.setattr(startup, "warmup", mock.Mock())  # it is slow to interpret, and the dry run covers it
+            elif own_matmuls and IS_HOPPER:
+                settings["gpu_trial"] = ["matmuls", "overlap"]
             return Engine.of(folder, **small | settings)
 
     return start
@@ -60,7 +62,7 @@ def test_short_steps_replay_graphs_that_suit_any_rows(fused_engine, kind, tmp_pa
     monkeypatch.setattr(
         step_graphs._Graphs, "__call__", lambda self, ops: replayed.add(len(ops.inputs.cells)) or replay(self, ops)
     )
-    engine = fused_engine(folder)
+    engine = fused_engine(folder, gpu_trial=["step-graphs"])
     assert_matches_reference(engine, folder, lengths=(29, 11), new_tokens=3, width=2)
     assert max(replayed) > 16 > min(replayed)
 
@@ -68,7 +70,7 @@ def test_short_steps_replay_graphs_that_suit_any_rows(fused_engine, kind, tmp_pa
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_draft_model_and_its_checking_replay_graphs_too(fused_engine, tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
-    engine = fused_engine(folder, speculate=folder)
+    engine = fused_engine(folder, gpu_trial=["step-graphs"], speculate=folder)
     assert engine.generate(random_ids(5), 8).tokens == reference_tokens(folder, random_ids(5), 8)
     assert any(step.decode_rows and max(codec.unpack(step.counts)) > 1 for step in engine.steps)
 
@@ -90,7 +92,7 @@ def test_one_launch_layers_give_the_reference_scores(fused_engine, kind, tmp_pat
 def test_adapters_over_a_quantised_base_through_padded_graphs(fused_engine, tmp_path):
     quantised, floats = save_packed(tmp_path, "awq")
     folders = [save_adapter(floats, tmp_path / kind, **KINDS[kind]) for kind in ("dora", "query and value")]
-    engine = fused_engine(quantised, lora_slots=2, max_lora_rank=8)
+    engine = fused_engine(quantised, lora_slots=2, max_lora_rank=8, gpu_trial=["step-graphs"])
     outcomes = [engine.submit(random_ids(5), 3, adapter=one) for one in (*map(engine.store, folders), None)]
     engine.finish()
     assert [one.tokens for one in outcomes] == [peft_tokens(floats, one, random_ids(5), 3) for one in (*folders, None)]
@@ -113,8 +115,8 @@ DRY_RUNS = {
     89: [("mixtral", "float32", "gptq8", {})],
     90: [
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
-        ("qwen3-30b-a3b", "bfloat16", "", {"speculate": "ngram"}),
-        ("flan-t5-large", "bfloat16", "", {"quantize": "fp8", "kv_cache_dtype": "fp8"}),
+        ("qwen3-30b-a3b", "bfloat16", "awq", {"gpu_trial": ["all"], "speculate": "ngram"}),
+        ("flan-t5-large", "bfloat16", "", {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}),
     ],
 }
 

@@ -11,6 +11,7 @@ from support.servers import Server
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
 TWO_RANKS = ("--device", "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0", "--tensor-parallel", 2)
 TWO_RANKS += ("--kv-cache-tokens", 16384, "--max-sequences", 8)
+WITH_AND_WITHOUT_TRIALS = pytest.mark.parametrize("trials", [[], ["all"]], ids=["default", "trials"])
 _LONG = {"spread": 0.03, "max_position_embeddings": 16384, "num_hidden_layers": 3}
 SHAPES = {
     "usual": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128} | _LONG,
@@ -19,37 +20,44 @@ SHAPES = {
 
 
 @pytest.mark.gpu
+@WITH_AND_WITHOUT_TRIALS
 @pytest.mark.parametrize(("shape", "dtype"), [("usual", "bfloat16"), ("odd", "bfloat16"), ("usual", "float16")])
-def test_the_bound_holds_at_every_size_of_step_and_over_a_long_context(shape, dtype, tmp_path):
+def test_the_bound_holds_at_every_size_of_step_and_over_a_long_context(trials, shape, dtype, tmp_path):
     folder = save_model(tmp_path, **SHAPES[shape])
-    engine = Engine.of(folder, device="cuda", dtype=dtype, kv_cache_tokens=32768, step_tokens=4096)
+    engine = Engine.of(folder, device="cuda", gpu_trial=trials, dtype=dtype, kv_cache_tokens=32768, step_tokens=4096)
     for lengths in ([30], [9001, 5], [40] * 5, [7] * 21, [5] * 45, [3] * 100, [2] * 170):
         prompts = [random_ids(length, seed) for seed, length in enumerate(lengths)]
         assert error_ratio(engine, folder, getattr(torch, dtype), prompts, "cuda", checked=3) <= 1.5
 
 
 @pytest.mark.gpu
-def test_the_bound_holds_on_two_ranks(tmp_path):
+@WITH_AND_WITHOUT_TRIALS
+def test_the_bound_holds_on_two_ranks(trials, tmp_path):
     folder, prompts = save_model(tmp_path, **SHAPES["usual"]), [random_ids(30), random_ids(3000)]
-    with Server(folder, *TWO_RANKS, "--dtype", "bfloat16") as server, server.ready().sdk() as client:
+    with (
+        Server(folder, *TWO_RANKS, *(f"--gpu-trial={one}" for one in trials), "--dtype", "bfloat16") as server,
+        server.ready().sdk() as client,
+    ):
         results = [client.generate(one, max_new_tokens=12, temperature=0, logprobs=20) for one in prompts]
     answers = [(one.token_ids, [step.top for step in one.logprobs]) for one in results]
     assert ratio_of_errors(folder, torch.bfloat16, prompts, answers, "cuda") <= 1.5
 
 
 @pytest.mark.gpu
+@WITH_AND_WITHOUT_TRIALS
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_error_is_within_one_and_a_half_times_that_of_transformers(name, dtype):
-    engine = Engine.of(name, device="cuda", dtype=dtype, kv_cache_tokens=8192)
+def test_half_precision_error_is_within_one_and_a_half_times_that_of_transformers(trials, name, dtype):
+    engine = Engine.of(name, device="cuda", gpu_trial=trials, dtype=dtype, kv_cache_tokens=8192)
     prompts = [reference_tokenizer(name).encode(text) for text in PROMPTS]
     assert error_ratio(engine, name, getattr(torch, dtype), prompts, "cuda") <= 1.5
 
 
 @pytest.mark.gpu
+@WITH_AND_WITHOUT_TRIALS
 @pytest.mark.parametrize("settings", [{}, {"quantize": "fp8", "kv_cache_dtype": "fp8"}], ids=str)
-def test_launching_a_step_never_waits_for_the_card(tiny, settings, monkeypatch):
-    engine = Engine.of(tiny, device="cuda", kv_cache_tokens=16384, **settings)
+def test_launching_a_step_never_waits_for_the_card(trials, tiny, settings, monkeypatch):
+    engine = Engine.of(tiny, device="cuda", gpu_trial=trials, kv_cache_tokens=16384, **settings)
     launch = engine.runner.launch
 
     def strictly(step):
@@ -69,8 +77,9 @@ def test_launching_a_step_never_waits_for_the_card(tiny, settings, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_two_nccl_ranks_give_the_reference_tokens(tiny):
-    flags = (*TWO_RANKS, "--dtype", "float32")
+@WITH_AND_WITHOUT_TRIALS
+def test_two_nccl_ranks_give_the_reference_tokens(trials, tiny):
+    flags = (*TWO_RANKS, *(f"--gpu-trial={one}" for one in trials), "--dtype", "float32")
     with Server(tiny, *flags) as server:
         assert server.ready().tokens(random_ids(50), 20) == reference_tokens(tiny, random_ids(50), 20)
         server.assert_healthy()

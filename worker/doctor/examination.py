@@ -113,22 +113,18 @@ def _examine_card(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
         yield answer
         if isinstance(answer, Check) and answer.case == "prefill" and not answer.fault and prefill == "Triton":
             prefill = answer.back_end.partition(",")[0]
-    matmuls = "Triton for short steps, and cuBLAS" if cards.is_tuned(device) else "cuBLAS"
-    yield described({"kernels": "Triton", "matmuls": matmuls, "prefill attention": prefill})
+    yield described({"kernels": "Triton", "matmuls": "cuBLAS", "prefill attention": prefill})
 
 
 def _examine_triton(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:
     if importlib.util.find_spec("triton") is None:
         raise StartupError("the GPU kernels need Triton, which comes with CUDA builds of torch: pip install triton")
-    from octavo.worker.doctor import linears
     from octavo.worker.kernels import fused
     from octavo.worker.kernels.fused import flash
 
     typed = str(dtype).removeprefix("torch.")
-    usual = fused.kernels(overlap=cards.is_tuned(device))
+    usual = fused.kernels()
     yield from _run(kernel_trials(usual), device, dtype, f"Triton, {typed}")
-    if cards.is_tuned(device) or device.type == "cpu":
-        yield from _run(linears.trials(dtype, cards.is_tuned(device)), device, dtype, f"Triton, {typed}")
     varlens = {"the flash-attn package": flash.from_package} if importlib.util.find_spec("flash_attn") else {}
     varlens["torch's FlashAttention"] = flash.from_torch
     for name, varlen in varlens.items() if device.type == "cuda" and flash.takes(layers.GROUPED, dtype, 0) else ():

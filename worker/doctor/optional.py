@@ -1,6 +1,7 @@
-"""Trials of the kernels that only a setting turns on: those of FP8."""
+"""Trials of the kernels that only a setting turns on: FP8, and each `--gpu-trial`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from octavo.worker.doctor import layers
 from octavo.worker.doctor.comparison import Draw, Trial
 from octavo.worker.doctor.layers import GROUPED, Case
 from octavo.worker.kernels import cards, twins
-from octavo.worker.kernels.interface import FP8, Kernels, Weights
+from octavo.worker.kernels.interface import CUDNN_LENGTHS, FP8, Kernels, Norm, Weights
+from octavo.worker.kernels.trials import obstacle
 from octavo.worker.kernels.twins import fp8
 
 # A value near a tie may round either way, and FP8's steps are an eighth of a value.
@@ -31,13 +33,32 @@ def _store_in_fp8(kernels: Kernels, draw: Draw) -> list[Tensor]:
     return [cache.float()]
 
 
+def _chain(kernels: Kernels, draw: Draw) -> list[Tensor]:
+    """Each reads what the one before it wrote, so one that did not wait would be wrong."""
+    x, norm = draw.floats(2048, 1100), Norm(draw.floats(1100), None, 1e-5)
+    return [kernels.normalize(kernels.activate(kernels.normalize(x, norm), "relu", False), norm)]
+
+
 def trials(usual: Kernels, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, list[Trial]]]:
     """By the option that turns them on. On a CPU, those that Triton's interpreter can run."""
+    from octavo.worker.doctor import linears
+    from octavo.worker.kernels import fused
+    from octavo.worker.kernels.fused import cudnn
 
-    def trial(name: str, case: Case, rounding: float = 0.0) -> Trial:
-        return Trial(name, partial(case, usual), partial(case, twins.KERNELS), rounding)
+    def trial(name: str, case: Case, rounding: float = 0.0, kernels: Kernels = usual) -> Trial:
+        return Trial(name, partial(case, kernels), partial(case, twins.KERNELS), rounding)
 
     attention = trial("attention", partial(layers.attend, GROUPED, in_fp8=True))
     yield "--kv-cache-dtype fp8", [trial("the KV write", _store_in_fp8, FP8_ROUNDING), attention]
     if (device.type == "cpu" or cards.capability(device) >= cards.ADA) and dtype != torch.float32:
         yield "--quantize fp8", [trial("matmul", _multiply_scaled, FP8_ROUNDING)]
+    if not obstacle("cudnn", device, dtype, GROUPED):
+        kernels = replace(usual, plan_attention=partial(cudnn.CudnnPrefill, usual.plan_attention, GROUPED))
+        shapes = [(1, 5), (CUDNN_LENGTHS[0] - 5, CUDNN_LENGTHS[0] - 2), (CUDNN_LENGTHS[0],) * 2]
+        yield "--gpu-trial cudnn", [trial("long prefill", partial(layers.attend, GROUPED, shapes=shapes), 0, kernels)]
+    if overlap := not obstacle("overlap", device, dtype, GROUPED):
+        cases: dict[str, Case] = {"a chain of launches": _chain, "attention": partial(layers.attend, GROUPED)}
+        cases["the KV write"], kernels = _store_in_fp8, fused.kernels(overlap=True)
+        yield "--gpu-trial overlap", [trial(name, case, FP8_ROUNDING, kernels) for name, case in cases.items()]
+    if overlap or device.type == "cpu":
+        yield "--gpu-trial matmuls", list(linears.trials(dtype, overlap))

@@ -18,8 +18,3 @@ def capability(device: torch.device) -> int:
 def multiprocessors(device: torch.device) -> int:
     """The interpreter, on a CPU, plans as for a small card."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
-
-
-def is_tuned(device: torch.device) -> bool:
-    """Overlapped launches and our own matmuls were measured on Hopper, and no other card uses them."""
-    return capability(device) == HOPPER

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
 
 from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Trial
 from octavo.worker.kernels import cards, twins
 from octavo.worker.kernels.interface import (
     CUDNN_LENGTHS,
@@ -80,6 +81,7 @@ def choose_kernels(
     device: torch.device,
     dtype: torch.dtype,
     rule: AttentionRule,
+    trials: Collection[Trial] = (),
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     if device.type == "cpu":
@@ -88,13 +90,14 @@ def choose_kernels(
         name = torch.cuda.get_device_name(device)
         log.warning("%s is older than Ampere, so it runs plain torch kernels without CUDA graphs", name)
         return twins.KERNELS
-    return checked_fused_kernels(device, dtype, rule, cache_dtype)
+    return checked_fused_kernels(device, dtype, rule, trials, cache_dtype)
 
 
 def checked_fused_kernels(
     device: torch.device,
     dtype: torch.dtype,
     rule: AttentionRule,
+    trials: Collection[Trial] = (),
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     _require_triton()
@@ -102,16 +105,15 @@ def checked_fused_kernels(
     from octavo.worker.kernels.fused import attention, cudnn, flash
 
     check = functools.partial(_fault, device=device, dtype=dtype, cache_dtype=cache_dtype)
-    tuned = cards.is_tuned(device)
-    kernels = fused.kernels(overlap=tuned, own_matmuls=tuned)
-    paged = functools.partial(attention.PagedAttention, overlap=tuned)
+    kernels = fused.kernels(overlap="overlap" in trials, own_matmuls="matmuls" in trials)
+    paged = functools.partial(attention.PagedAttention, overlap="overlap" in trials)
     if fault := check(paged, rule=rule):
         raise StartupError(
             f"the Triton attention kernel does not work here (Triton needs a C compiler and Python.h): {fault}"
         )
     candidates: dict[str, flash.Varlen] = {}
     rule = dataclasses.replace(rule, window=0)  # other layers may have none, and short prompts fit inside it
-    if not tuned and flash.takes(rule, dtype, most_keys=0):
+    if flash.takes(rule, dtype, most_keys=0):
         if importlib.util.find_spec("flash_attn"):
             candidates["the flash-attn package"] = flash.from_package
         candidates["torch's FlashAttention"] = flash.from_torch
@@ -123,7 +125,7 @@ def checked_fused_kernels(
             plan, prefill = candidate, name
             break
         log.warning("%s failed its check, and is not used: %s", name, fault)
-    if False:
+    if "cudnn" in trials:
         plan, prefill = functools.partial(cudnn.CudnnPrefill, plan, rule), f"cuDNN and {prefill}"
         length = CUDNN_LENGTHS[0]
         if fault := check(plan, rule=rule, shapes=(*_SHORT_ROWS, (length - 5, length - 2), (length, length))):

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels import cards
 from octavo.worker.kernels.interface import FP8, Packed, Stacked, Weights
 from octavo.worker.kernels.native.calls import multiply
 from octavo.worker.kernels.native.library import Library
@@ -37,10 +36,6 @@ class Layout:
         return matrix_class(self.device, self.dtype)(self.place(parts, padded_rows), bias)
 
     def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
-        if order is None and cards.is_tuned(self.device) and nibbles.suits(packed, self.dtype):
-            weights = nibbles.repack(packed, bias, self.dtype)
-            self.placed_bytes += sum(one.nbytes for one in (weights.values, weights.groups) if one is not None)
-            return Nibbled(weights)
         return Quantised(self._count(packed), order, bias)
 
     def rounded(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
@@ -63,6 +58,17 @@ class ScaledLayout(Layout):
             return self.codes(packed, order, bias)
         self.placed_bytes += packed.codes.nbytes
         return Scaled(Weights(packed.codes.view(FP8), self.place([packed.scales[0]], dtype=torch.float32), bias))
+
+
+class NibbleLayout(Layout):
+    """For our own matmuls, which take the usual 4-bit layers in an order of their own."""
+
+    def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        if order is not None or not nibbles.suits(packed, self.dtype):
+            return super().codes(packed, order, bias)
+        weights = nibbles.repack(packed, bias, self.dtype)
+        self.placed_bytes += sum(one.nbytes for one in (weights.values, weights.groups) if one is not None)
+        return Nibbled(weights)
 
 
 class PanelLayout(Layout):

@@ -1,0 +1,59 @@
+"""Which trials are on."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings, parse_settings
+from octavo.worker.kernels import cards
+from octavo.worker.kernels.interface import AttentionRule
+from octavo.worker.kernels.trials import TRIALS, choose_trials
+from support.engine import Engine
+from support.fused import DEVICE
+
+RULE = AttentionRule(32, 8, 128, 1.0)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def choose(*names, card=90, dtype=torch.bfloat16, rule=RULE, own_layers=True, longest_prompt=4096, **settings):
+        monkeypatch.setattr(cards, "capability", lambda _: card)
+        given = Settings(model="m", gpu_trial=list(names), **settings)
+        return choose_trials(given, DEVICE, dtype, rule, own_layers, longest_prompt)
+
+    return choose
+
+
+def test_nothing_is_on_trial_unless_named(choose):
+    assert (choose(), choose("cudnn", "cudnn"), choose("all")) == ([], ["cudnn"], list(TRIALS))
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "reason"),
+    [
+        ("overlap", {"card": 89}, "Hopper"),
+        ("matmuls", {"quantize": "int8"}, "int8"),
+        ("matmuls", {"own_layers": False}, "transformers"),
+        ("step-graphs", {"own_layers": False}, "transformers"),
+        ("cudnn", {"dtype": torch.float32}, "16-bit"),
+        ("cudnn", {"rule": replace(RULE, softcap=50.0)}, "soft-capping"),
+        ("cudnn", {"longest_prompt": 512}, "1024 tokens"),
+        ("cudnn", {"step_tokens": 256}, "1024 tokens"),
+    ],
+)
+def test_one_that_could_have_no_effect_is_refused_by_name_and_left_out_of_all(choose, caplog, name, facts, reason):
+    caplog.set_level("INFO")
+    with pytest.raises(StartupError, match=f"--gpu-trial {name} would have no effect: .*{reason}"):
+        choose("all", name, **facts)
+    assert name not in choose("all", **facts)
+    assert f"leaves out {name}" in caplog.text
+
+
+def test_a_cpu_refuses_them_all(tiny):
+    with pytest.raises(StartupError, match="--gpu-trial all would have no effect: it needs an Ampere"):
+        Engine.of(tiny, gpu_trial=["all"])
+    for wrong in ({"gpu_trial": ["turbo"]}, {"gpu_trial": ["all"], "fake_workers": True}):
+        with pytest.raises(StartupError, match="gpu_trial"):
+            parse_settings({"model": "m", **wrong})

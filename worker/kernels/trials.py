@@ -1,0 +1,67 @@
+"""`--gpu-trial`: fast paths that stay off until they have been measured on a card."""
+
+import logging
+from typing import get_args
+
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.settings import Settings, Trial
+from octavo.worker.kernels import cards
+from octavo.worker.kernels.interface import CUDNN_LENGTHS, AttentionRule
+
+log = logging.getLogger(__name__)
+
+TRIALS: tuple[Trial, ...] = get_args(Trial)
+
+
+def obstacle(trial: Trial, device: torch.device, dtype: torch.dtype, rule: AttentionRule) -> str | None:
+    """Why the trial's kernels could not run here, if they could not."""
+    if cards.capability(device) < cards.AMPERE:
+        return "it needs an Ampere or newer GPU"
+    if trial in ("matmuls", "overlap") and cards.capability(device) != cards.HOPPER:
+        return "it needs a Hopper GPU"
+    if trial == "cudnn" and dtype == torch.float32:
+        return "it needs a 16-bit --dtype"
+    if trial == "cudnn" and (not rule.plain or rule.head_dim % 8 or rule.head_dim > 128):
+        return "it takes no soft-capping, sinks or position bias, and only heads of 8, 16 and so on up to 128"
+    return None
+
+
+def is_asked(trial: Trial, settings: Settings) -> bool:
+    return not {trial, "all"}.isdisjoint(settings.gpu_trial)
+
+
+def choose_trials(
+    settings: Settings,
+    device: torch.device,
+    dtype: torch.dtype,
+    rule: AttentionRule,
+    own_layers: bool,
+    longest_prompt: int,
+) -> list[Trial]:
+    """One that is named and could have no effect is refused. `all` is all that can have one."""
+
+    def why_not(trial: Trial) -> str | None:
+        if reason := obstacle(trial, device, dtype, rule):
+            return reason
+        if trial in ("matmuls", "step-graphs") and not own_layers:
+            return "this model runs through transformers"
+        if trial == "matmuls" and settings.quantize == "int8":
+            return "--quantize int8 leaves it no layer"
+        longest = min(longest_prompt, settings.step_tokens or longest_prompt)
+        if trial == "cudnn" and longest < CUDNN_LENGTHS[0]:
+            return f"no step would hold {CUDNN_LENGTHS[0]} tokens of a decoder's prompt"
+        return None
+
+    reasons = {trial: why_not(trial) for trial in TRIALS if is_asked(trial, settings)}
+    chosen = [trial for trial, reason in reasons.items() if not reason]
+    for trial, reason in reasons.items():
+        if reason and (trial in settings.gpu_trial or not chosen):
+            name = trial if trial in settings.gpu_trial else "all"
+            raise StartupError(f"--gpu-trial {name} would have no effect: {reason}")
+        if reason:
+            log.info("--gpu-trial all leaves out %s: %s", trial, reason)
+    if chosen:
+        log.info("on trial: %s", ", ".join(chosen))
+    return chosen
