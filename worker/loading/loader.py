@@ -18,6 +18,7 @@ from octavo.worker.loading.stored import Site, Stored
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.formats import Format
 from octavo.worker.quantization.rounding import ROUNDINGS
+from octavo.worker.quantization.sparing import is_spared
 
 Parts = Sequence[tuple[Stored, range]]
 
@@ -25,14 +26,24 @@ _QUANTISED_ALIGNMENT = 128
 
 
 class Loader:
-    """With `quantize`, it rounds every layer of a checkpoint of floats, except routers, and in FP8 the head."""
+    """With `quantize`, it rounds every layer of a checkpoint of floats, except routers.
+
+    FP8 also leaves the head, and the layers that it spares in a decoder of that `shape`: its depth and width.
+    """
 
     def __init__(
-        self, source: Source, shard: Shard, layout: Layout, form: Format | None, quantize: str | None = None
+        self,
+        source: Source,
+        shard: Shard,
+        layout: Layout,
+        form: Format | None,
+        quantize: str | None = None,
+        shape: tuple[int, int] | None = None,
     ) -> None:
         self.source, self.layout, self.format = source, layout, form
         self.device, self.dtype, self._place = layout.device, layout.dtype, layout.place
         self._quantize = None if form else quantize
+        self._fp8_shape = shape if self._quantize == "fp8" else None
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if form else shard
         # By the name of the layer's module.
         self.sites: dict[str, Site] = {}
@@ -126,7 +137,8 @@ class Loader:
 
     def _read(self, stored: Stored, rows: range, columns: range) -> Tensor | Codes:
         weight = stored.read(self.source, self.format, self.device, rows, columns)
-        return weight if stored.sensitive else self._narrow(weight)
+        spared = stored.sensitive or (self._fp8_shape and is_spared(stored.name, *self._fp8_shape))
+        return weight if spared else self._narrow(weight)
 
     def _narrow(self, weight: Tensor | Codes) -> Tensor | Codes:
         return (
