@@ -89,7 +89,8 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
         nibbled = is_asked("matmuls", settings) and cards.capability(device) == cards.HOPPER
         torch_layout = ScaledLayout if scaled else NibbleLayout if nibbled else Layout
         layout = PanelLayout(library, dtype, settings.quantize == "int8") if library else torch_layout(device, dtype)
-        loader = Loader(_open_weights(settings, files, device, dtype), ranks.shard, layout, form, settings.quantize)
+        source = _open_weights(settings, files, device, dtype)
+        loader = Loader(source, ranks.shard, layout, form, settings.quantize, family.shape)
         if ranks.leads:
             ranks.meet(device)
         model = family.load(loader)

@@ -81,6 +81,11 @@ class Family(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     @property
+    def shape(self) -> tuple[int, int] | None:
+        """Depth and width, by which FP8 spares some layers. None for a model with an encoder."""
+        return None
+
+    @property
     def encoder_values(self) -> int:
         """A bound on the numbers that an encoder holds for each token. 0 for a model without one."""
         return 0

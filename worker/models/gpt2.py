@@ -37,6 +37,10 @@ class Gpt2(Family, kw_only=True):
     def heads(self) -> tuple[int, int]:
         return self.n_head, self.n_head
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_layer, self.n_embd
+
     def load(self, loader: Loader) -> Decoder:
         tied = self.tie_word_embeddings
         tokens, head = loader.vocabulary(["transformer.wte"], "lm_head", self.vocab_size, self.n_embd, tied=tied)

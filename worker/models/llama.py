@@ -59,6 +59,10 @@ class Llama(Family, kw_only=True):
     def heads(self) -> tuple[int, int]:
         return self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.num_hidden_layers, self.hidden_size
+
     def load(self, loader: Loader) -> Decoder:
         return self._decoder(loader, "model", "lm_head")
 

@@ -24,7 +24,7 @@ class DraftModel(NamedTuple):
     form: Format | None
 
     def load(self, settings: Settings, layout: Layout, open_weights: Callable[[ModelFiles], Source]) -> Model:
-        loader = Loader(open_weights(self.files), Shard(), layout, self.form, settings.quantize)
+        loader = Loader(open_weights(self.files), Shard(), layout, self.form, settings.quantize, self.family.shape)
         model = self.family.load(loader)
         loader.source.finish()
         return model
