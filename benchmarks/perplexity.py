@@ -1,11 +1,11 @@
 """What each way of rounding costs in perplexity, on the CPU, over the text of Python's own help topics.
 
-`fp8-matmuls` rounds each token's inputs and each product as a card does, through the torch twin of its kernel. The
-error is the standard error of the change, over the passages.
+`fp8-matmuls` rounds each token's inputs and each product as a card does, through the torch twin of its kernel. With
+`--dtype bfloat16` the baseline and every mode compute in that type, as a card does too. The error is the standard error
+of the change, over the passages.
 """
 
 import argparse
-import itertools
 import math
 import statistics
 import sys
@@ -29,8 +29,18 @@ MODES = {
 PASSAGE_TOKENS = 384
 
 
-def losses(model, passages, **settings):
-    with mock.patch.object(choice, "multiplies_in_fp8", return_value=settings == MODES["fp8-matmuls"]):
+def read_passages(model):
+    """The opening of each topic, then the second passage of each, and so on."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    texts = [tokenizer.encode(" ".join(text.split()), verbose=False) for text in dict.fromkeys(topics.values())]
+    ends = range(PASSAGE_TOKENS, max(map(len, texts)) + 1, PASSAGE_TOKENS)
+    return [ids[end - PASSAGE_TOKENS : end] for end in ends for ids in texts if len(ids) >= end]
+
+
+def losses(model, passages, dtype, mode=None):
+    # The CPU's own kernels would keep the activations in float32.
+    settings = MODES.get(mode, {}) | ({} if dtype == "float32" else {"dtype": dtype, "cpu_kernels": "torch"})
+    with mock.patch.object(choice, "multiplies_in_fp8", return_value=mode == "fp8-matmuls"):
         engine = Engine.of(model, max_length=PASSAGE_TOKENS + 1, **settings)
     return [-statistics.fmean(engine.generate(ids, 1, score_prompt=True).prompt_scores) for ids in passages]
 
@@ -38,17 +48,15 @@ def losses(model, passages, **settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--passages", type=int, default=24)
+    parser.add_argument("--passages", type=int, help="how many to score, if not all. Two dozen leave an error of 0.3%%")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--mode", action="append", choices=MODES)
     arguments = parser.parse_args()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    texts = (tokenizer.encode(" ".join(text.split())[:8000]) for text in dict.fromkeys(topics.values()))
-    long_enough = (ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS)
-    passages = list(itertools.islice(long_enough, arguments.passages))
-    exact = losses(arguments.model, passages)
-    print(f"{'float32':12}{math.exp(statistics.fmean(exact)):8.3f}  over {len(passages)} passages", flush=True)
+    passages = read_passages(arguments.model)[: arguments.passages]
+    exact = losses(arguments.model, passages, arguments.dtype)
+    print(f"{arguments.dtype:12}{math.exp(statistics.fmean(exact)):8.3f}  over {len(passages)} passages", flush=True)
     for mode in arguments.mode or MODES:
-        rounded = losses(arguments.model, passages, **MODES[mode])
+        rounded = losses(arguments.model, passages, arguments.dtype, mode)
         changes = [after - before for before, after in zip(exact, rounded, strict=True)]
         change, error = math.expm1(statistics.fmean(changes)), statistics.stdev(changes) / len(changes) ** 0.5
         print(f"{mode:12}{math.exp(statistics.fmean(rounded)):8.3f}  {change:+.2%} ± {error:.2%}", flush=True)

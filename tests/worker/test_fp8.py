@@ -1,6 +1,8 @@
 """`--quantize fp8` and `--kv-cache-dtype fp8`. `benchmarks/perplexity.py` measures what they cost a real model."""
 
 import shutil
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,13 +10,19 @@ import torch
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import cards, choice, twins
 from octavo.worker.kernels.interface import FP8, AttentionRule, Weights
-from octavo.worker.quantization.rounding import round_to_fp8
+from octavo.worker.layers.sharding import Shard
+from octavo.worker.loading.layouts import Layout
+from octavo.worker.loading.loader import Loader
+from octavo.worker.models import read_family
+from octavo.worker.quantization import sparing
+from octavo.worker.quantization.rounding import ROUNDINGS, round_to_fp8
 from support.adapters import KINDS, save_adapter, with_adapter
 from support.engine import Engine
 from support.fused import DEVICE, fused_kernels
-from support.models import random_ids, reference_logprobs, save_model
+from support.models import make_model, random_ids, reference_logprobs, save_model
 
 PROMPT = random_ids(60)
+META = torch.device("meta")
 
 
 def error(engine, reference, **options):
@@ -72,12 +80,64 @@ def test_the_search_for_scales_beats_filling_the_reach():
 def test_fp8_weights_stay_near_the_floats_and_take_adapters(route, tiny, tmp_path, monkeypatch):
     if route == "as on a card":
         monkeypatch.setattr(choice, "multiplies_in_fp8", lambda *_: True)
-    kernels = "auto" if route == "auto" else "torch"
-    engine, exact = Engine.of(tiny, quantize="fp8", cpu_kernels=kernels, lora_slots=1), Engine.of(tiny)
-    assert engine.weight_bytes < exact.weight_bytes
-    assert 1e-3 < error(engine, tiny) < 0.4
+    settings = {"quantize": "fp8", "cpu_kernels": "auto" if route == "auto" else "torch", "lora_slots": 1}
+    narrow = Engine.of(tiny, **settings)
+    monkeypatch.setattr(sparing, "_WIDE", 0)  # so that the adapter's layers are rounded
+    engine = Engine.of(tiny, **settings)
+    assert engine.weight_bytes < narrow.weight_bytes < Engine.of(tiny).weight_bytes
+    assert 1e-3 < error(narrow, tiny) < error(engine, tiny) < 0.4
     adapted = with_adapter(tiny, adapter := save_adapter(tiny, tmp_path, **KINDS["query and value"]))
     assert error(engine, adapted, adapter=engine.store(adapter)) < error(engine, adapted) / 2
+
+
+def spared_layers(config, monkeypatch, quantize="fp8", shard=None):
+    """Loads shapes alone. Returns the weights in each layer that stays in floats, and their share of all layers'."""
+    monkeypatch.setitem(ROUNDINGS, quantize, lambda weight, _: rounded.append(weight.numel()) or weight)
+    family, rounded, spared, read = read_family(config), [], Counter(), Loader._read
+    source = SimpleNamespace(
+        has=lambda _: False, skip=lambda *_: None, view=lambda _, shape: torch.empty(shape, device=META)
+    )
+    loader = Loader(source, shard or Shard(), Layout(META, torch.bfloat16), None, quantize, family.shape)
+
+    def watch(stored, rows, columns):
+        before, weight = len(rounded), read(loader, stored, rows, columns)
+        if len(rounded) == before and not stored.sensitive:
+            spared[stored.name] += weight.numel()
+        return weight
+
+    loader._read = watch
+    family.load(loader)
+    return spared, spared.total() / (spared.total() + sum(rounded))
+
+
+def llama(depth, width, inner, heads, kv_heads):
+    sizes = {"num_hidden_layers": depth, "hidden_size": width, "intermediate_size": inner, "vocab_size": 256}
+    return {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": kv_heads} | sizes
+
+
+def test_a_wide_model_spares_only_its_ends_on_every_rank(monkeypatch):
+    eight_b = llama(32, 4096, 14336, 32, 8)
+    spared, share = spared_layers(eight_b, monkeypatch)
+    modules = {name.removeprefix("model.layers.").rpartition(".")[0] for name in spared}
+    assert modules == {"0.self_attn", "0.mlp", "30.mlp", "31.mlp"}
+    assert share < 0.082
+    assert spared_layers(eight_b, monkeypatch, shard=Shard(7, 8))[0].keys() == spared.keys()
+    assert not spared_layers(eight_b, monkeypatch, "int8")[0]
+    assert not spared_layers(llama(12, 4096, 14336, 32, 8), monkeypatch)[0]
+
+
+def test_most_of_smollm2s_bytes_are_still_fp8(monkeypatch):
+    _, share = spared_layers(llama(30, 576, 1536, 9, 3), monkeypatch)
+    assert 0 < 2 * share < 1 - share
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_bigcode", "gpt_neox", "mixtral", "phi3", "starcoder2"])
+def test_a_narrow_model_spares_its_attention_whatever_the_names(kind, monkeypatch):
+    model = make_model(kind)
+    attentions = [name for name, module in model.named_modules() if type(module).__name__.endswith("Attention")]
+    matrices = [name.removesuffix(".weight") for name, one in model.named_parameters() if one.ndim == 2]
+    expected = {name for name in matrices if name.rpartition(".")[0] in attentions}
+    assert expected == spared_layers(model.config.to_dict(), monkeypatch)[0].keys() != set()
 
 
 def test_experts_and_odd_sizes_stay_packed_beside_fp8_matmuls(tmp_path, monkeypatch):
