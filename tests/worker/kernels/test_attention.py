@@ -176,10 +176,9 @@ def test_cudnn_gets_the_long_prompts_at_the_lengths_built_at_start_up(monkeypatc
 
 def test_cudnn_that_fails_its_check_stops_start_up(monkeypatch):
     fused_kernels()
-    from octavo.worker.kernels import fused
-    from octavo.worker.kernels.fused import cudnn, flash
+    from octavo.worker.kernels.fused import attention, cudnn, flash
 
-    monkeypatch.setattr(fused, "paged_attention", lambda _: twins.KERNELS.plan_attention)
+    monkeypatch.setattr(attention, "PagedAttention", lambda *given, **_: twins.KERNELS.plan_attention(*given))
     monkeypatch.setattr(flash, "FlashPrefill", lambda _, rows, keys, paged: paged(rows, keys))
     monkeypatch.setattr(cudnn, "_attend", lambda q, *_: q)
     with pytest.raises(StartupError, match="--gpu-trial cudnn failed its check: it differs from its torch twin"):
