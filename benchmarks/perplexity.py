@@ -25,14 +25,16 @@ MODES = {
     "fp8-weights": {"quantize": "fp8"},
     "fp8-matmuls": {"quantize": "fp8", "cpu_kernels": "torch"},
     "fp8-cache": {"kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
+    "fp8-both": {"quantize": "fp8", "kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
 }
 PASSAGE_TOKENS = 384
 
 
-def read_passages(model):
+def read_passages(model, files):
     """The opening of each topic, then the second passage of each, and so on."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    texts = [tokenizer.encode(" ".join(text.split()), verbose=False) for text in dict.fromkeys(topics.values())]
+    sources = [path.read_text() for path in files] or dict.fromkeys(topics.values())
+    texts = [tokenizer.encode(" ".join(text.split()), verbose=False) for text in sources]
     ends = range(PASSAGE_TOKENS, max(map(len, texts)) + 1, PASSAGE_TOKENS)
     return [ids[end - PASSAGE_TOKENS : end] for end in ends for ids in texts if len(ids) >= end]
 
@@ -40,7 +42,7 @@ def read_passages(model):
 def losses(model, passages, dtype, mode=None):
     # The CPU's own kernels would keep the activations in float32.
     settings = MODES.get(mode, {}) | ({} if dtype == "float32" else {"dtype": dtype, "cpu_kernels": "torch"})
-    with mock.patch.object(choice, "multiplies_in_fp8", return_value=mode == "fp8-matmuls"):
+    with mock.patch.object(choice, "multiplies_in_fp8", return_value=mode in ("fp8-matmuls", "fp8-both")):
         engine = Engine.of(model, max_length=PASSAGE_TOKENS + 1, **settings)
     return [-statistics.fmean(engine.generate(ids, 1, score_prompt=True).prompt_scores) for ids in passages]
 
@@ -49,10 +51,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--passages", type=int, help="how many to score, if not all. Two dozen leave an error of 0.3%%")
+    parser.add_argument("--text", type=Path, action="append", default=[], help="score this file instead")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--mode", action="append", choices=MODES)
     arguments = parser.parse_args()
-    passages = read_passages(arguments.model)[: arguments.passages]
+    passages = read_passages(arguments.model, arguments.text)[: arguments.passages]
     exact = losses(arguments.model, passages, arguments.dtype)
     print(f"{arguments.dtype:12}{math.exp(statistics.fmean(exact)):8.3f}  over {len(passages)} passages", flush=True)
     for mode in arguments.mode or MODES:

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from octavo.worker.doctor.comparison import Draw
 from octavo.worker.doctor.layers import random_packed
 from octavo.worker.kernels import cards
-from octavo.worker.kernels.interface import Norm, Weights
+from octavo.worker.kernels.interface import FP8, NIBBLES, Norm, Weights
 from octavo.worker.kernels.twins import fp8, linear, nibbles
 from octavo.worker.kernels.twins.packed import unpack
 from support.fused import DEVICE, HALF_TYPES, fused_kernels
@@ -69,3 +71,24 @@ def test_each_stage_folds_in(name, tokens, dtype):
     expected = linear.multiply_few(x, weights, norm, activation, gated, theirs[:tokens] if adds else None)
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close((actual, ours), (expected, theirs), atol=tolerance, rtol=tolerance)
+
+
+@given(st.integers(1, 300), st.integers(1, 300_000), st.integers(1, 200), st.sampled_from([1, 8, 256]), st.data())
+def test_the_tile_of_any_layer_keeps_to_its_memory(tokens, rows, runs, run, data):
+    fused_kernels()
+    from octavo.worker.kernels.fused.tiles import MOST_SPLIT_TILES, choose_tile
+
+    dtype = data.draw(st.sampled_from([torch.float32, torch.bfloat16, FP8, *[NIBBLES] * (run == 256)]))
+    tile, row_bytes = (
+        choose_tile(tokens, rows, runs * run, dtype),
+        runs * run * (0.5 if dtype == NIBBLES else dtype.itemsize),
+    )
+    if tile is None:
+        assert tokens > 1
+        return
+    assert tile.tokens > 1 or tokens == 1
+    assert tile.splits <= tile.most_splits and tile.ahead_bytes * tile.splits <= row_bytes
+    assert row_bytes % 16 == 0 or not (tile.bulk or tile.ahead_bytes)
+    if tile.splits > 1:
+        assert runs * run % (tile.splits * tile.inputs) == 0
+        assert -(-tokens // tile.tokens) * -(-rows // tile.rows) <= MOST_SPLIT_TILES

@@ -1,4 +1,4 @@
-"""How a linear layer is cut into programs: as the nearest layer that `benchmarks/tune_tiles.py` has measured."""
+"""How a linear layer is cut into programs: as the nearest in a table, which `benchmarks/tune_tiles.py` writes."""
 
 import functools
 import json
@@ -49,23 +49,23 @@ class Tile(NamedTuple):
         return self._replace(splits=splits, ahead_bytes=ahead_bytes, bulk=self.bulk and aligned)
 
 
-class _Measured(NamedTuple):
+class _Entry(NamedTuple):
     form: str
     tokens: int
     rows: int
     inputs: int
-    # None where torch's matmul was faster.
+    # None leaves the layer to torch's matmul.
     tile: list[int] | None
 
 
 @functools.cache
-def _table() -> list[_Measured]:
-    return [_Measured(*json.loads(line)) for line in TABLE.read_text().splitlines()]
+def _table() -> list[_Entry]:
+    return [_Entry(*json.loads(line)) for line in TABLE.read_text().splitlines()]
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(tokens: int, rows: int, inputs: int, dtype: torch.dtype) -> Tile | None:
-    def distance(one: _Measured) -> tuple[int, float]:
+    def distance(one: _Entry) -> tuple[int, float]:
         return one.tokens, 2 * abs(math.log(one.rows / rows)) + abs(math.log(one.inputs / inputs))
 
     form = FORMS.get(dtype, "floats" if tokens == 1 else None)  # tensor cores would round float32
