@@ -6,6 +6,7 @@ from octavo.protocol import codec
 from octavo.protocol.sequences import Sampling
 from octavo.protocol.steps import Admission, LaneStart, Source, Step
 from octavo.worker.runner import Runner
+from octavo.worker.sizing import MOST_DECODE_TOKENS
 
 _EVERY_STAGE = Sampling(
     temperature=1.0,
@@ -84,11 +85,11 @@ def run_each_path(runner: Runner, step_tokens: int, max_length: int, fused: bool
     _run(runner, [(min(300, max_length - 1) - few, few)])
     if runner.slots.scratch > 1 and short > 1:
         _run(runner, [(short - 1, 1), (0, short - 1)], decode_rows=1)
-    if runner.speculation and short > 3:  # the heads take one guessing row, and several, in different kernels
-        for rows in {1, min(2, runner.slots.scratch)}:
-            _run(runner, [(1, 2)] * rows, decode_rows=rows)
-    # cuBLAS loads each of its kernels on first use, and picks them by the number of tokens.
-    tokens = 16
-    while tokens < min(step_tokens, max_length):
-        _run(runner, [(0, tokens)], sources=[tokens])
-        tokens *= 2
+    # Matmuls are picked by the number of tokens, and each is loaded on first use. Guesses add tokens to the head's.
+    for rows in (1, 2, 4, 8, 16) if runner.speculation and short > 3 else ():
+        rows = min(rows, runner.slots.scratch)
+        if (width := min(MOST_DECODE_TOKENS, step_tokens // rows, max_length - 3)) > 1:
+            _run(runner, [(1, width)] * rows, decode_rows=rows)
+    for tokens in (192, *(1 << power for power in range(4, step_tokens.bit_length()))):
+        if tokens < min(step_tokens, max_length):
+            _run(runner, [(0, tokens)], sources=[tokens])

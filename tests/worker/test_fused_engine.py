@@ -115,7 +115,7 @@ DRY_RUNS = {
     89: [("mixtral", "float32", "gptq8", {})],
     90: [
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
-        ("qwen3-30b-a3b", "bfloat16", "awq", {"gpu_trial": ["all"], "speculate": "ngram"}),
+        ("qwen3-30b-a3b", "bfloat16", "awq", {"gpu_trial": ["all"], "speculate": "ngram", "max_sequences": 20}),
         ("flan-t5-large", "bfloat16", "", {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}),
     ],
 }

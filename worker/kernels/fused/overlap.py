@@ -1,12 +1,8 @@
 """Programmatic dependent launch: on Hopper, a kernel's programs may start while the kernel before it is finishing."""
 
-import os
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-_EARLY = tl.constexpr(os.environ.get("LAB_EARLY") == "1")
 
 
 @triton.jit
@@ -14,13 +10,11 @@ def await_inputs(OVERLAP: tl.constexpr, late=False):
     """Call it before writing anything, and before reading anything that an overlapped kernel writes.
 
     The next kernel waits for this one alone, so at least one program must call it, or the chain would break.
+    A kernel that is `late` calls `release_next` itself.
     """
     if OVERLAP:
-        if _EARLY:
-            release_next(OVERLAP, not late)
         gdc_wait()
-        if not _EARLY:
-            release_next(OVERLAP, not late)
+        release_next(OVERLAP, not late)
 
 
 @triton.jit
