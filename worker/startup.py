@@ -25,6 +25,7 @@ from octavo.worker.graphs import cuda_capture
 from octavo.worker.kernels import cards, choice, twins
 from octavo.worker.kernels.choice import choose_kernels, choose_library
 from octavo.worker.kernels.native.calls import native_kernels
+from octavo.worker.kernels.native.library import Library
 from octavo.worker.kernels.trials import choose_trials, is_asked
 from octavo.worker.layers.ranks import Rendezvous, connect_ranks
 from octavo.worker.loading.checkpoint import Checkpoint, RandomWeights, Source
@@ -61,6 +62,27 @@ def _open_weights(settings: Settings, files: ModelFiles, device: torch.device, d
     return RandomWeights(device, dtype) if settings.random_weights else Checkpoint(files)
 
 
+def _choose_layout(
+    settings: Settings, library: Library | None, device: torch.device, dtype: torch.dtype, is_quantised: bool
+) -> Layout:
+    scaled = settings.quantize == "fp8" and not is_quantised and choice.multiplies_in_fp8(device, dtype)
+    if library:
+        return PanelLayout(library, dtype, settings.quantize == "int8")
+    if scaled:
+        return ScaledLayout(device, dtype)
+    if is_asked("matmuls", settings) and cards.capability(device) == cards.HOPPER:
+        return NibbleLayout(device, dtype)
+    return Layout(device, dtype)
+
+
+def _report_unused(names: list[str], is_quantised: bool) -> None:
+    if names:
+        complaint = f"the model has no place for {len(names)} tensors of its checkpoint: {names[:8]}"
+        if is_quantised:
+            raise StartupError(f"{complaint}. In a quantised checkpoint they may change what the others mean")
+        log.warning("%s", complaint)
+
+
 def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path | Rendezvous | None = None) -> Started:
     with _phase("reading the configuration"):
         files = ModelFiles(settings.model, settings.revision)
@@ -85,20 +107,13 @@ def start_runner(settings: Settings, rank: int, run_folder: Path, meeting: Path 
     with _phase("loading weights"):
         if not ranks.leads:
             ranks.meet(device)  # the first rank downloads, and shows the progress
-        scaled = settings.quantize == "fp8" and not form and choice.multiplies_in_fp8(device, dtype)
-        nibbled = is_asked("matmuls", settings) and cards.capability(device) == cards.HOPPER
-        torch_layout = ScaledLayout if scaled else NibbleLayout if nibbled else Layout
-        layout = PanelLayout(library, dtype, settings.quantize == "int8") if library else torch_layout(device, dtype)
+        layout = _choose_layout(settings, library, device, dtype, is_quantised=form is not None)
         source = _open_weights(settings, files, device, dtype)
         loader = Loader(source, ranks.shard, layout, form, settings.quantize, family.shape)
         if ranks.leads:
             ranks.meet(device)
         model = family.load(loader)
-        if unused := loader.source.finish():
-            complaint = f"the model has no place for {len(unused)} tensors of its checkpoint: {unused[:8]}"
-            if form:
-                raise StartupError(f"{complaint}. In a quantised checkpoint they may change what the others mean")
-            log.warning("%s", complaint)
+        _report_unused(source.finish(), is_quantised=form is not None)
         open_weights = partial(_open_weights, settings, device=device, dtype=dtype)
         draft_model = draft.load(settings, layout, open_weights) if draft and ranks.leads else None
         host.return_freed_memory()
