@@ -62,7 +62,7 @@ class AsyncClient:
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], **keywords: Unpack[Keywords]) -> list[Result]:
         """Generates `num_return_sequences` results for each prompt, and returns them in the prompts' order."""
-        options, listed = arguments.make_options(keywords), arguments.make_prompts(prompts)
+        options, listed = arguments.make_options(keywords), arguments.make_prompts(prompts, keywords)
         async with self._group(keywords, len(listed)) as (group, upload):
             answers = await group.gather(listed, options, upload)
         return [make_result(delta, finished) for choices, finished in answers for delta in choices]
@@ -73,7 +73,7 @@ class AsyncClient:
         if options.prompt_logprobs:
             raise RequestError("is available from generate, and not in a stream", "prompt_logprobs")
         async with self._group(keywords) as (group, upload):
-            group.submit(arguments.make_prompt(prompt), options, True, upload)
+            group.submit(arguments.make_prompt(prompt, keywords), options, True, upload)
             async for updates in group:
                 for update in updates:
                     if isinstance(update, Delta):
@@ -85,7 +85,7 @@ class AsyncClient:
         """Scores each continuation of the prompt, in order. They share the prompt's KV cache."""
         each = arguments.make_score_options(continuations, keywords)
         async with self._group(keywords, len(each)) as (group, upload):
-            answers = await group.gather([arguments.make_prompt(prompt)] * len(each), each, upload)
+            answers = await group.gather([arguments.make_prompt(prompt, keywords)] * len(each), each, upload)
         return [make_score(delta, finished) for [delta], finished in answers]
 
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:

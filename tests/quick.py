@@ -1,13 +1,16 @@
 """`--quick`: a pytest plugin that picks the tests that need no network and little time.
 
-A test is in the quick run unless it is marked `slow` or `gpu`, or names a checkpoint on the hub. End-to-end tests are
-in it only if they are marked `quick`. Of a worker's test with many cases, it takes the first and the last.
+A test is in the quick run unless it is marked `slow` or `gpu`, or names a checkpoint on the hub or
+`real_templates`. End-to-end tests are in it only if they are marked `quick`. Of a worker's test with many cases, it
+takes the first and the last.
 """
 
 import inspect
 import re
 from collections import defaultdict
 from pathlib import Path
+
+from support.templates import real_templates
 
 _TESTS = Path(__file__).parent
 _HUB_OWNERS = ("HuggingFaceTB/", "openai-community/", "google/", "google-t5/", "facebook/")
@@ -32,14 +35,14 @@ def _is_quick(item):
     markers = {marker.name for marker in item.iter_markers()}
     if item.path.is_relative_to(_TESTS / "e2e"):
         return "quick" in markers
-    return not markers & {"slow", "gpu"} and not _needs_the_hub(item)
+    return not markers & {"slow", "gpu"} and not _needs_the_network(item)
 
 
-def _needs_the_hub(item):
-    """Whether a hub id is among the test's parameters, or among the globals that it or its fixtures use."""
+def _needs_the_network(item):
+    """Whether a hub id or `real_templates` is among the test's parameters, or the globals that it or a fixture uses."""
     fixtures = [found[-1].func for found in item._fixtureinfo.name2fixturedefs.values()]
     values = [*item.callspec.params.values()] if hasattr(item, "callspec") else []
     test = item.function.hypothesis.inner_test if hasattr(item.function, "hypothesis") else item.function
     for function in map(inspect.unwrap, (test, *fixtures)):
         values += [function.__globals__.get(name) for name in re.findall(r"\w+", inspect.getsource(function))]
-    return any(isinstance(value, str) and value.startswith(_HUB_OWNERS) for value in values)
+    return any(one is real_templates or (isinstance(one, str) and one.startswith(_HUB_OWNERS)) for one in values)

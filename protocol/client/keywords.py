@@ -15,6 +15,7 @@ from octavo.protocol.messages.requests import Chat, Options
 from octavo.protocol.messages.sampling import GREEDY_VALUES, SamplingOptions
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_NOT_OPTIONS = ("adapter_weights", "continue_final_message")
 
 
 class ScoreKeywords(TypedDict, total=False):
@@ -29,6 +30,8 @@ class ScoreKeywords(TypedDict, total=False):
     adapter_weights: Weights | None
     tools: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
 
 
 class Keywords(SamplingOptions, ScoreKeywords, total=False):
@@ -84,7 +87,7 @@ def make_score_options(continuations: str | Sequence[str | Sequence[int]], keywo
 
 def make_options(keywords: Keywords | ScoreKeywords) -> Options:
     refuse_unknown(keywords, Keywords.__annotations__)
-    given = {name: _plain(value) for name, value in keywords.items() if value is not None and name != "adapter_weights"}
+    given = {name: _plain(value) for name, value in keywords.items() if value is not None and name not in _NOT_OPTIONS}
     if keywords.get("adapter_weights") is not None and "adapter" not in given:
         raise RequestError("needs adapter, the id to keep them under", "adapter_weights")
     do_sample = given.get("do_sample", any(name in given for name in GREEDY_VALUES))
@@ -101,7 +104,18 @@ def make_options(keywords: Keywords | ScoreKeywords) -> Options:
     return parse(given, Options)
 
 
-def make_prompt(prompt: Prompt) -> str | list[int] | Chat:
+def make_prompt(prompt: Prompt, keywords: Keywords | ScoreKeywords) -> str | list[int] | Chat:
+    made, continues = _convert_prompt(prompt), keywords.get("continue_final_message")
+    if continues not in (None, True, False):
+        raise RequestError("must be True or False", "continue_final_message")
+    if not continues:
+        return made
+    if not isinstance(made, Chat):
+        raise RequestError("needs the prompt to be chat messages", "continue_final_message")
+    return replace(made, continue_final_message=True)
+
+
+def _convert_prompt(prompt: Prompt) -> str | list[int] | Chat:
     given = _plain(prompt)
     if isinstance(given, str):
         return str(given)
@@ -113,9 +127,9 @@ def make_prompt(prompt: Prompt) -> str | list[int] | Chat:
     raise RequestError("must be a string, a list of token ids or a list of chat messages", "prompt")
 
 
-def make_prompts(prompts: Prompt | Sequence[Prompt]) -> list[str | list[int] | Chat]:
+def make_prompts(prompts: Prompt | Sequence[Prompt], keywords: Keywords) -> list[str | list[int] | Chat]:
     """Converts one prompt or a list of them. An empty list means no prompts."""
     given = _plain(prompts)
     if isinstance(given, list | tuple) and (not given or isinstance(_plain(given[0]), str | list | tuple)):
-        return [make_prompt(prompt) for prompt in given]
-    return [make_prompt(given)]
+        return [make_prompt(prompt, keywords) for prompt in given]
+    return [make_prompt(given, keywords)]

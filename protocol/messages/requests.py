@@ -49,6 +49,8 @@ class Options(RequestFields, kw_only=True, omit_defaults=True, forbid_unknown_fi
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    # How hard to think, from "none" to "max". It sets the template's own variables, unless the line above does.
+    reasoning_effort: str | None = None
     # Where a plain prompt holds text that must not become control tokens, as (start, stop) in characters.
     untrusted_spans: list[tuple[int, int]] = []
     # Each choice's text and `logprobs` begin with the prompt's.
@@ -66,6 +68,8 @@ class Options(RequestFields, kw_only=True, omit_defaults=True, forbid_unknown_fi
 class Chat(msgspec.Struct):
     messages: list[dict[str, Any]]
     add_generation_prompt: bool = True
+    # The answer goes on from the last message's text. No generation prompt is then added.
+    continue_final_message: bool = False
 
 
 class Generate(Message):

@@ -108,16 +108,22 @@ class Vocabulary:
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
         """Applies the chat template, which `transformers` runs in Jinja's sandbox."""
         if reserved := sorted(self._reserved_variables.intersection(variables or ())):
             raise RequestError(f"cannot set {reserved[0]}, which is the server's to set", "chat_template_kwargs")
-        own = {"chat_template": template, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        own = {
+            "chat_template": template,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
         try:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **own, **variables or {})
             text.encode()  # a tool call's arguments can unescape to half of a surrogate pair
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"the chat template refused them: {error}", "messages") from None
+            raise RequestError(f"the chat template refused them: {str(error)[:500]}", "messages") from None
         return text
 
     def token_bytes(self, token_id: int, opens_text: bool = False) -> bytes:

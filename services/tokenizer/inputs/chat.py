@@ -8,7 +8,10 @@ from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask, mask_strings
-from octavo.services.tokenizer.tools.definitions import Json, allowed_tools, as_plain_text, shorten_ids
+from octavo.services.tokenizer.inputs.call_ids import shorten_ids
+from octavo.services.tokenizer.inputs.reasoning_effort import template_variables
+from octavo.services.tokenizer.inputs.tool_prompt import as_plain_text
+from octavo.services.tokenizer.tools.definitions import Json, allowed_tools
 from octavo.services.tokenizer.tools.formats import HERMES, call_format, reasoning_format
 from octavo.services.tokenizer.tools.parser import OutputFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
@@ -31,8 +34,8 @@ class Conversation:
         self._tools_as_text = own_format is None and (bool(options.tools) or not knows_results)
         if own_format and own_format.short_ids:
             shorten_ids(messages)
-        self._vocabulary, self._template, self._add_generation_prompt = vocabulary, template, chat.add_generation_prompt
-        self._inputs = messages, options.tools if calls else [], options.chat_template_kwargs
+        self._vocabulary, self._template, self._chat = vocabulary, template, chat
+        self._inputs = messages, options.tools if calls else [], template_variables(options, vocabulary, template)
         self.text = self._render(*self._inputs)
         self.form = OutputFormat(reasoning_format(template, self.text), calls)
 
@@ -49,9 +52,8 @@ class Conversation:
     def _render(self, messages: list[Json], tools: list[Json], variables: Json) -> str:
         if self._tools_as_text:
             messages, tools = as_plain_text(messages, tools), []
-        return self._vocabulary.render_chat(
-            messages, self._template, tools or None, variables, self._add_generation_prompt
-        )
+        opens, continues = self._chat.add_generation_prompt, self._chat.continue_final_message
+        return self._vocabulary.render_chat(messages, self._template, tools or None, variables, opens, continues)
 
 
 def _mask_message(message: Json, mask: Mask) -> Json:

@@ -203,7 +203,7 @@ class PromptEncoder:
 
 
 def _refuse_chat_options(options: Options) -> None:
-    for field in ("tools", "chat_template_kwargs", "tool_choice"):
+    for field in ("tools", "chat_template_kwargs", "tool_choice", "reasoning_effort"):
         if (value := getattr(options, field)) and value not in ("none", "auto"):
             raise RequestError("needs the prompt to be chat messages", field)
 

@@ -1,7 +1,5 @@
-"""Checks a request's tools and `tool_choice`, and describes the tools to a model whose template cannot."""
+"""Checks a request's tools and `tool_choice`."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,13 +16,6 @@ Json = dict[str, Any]
 
 NAME_CHAR = r"[A-Za-z0-9_.:-]"
 SHORT_ID_CHARS = 9
-_TOOL_PROMPT = """You can call these tools:
-{tools}
-To call one, write:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Its result will come inside <tool_response> tags."""
 
 
 class Function(msgspec.Struct):
@@ -112,34 +103,3 @@ def _check_functions(tools: list[Json], functions: list[Function]) -> dict[str, 
         if (function.parameters or {}).get("type", "object") != "object":
             raise RequestError('must be a schema of the type "object"', f"{field}.parameters")
     return by_name
-
-
-def shorten_ids(messages: list[Json]) -> None:
-    """Shortens tool call ids. A history may come from another model, with ids that this template would refuse."""
-    for message in messages:
-        for holder, key in ((message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))):
-            if isinstance(given := holder.get(key), str) and not (len(given) == SHORT_ID_CHARS and given.isalnum()):
-                holder[key] = hashlib.sha256(given.encode()).hexdigest()[:SHORT_ID_CHARS]
-
-
-def as_plain_text(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """Writes tools, calls and results into the messages' own text, in the Hermes format."""
-    plain: list[Json] = []
-    follows_result = False
-    for message in messages:
-        parts = [message["content"]]
-        for call in message.get("tool_calls", ()):
-            made = {"name": call["function"].get("name"), "arguments": call["function"].get("arguments", {})}
-            parts.append(f"<tool_call>\n{json.dumps(made, ensure_ascii=False)}\n</tool_call>")
-        if is_result := message["role"] == "tool":
-            # Many templates insist that users and the assistant take turns.
-            earlier = plain.pop()["content"] if follows_result else ""
-            message, parts = {"role": "user"}, [earlier, f"<tool_response>\n{message['content']}\n</tool_response>"]
-        kept = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append(kept | {"content": "\n".join(filter(None, parts))})
-        follows_result = is_result
-    if tools:  # not as a system message of its own, which some templates refuse
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        parts = [plain[0]["content"], _TOOL_PROMPT.format(tools=listed)]
-        plain[0]["content"] = "\n\n".join(parts if plain[0]["role"] == "system" else reversed(parts))
-    return plain
