@@ -109,11 +109,12 @@ class Scheduler:
         return group.is_running
 
     def _prefill(self, group: SequenceGroup, output: SchedulerOutput) -> None:
+        kv_cache = self.replica.kv_cache
         # In order, so that no sequence runs before the first has written the pages that they share.
-        for seq, end in zip(group.seqs, group.prefill_ends(output.budget_tokens), strict=True):
+        for seq, end in zip(group.seqs, kv_cache.prefill_ends(group, output.budget_tokens), strict=True):
             if (count := min(min(end, seq.allocated) - seq.scheduled, output.budget_tokens)) > 0:
                 output.add_row(seq, count)
-                self.replica.kv_cache.advance(seq, seq.scheduled)
+                kv_cache.note_prefill(seq, count)
 
     def _admit_waiting(self, output: SchedulerOutput, keep_tokens: int = 0) -> None:
         """With `keep_tokens`, takes only groups that can finish their prefill and leave that much budget."""
@@ -193,7 +194,9 @@ class Scheduler:
             preemptions, output = self._totals.preemptions, self.schedule()
             self.left_some_waiting = len(self.waiting) > len(replica.grammars.unfinished)
             if not output.is_empty:
-                self._broadcast(step := output.to_step(next(replica.ids), replica.freed_slots))
+                step = output.to_step(next(replica.ids), replica.freed_slots)
+                step.state_updates = replica.kv_cache.take_state_updates()
+                self._broadcast(step)
                 self._in_flight.append((step.id, output))
                 replica.freed_slots.clear()
             elif self._totals.preemptions == preemptions:  # otherwise the preempted may fit again, with no result due

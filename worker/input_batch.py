@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from octavo.protocol.messages.steps import Admission, Step
+from octavo.protocol.messages.steps import NO_POSITION, Admission, StateRole, StateUpdate, Step
 from octavo.worker.device import upload
-from octavo.worker.kernels.interface import CacheIndirection, Ints, SlotTables
+from octavo.worker.kernels.interface import CacheIndirection, Ints, SlotTables, StateTables
 
 _VACANT = -1
 _NEVER = 2**31 - 1
@@ -19,7 +19,13 @@ class InputBatch:
     """Applies each step's changes to the slot tables. The host keeps only epochs and upper bounds on lengths."""
 
     def __init__(
-        self, count: int, max_length: int, page_tokens: int, device: torch.device, page_tables: int = 1
+        self,
+        count: int,
+        max_length: int,
+        page_tokens: int,
+        device: torch.device,
+        page_tables: int = 1,
+        state_pages: int = 0,
     ) -> None:
         def table(*shape: int) -> torch.Tensor:
             return torch.zeros((count + 1, *shape), dtype=torch.int32, device=device)
@@ -30,6 +36,8 @@ class InputBatch:
         pages = table(-(-max_length // (4 * page_tokens)) * 4).repeat(page_tables, 1, 1)
         # Padding rows never yield a token.
         self.tables = SlotTables(table(max_length), table(), table().fill_(_NEVER), pages, page_tokens, indirection)
+        # A slot that was never given a recurrent state uses the scratch page.
+        self.states = StateTables(table(len(StateRole), state_pages).flatten(0, 1), table(len(StateRole)) + NO_POSITION)
         self.epochs = np.full(count, _VACANT, np.int32)
         self.length_bounds = np.zeros(count, np.int32)
         self._device = device
@@ -39,6 +47,8 @@ class InputBatch:
         if step.new_pages:
             groups, slots, indices, pages = upload(ints(step.new_pages).reshape(-1, 4), self._device).unbind(1)
             self.tables.pages.index_put_((groups, slots, indices), pages)
+        if step.state_updates:
+            self._update_states(step.state_updates)
         if step.admissions:
             self._admit(step.admissions)
         if (self.epochs[ints(step.slots)] == _VACANT).any():
@@ -47,6 +57,15 @@ class InputBatch:
     def clear(self) -> None:
         """Empties every slot after a failure, so that steps already sent fail without reading half-written state."""
         self.epochs.fill(_VACANT)
+
+    def _update_states(self, updates: list[StateUpdate]) -> None:
+        rows = np.zeros((len(updates), 2 + self.states.pages.shape[1]), np.int32)
+        for row, update in zip(rows, updates, strict=True):
+            row[:2] = update.slot * len(StateRole) + update.role, update.position
+            row[2 : 2 + len(update.pages) // 4] = ints(update.pages)
+        values = upload(rows, self._device)
+        self.states.positions.view(-1).index_put_((values[:, 0],), values[:, 1])
+        self.states.pages.index_put_((values[:, 0],), values[:, 2:])
 
     def _admit(self, admissions: list[Admission]) -> None:
         rows = [

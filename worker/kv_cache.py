@@ -2,6 +2,7 @@
 
 A sequence has a page table for each group, and all groups have as many layers. The n-th layers of all groups share one
 tensor, so a page of the pool can serve any group, and what a sliding window frees is there for full attention too.
+A recurrent state takes several pages, and each recurrent layer has its part in one of the tensors.
 """
 
 import math
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from octavo.protocol.messages.capacity import CrossAttentionSpec, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
 from octavo.worker.device import huge_page_zeros
-from octavo.worker.kernels.interface import PAGE_TOKENS
+from octavo.worker.kernels.interface import PAGE_TOKENS, StateMemory
 from octavo.worker.layers.attention import CachingLayer
+from octavo.worker.layers.recurrent import RecurrentLayer
 
 # Each group costs the scheduler and every step a little.
 _MOST_GROUPS = 8
@@ -72,6 +74,8 @@ class KVCache:
         # The layers that share each tensor, by the values that they keep for a token and their place in their group.
         self._sharers: dict[tuple[int, int], list[CachingLayer]] = defaultdict(list)
         self._members: Counter[tuple[int, int]] = Counter()
+        # For each tensor, its recurrent layers, each with the first of a state's pages that it uses.
+        self._recurrent: dict[tuple[int, int], dict[RecurrentLayer, int]] = defaultdict(dict)
         for layer in layers:
             if layer in specs:
                 self._add(layer, [number for number, spec in enumerate(self.groups) if spec == specs[layer]])
@@ -80,6 +84,17 @@ class KVCache:
         for layer in sorted(draft_layers, key=lambda one: -_window(one.cache_spec)):
             window = _window(layer.cache_spec)
             self._add(layer, [number for number, spec in enumerate(self.groups) if _window(spec) >= window])
+
+    def place_states(self, layers: Sequence[RecurrentLayer]) -> int:
+        """Spreads the recurrent layers evenly over the tensors, and returns how many pages a state then takes."""
+        used = dict.fromkeys(self._sharers, 0)
+        for layer in sorted(layers, key=lambda one: -math.prod(one.state_shape)):
+            rows, width = layer.state_shape
+            fitting = {tensor: count for tensor in used if (count := self._page_floats(tensor) // width)}
+            ends = {tensor: used[tensor] - (-rows // count) for tensor, count in fitting.items()}
+            tensor = min(ends, key=ends.__getitem__)
+            self._recurrent[tensor][layer], used[tensor] = used[tensor], ends[tensor]
+        return max(used.values())
 
     @property
     def page_bytes(self) -> int:
@@ -93,7 +108,7 @@ class KVCache:
     def allocate(self, pages: int, device: torch.device) -> None:
         """Adds the scratch page. The memory is left as found, since no kernel reads what has not been written."""
         self.tensors.clear()
-        for (values, _), layers in self._sharers.items():
+        for (values, place), layers in self._sharers.items():
             size_bytes = (pages + 1) * PAGE_TOKENS * values * self._dtype.itemsize
             memory = (
                 huge_page_zeros(size_bytes)
@@ -103,6 +118,13 @@ class KVCache:
             self.tensors.append(tensor := memory.view(self._dtype))
             for layer in layers:
                 layer.kv_cache = tensor.view(-1, 2, layer.params.kv_heads, layer.params.head_dim)
+            floats = memory.view(torch.float32).view(pages + 1, -1)
+            for recurrent, first_page in self._recurrent[values, place].items():
+                width = recurrent.state_shape[1]
+                recurrent.state = StateMemory(floats[:, : floats.shape[1] // width * width], first_page)
+
+    def _page_floats(self, tensor: tuple[int, int]) -> int:
+        return tensor[0] * PAGE_TOKENS * self._dtype.itemsize // torch.float32.itemsize
 
     def _add(self, layer: CachingLayer, groups: list[int]) -> None:
         """Puts the layer in whichever of these groups has the fewest layers of its width."""

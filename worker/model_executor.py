@@ -13,10 +13,13 @@ from octavo.worker.distributed import TensorParallel
 from octavo.worker.encoder.chunked import ChunkedEncoder
 from octavo.worker.encoder.inputs import EncoderInputs
 from octavo.worker.graphs.base import Graphs
-from octavo.worker.kernels.interface import ApplyLora, Attend, Inputs, Ints, Kernels, PageTables, Rows, SlotTables
+from octavo.worker.input_batch import InputBatch
+from octavo.worker.kernels.interface import ApplyLora, Attend, Inputs, Ints, Kernels, PageTables, Rows, StatePlan
 from octavo.worker.layers import Attention, Batch
+from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.lora.slots import LoraSlots
 from octavo.worker.models.base import EncoderDecoder, Model
+from octavo.worker.recurrent_state import RecurrentLayers
 
 
 class ModelExecutor:
@@ -27,13 +30,15 @@ class ModelExecutor:
         model: Model,
         kernels: Kernels,
         ranks: TensorParallel,
-        tables: SlotTables,
+        input_batch: InputBatch,
         adapters: LoraSlots,
         dtype: torch.dtype,
         vocab_size: int,
         graphs: Graphs,
     ) -> None:
         self.model, self.kernels, self.ranks, self.adapters = model, kernels, ranks, adapters
+        tables, recurrent = input_batch.tables, model.find(RecurrentLayer)
+        self.recurrent = RecurrentLayers(recurrent, tables, input_batch.states) if recurrent else None
         self.vocab_size, self._tables, self._dtype = vocab_size, tables, dtype
         self._keys = PageTables(tables.lengths, tables.pages, tables.page_tokens, tables.indirection)
         self._forward, self._compute_logits = graphs.compile(self._run_model), graphs.compile(model.compute_logits)
@@ -67,16 +72,19 @@ class ModelExecutor:
         if self.encoder_inputs and (uncached := self.encoder_inputs.admit(admissions)):
             self._encode(self._encoder_batch(*uncached))
 
-    def run(self, rows: Rows, cross_rows: Rows | None, apply_lora: ApplyLora | None) -> tuple[Batch, Tensor]:
-        """Advances the rows' slots, and returns a hidden state for every token."""
+    def run(
+        self, rows: Rows, cross_rows: Rows | None, apply_lora: ApplyLora | None, kept: Tensor | None = None
+    ) -> tuple[Batch, Tensor]:
+        """Advances the rows' slots, and returns a hidden state for every token. `kept` is for recurrent layers."""
         kernels = self.kernels
+        states = self.recurrent.plan(kernels, rows, kept) if self.recurrent else None
         inputs = kernels.advance(self._tables, rows)
         if self.rescale_past:
             kernels.run_in_torch(partial(self._offset_positions, rows), inputs.positions)
         attend, attend_encoder = kernels.plan_attention(rows, self._keys), None
         if self.encoder_inputs and cross_rows:
             attend_encoder = kernels.plan_attention(cross_rows, self.encoder_inputs.keys)
-        batch = self._batch(inputs, attend, attend_encoder, apply_lora)
+        batch = self._batch(inputs, attend, attend_encoder, apply_lora, states)
         return batch, self._forward(batch)
 
     def logits(self, batch: Batch, hidden_states: Tensor) -> Tensor:
@@ -102,10 +110,17 @@ class ModelExecutor:
         return self._batch(inputs, None, attend, self.adapters.plan(slots, rows.counts))
 
     def _batch(
-        self, inputs: Inputs, attend: Attend | None, attend_encoder: Attend | None, apply_lora: ApplyLora | None
+        self,
+        inputs: Inputs,
+        attend: Attend | None,
+        attend_encoder: Attend | None,
+        apply_lora: ApplyLora | None,
+        states: StatePlan | None = None,
     ) -> Batch:
         by_token = (inputs.token_ids, inputs.positions, inputs.slot_mapping)
-        return Batch(self.kernels, self.ranks, self._dtype, *by_token, attend, attend_encoder, apply_lora)
+        return Batch(
+            self.kernels, self.ranks, self._dtype, *by_token, attend, attend_encoder, apply_lora, states=states
+        )
 
     def _chunk_batch(self, slot: int, encoder_input: EncoderInput, chunk: range) -> Batch:
         assert self.encoder_inputs

@@ -69,6 +69,8 @@ class Capacity(Message):
     spares_memory: bool = False
     # Draft tokens are proposed only while a step's decoding rows have no more tokens than this in all.
     draft_step_tokens: int = 2**31 - 1
+    # How many pages one state of all the recurrent layers takes, if the model has any.
+    state_pages: int = 0
 
     @property
     def has_encoder(self) -> bool:
@@ -89,7 +91,8 @@ class Capacity(Message):
 
     def most_pages(self, prompt_tokens: int, length: int, seqs: int, encoder_tokens: int) -> int:
         """The most that a request holds at once, in all KV cache groups, while its sequences grow to `length`."""
-        shared, total = self.shared_pages(prompt_tokens), 0
+        # Each sequence has a recurrent state, and a second as a beam or to resume from. A fork takes two more.
+        shared, total = self.shared_pages(prompt_tokens), self.state_pages * 2 * (seqs + (seqs > 1))
         own = self.pages_for(length) - shared
         for spec in self.kv_cache_groups:
             if isinstance(spec, CrossAttentionSpec):

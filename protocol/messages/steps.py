@@ -1,5 +1,6 @@
 """Messages between the scheduler and the workers. Fields of type `bytes` are packed 32-bit integers."""
 
+import enum
 import struct
 
 import msgspec
@@ -15,6 +16,7 @@ SCRATCH_PAGE = 0
 # In place of a token, where a row's logits were not finite.
 NO_TOKEN = -1
 NO_ADAPTER = -1
+NO_POSITION = -1
 # A beam's continuation: the beam's place in its group, a token, and the summed log-probability. That sum is minus
 # infinity where too few continuations were allowed, and infinity where the logits were not finite.
 PICK = struct.Struct("<iif")
@@ -101,6 +103,27 @@ class Admission(msgspec.Struct, array_like=True):
         return (len(self.prompt) + len(seq.output)) // 4
 
 
+class StateRole(enum.IntEnum):
+    """The recurrent states that a slot can have."""
+
+    # The sequence's own. A beam has two, for even and for odd lengths.
+    LIVE = 0
+    SECOND_LIVE = 1
+    # A row that begins at its position reads this one instead.
+    INITIAL = 2
+    # A row that reaches its position writes the state of that moment here too.
+    CHECKPOINT = 3
+
+
+class StateUpdate(msgspec.Struct, array_like=True, gc=False):
+    """Gives a slot the pages of one recurrent state, or with `NO_POSITION` takes them away."""
+
+    slot: int
+    role: StateRole
+    position: int
+    pages: bytes
+
+
 class Step(Message):
     """Applied in this order: freed slots, new pages, admissions, encoding, then a pass over the rows, if it has any."""
 
@@ -118,6 +141,7 @@ class Step(Message):
     # For chunked inputs, by their request's first slot: how many tokens' worth of the encoder's work to do. Over all
     # steps these add up to the input's length.
     encoder_chunks: dict[int, int] = {}
+    state_updates: list[StateUpdate] = []
 
 
 class ChunkScores(msgspec.Struct, array_like=True):

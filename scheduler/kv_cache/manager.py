@@ -2,19 +2,25 @@
 
 A sequence has a page table in each self-attention group. Where a request has several sequences, the prompt's full
 pages are in shared tables, which the first sequence keeps, and each sequence's own tables begin where those end.
-What depends on the kind of a group is in `self_attention.py` and `cross_attention.py`.
+What depends on the kind of a group is in `self_attention.py` and `cross_attention.py`, and recurrent layers' states are
+in `recurrent.py`.
 """
 
 from array import array
+from collections import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from octavo.protocol.messages.capacity import Capacity, CrossAttentionSpec
+from octavo.protocol.messages.steps import StateUpdate
 from octavo.scheduler.kv_cache.cross_attention import CrossAttention
 from octavo.scheduler.kv_cache.page_pool import PagePool, References
-from octavo.scheduler.kv_cache.self_attention import KIND_BY_SPEC
+from octavo.scheduler.kv_cache.recurrent import RecurrentStates
+from octavo.scheduler.kv_cache.self_attention import KIND_BY_SPEC, FullAttention
 from octavo.scheduler.sequence.page_table import PageTable
 from octavo.scheduler.sequence.sequence import UNLIMITED, Sequence, SequenceGroup
+
+_Caches = abc.Sequence[FullAttention | RecurrentStates]
 
 
 @dataclass(slots=True)
@@ -29,6 +35,8 @@ class Prefix:
     uncached_encoder_tokens: int = 0
     # How many of the available pages it would take.
     taken_pages: int = 0
+    # For each sequence, the pages of the recurrent layers' checkpoint at its start, if that is cached.
+    checkpoints: list[list[int]] = field(default_factory=list)
 
 
 class KVCacheManager:
@@ -39,14 +47,17 @@ class KVCacheManager:
 
     def __init__(self, capacity: Capacity, holder_of: Callable[[SequenceGroup], References]) -> None:
         self._capacity, self._page_tokens, self._holder_of = capacity, capacity.page_tokens, holder_of
-        self.pool = PagePool(capacity.pages, capacity.spares_memory)
+        self.pool = PagePool(capacity.pages, capacity.spares_memory, capacity.state_pages)
         self._kinds = [
             KIND_BY_SPEC[type(spec)](index, capacity, self.pool)
             for index, spec in enumerate(capacity.kv_cache_groups)
             if not isinstance(spec, CrossAttentionSpec)
         ]
         self.tables_per_seq = len(self._kinds)
-        self._frees_pages = any(kind.frees_pages for kind in self._kinds)
+        self._states = RecurrentStates(capacity, self.pool) if capacity.state_pages else None
+        # All of these must have a prefix for a sequence to resume from it.
+        self._caches: _Caches = [*self._kinds, self._states] if self._states else self._kinds
+        self._frees_pages = bool(self._states) or any(kind.frees_pages for kind in self._kinds)
         self.cross_attention = CrossAttention(capacity, self.pool)
         # Groups that may have left pages behind. It is a dict for its order, which keeps runs repeatable.
         self._advanced: dict[SequenceGroup, None] = {}
@@ -82,6 +93,13 @@ class KVCacheManager:
             for table in tables:
                 cached += table.pages
                 prefix.taken_pages += len(table.missing(len(seq.tokens)))
+        if self._states:
+            # While the first sequence has the shared pages to compute, the others' checkpoint is still to come.
+            found = num_seqs if prefix.starts[0] >= self._shared_tokens(group) else 1
+            prefix.checkpoints = list(map(self._states.find, group.seqs[:found], prefix.starts))
+            prefix.checkpoints += [[]] * (num_seqs - found)
+            prefix.taken_pages += self._states.pages_to_start(group, prefix.starts)
+            cached += (page for pages in prefix.checkpoints for page in pages)
         prefix.taken_pages += self.pool.count_idle(cached)
         return prefix
 
@@ -98,18 +116,22 @@ class KVCacheManager:
                     hits[place] = self._longest_prefix(seq, shared, most)
             if (most := min(hits)) >= shared_tokens and hits == _slowest(group, hits):
                 break
-        starts = [hits[0], *(max(hit, group.fork_position(self._page_tokens)) for hit in hits[1:])]
+        fork = shared_tokens if self._states else group.fork_position(self._page_tokens)
+        starts = [hits[0], *(max(hit, fork) for hit in hits[1:])]
         places = zip(seqs, hits, _slowest(group, starts), strict=True)
         tables = [self._find_tables(seq, shared, UNLIMITED, hit, slowest) for seq, hit, slowest in places]
         tables[0] += self._find_tables(seqs[0], 0, shared, hits[0], min(starts))
         return Prefix(starts, tables, [])
 
-    def _longest_prefix(self, seq: Sequence, known_pages: int, most_tokens: int) -> int:
-        """The longest that suits every KV cache group. Each may shorten it, and then the others are asked again."""
-        tokens = min(seq.group.reusable_tokens(seq, self._page_tokens), most_tokens)
+    def _shared_tokens(self, group: SequenceGroup) -> int:
+        return self._capacity.shared_pages(group.prompt_tokens) * self._page_tokens
+
+    def _longest_prefix(self, seq: Sequence, known_pages: int, most_tokens: int, caches: _Caches = ()) -> int:
+        """The longest that suits every cache. Each may shorten it, and then the others are asked again."""
+        caches, tokens = caches or self._caches, min(seq.group.reusable_tokens(seq, self._page_tokens), most_tokens)
         keys, agreed, turn = seq.group.page_keys(seq, self._capacity.pages_for(tokens), self._page_tokens), 0, 0
-        while agreed < self.tables_per_seq:
-            found = self._kinds[turn % self.tables_per_seq].longest_prefix(keys, known_pages, tokens)
+        while agreed < len(caches):
+            found = caches[turn % len(caches)].longest_prefix(keys, known_pages, tokens)
             tokens, agreed, turn = found, agreed + 1 if found == tokens else 1, turn + 1
         return tokens
 
@@ -137,7 +159,12 @@ class KVCacheManager:
                     keys = group.page_keys(seq, end := table.start + len(table.pages), self._page_tokens)
                     # The group goes on writing to the pages that only it could find.
                     self.pool.unpublish(table.kind.keys(keys, table.published, end))
+        for pages in prefix.checkpoints:
+            self.pool.hold(pages, holder)
         # An allocation may evict, so none comes before every hit is held.
+        if self._states:
+            known_tokens = self._longest_prefix(group.seqs[0], 0, UNLIMITED, self._kinds)
+            self._states.start(group, prefix.checkpoints, known_tokens, holder)
         if group.encoder_input:
             self.cross_attention.allocate(group, prefix.encoder_pages, holder)
         for seq in group.seqs:
@@ -157,6 +184,9 @@ class KVCacheManager:
             return False
         for seq, tokens in lengths.items():
             self._grow(seq, tokens, new_pages)
+        if self._states:
+            for seq in (seq for seq in lengths if seq.scheduled >= seq.prefill_end):
+                self._states.save_in_decode(seq, self._holder_of(seq.group), self.spare_pages)
         return True
 
     def _grow(self, seq: Sequence, tokens: int, new_pages: "array[int]") -> None:
@@ -172,19 +202,41 @@ class KVCacheManager:
         elif self._partly_allocated:
             self._partly_allocated.pop(seq, None)
 
+    def prefill_ends(self, group: SequenceGroup, budget_tokens: int) -> list[int]:
+        """How far each of a group's sequences can get in this step."""
+        ends = group.prefill_ends(budget_tokens)
+        if self._states:
+            limits = list(map(self._states.prefill_limit, group.seqs))
+            if any(limit < end for limit, end in zip(limits, ends, strict=True)):
+                return [min(seq.prefill_end, limit) for seq, limit in zip(group.seqs, limits, strict=True)]
+        return ends
+
+    def note_prefill(self, seq: Sequence, row_tokens: int) -> None:
+        """Takes a row that has just been scheduled. Steps run in order, so a prompt's KV counts from now on."""
+        if self._states:
+            self._states.save_in_prefill(seq, row_tokens, self._holder_of(seq.group), self.spare_pages)
+        self.advance(seq, seq.scheduled)
+
+    def take_state_updates(self) -> list[StateUpdate]:
+        return self._states.take_updates() if self._states else []
+
+    @property
+    def can_suspend(self) -> bool:
+        """Whether preempted beams can resume on their own pages. Their recurrent states are not kept."""
+        return not self._states
+
     def roll_back(self, seq: Sequence, tokens: int) -> None:
         """Takes back rejected draft tokens. Their pages stay, and the next tokens overwrite them."""
         seq.scheduled -= tokens
 
     def advance(self, seq: Sequence, tokens: int) -> None:
-        """Notes that the KV of the first `tokens` is final, and caches its full pages.
-
-        Steps run in order, so a prompt's KV counts as soon as it is scheduled.
-        """
+        """Notes that the KV of the first `tokens` is final, and caches its full pages."""
         group = seq.group
         self._publish(seq, (tokens if tokens < group.public_tokens else group.public_tokens) // self._page_tokens)
         if self._frees_pages:
             self._advanced[group] = None
+            if self._states:
+                self._states.advance(seq, tokens)
 
     def _publish(self, seq: Sequence, pages: int) -> None:
         for table in seq.tables:
@@ -195,7 +247,7 @@ class KVCacheManager:
                     table.published += 1
 
     def free_passed_pages(self) -> None:
-        """Frees the pages that have left their windows. They stay cached until they are evicted.
+        """Frees pages that have left their windows, and used checkpoints. They stay cached until they are evicted.
 
         Call it between steps only, since a row reads pages that its later positions no longer need.
         """
@@ -205,7 +257,11 @@ class KVCacheManager:
                 for table in seq.tables:
                     self.pool.release(table.slide(min(computed) if table.is_shared else slowest)[::-1], holder)
                 self._set_reach(seq)
+                if self._states:
+                    self._states.release_checkpoints(seq, holder)
         self._advanced.clear()
+        if self._states:
+            self._states.begin_step()
 
     def _set_reach(self, seq: Sequence) -> None:
         seq.reach = seq.group.max_length - 1
@@ -236,6 +292,8 @@ class KVCacheManager:
             tables += seq.tables
             seq.tables = []
             self._partly_allocated.pop(seq, None)
+            if self._states:
+                self._states.free(seq, holder)
         if len(tables) == 1:
             self.pool.release(tables[0].pages, holder)
         else:
@@ -246,8 +304,8 @@ class KVCacheManager:
         """Takes all that a sequence has read or written out of the prefix cache."""
         group = seq.group
         pages = min(len(seq.tokens), group.public_tokens) // self._page_tokens
-        for kind in self._kinds:
-            self.pool.unpublish(kind.keys(group.page_keys(seq, pages, self._page_tokens), 0, pages))
+        for cache in self._caches:
+            self.pool.unpublish(cache.keys(group.page_keys(seq, pages, self._page_tokens), 0, pages))
         self.pool.unpublish(self.cross_attention.keys(group))
 
     def reset_prefix_cache(self) -> None:
@@ -256,6 +314,8 @@ class KVCacheManager:
     def pages_of(self, seqs: list[Sequence]) -> set[int]:
         """The pages that these sequences hold. A group's first counts as holding those that all of them share."""
         pages = {page for seq in seqs for table in seq.tables for page in table.pages}
+        if self._states:
+            pages.update(*map(self._states.pages_of, seqs))
         return pages.union(*(self.cross_attention.pages.get(seq.group, ()) for seq in seqs if seq is seq.group.seqs[0]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 from octavo.protocol.messages.steps import SCRATCH_PAGE
 
-_FEWEST_KEPT_PAGES = 128
+_FEWEST_KEPT_PAGES, _FEWEST_KEPT_STATES = 128, 16
 
 # The pages that one holder has, each with its number of references to it.
 References = dict[int, int]
@@ -18,9 +18,9 @@ class PagePool:
     With `spares_memory`, an idle page is evicted before a new one is touched, once more are idle than were ever in use.
     """
 
-    def __init__(self, pages: int, spares_memory: bool = False) -> None:
+    def __init__(self, pages: int, spares_memory: bool = False, state_pages: int = 0) -> None:
         self.pages, self._spares_memory = pages, spares_memory
-        self._touched = self._most_in_use = 0
+        self._touched, self._most_in_use = 0, _FEWEST_KEPT_PAGES + _FEWEST_KEPT_STATES * state_pages
         self._references = [0] * (pages + 1)
         # A stack, so that the same pages are used again and the rest of a CPU's cache is never made resident.
         self._blank = list(range(pages, SCRATCH_PAGE, -1))
@@ -28,6 +28,8 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self.cached: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        # The pages of recurrent states, which share a key and are evicted together.
+        self._together: dict[bytes, list[int]] = {}
 
     @property
     def available(self) -> int:
@@ -44,7 +46,9 @@ class PagePool:
                 page = self._blank.pop()
             else:
                 page, _ = self._idle.popitem(False)
-                del self.cached[self._keys.pop(page)]
+                del self.cached[key := self._keys.pop(page)]
+                if key in self._together:
+                    self._forget(one for one in self._together.pop(key) if one != page)
             self._references[page] = holder[page] = 1
             pages.append(page)
         return pages
@@ -52,7 +56,7 @@ class PagePool:
     def _has_enough_idle(self) -> bool:
         self._most_in_use = max(self._most_in_use, self.in_use + 1)
         is_untouched = self._blank[-1] > self._touched  # untouched pages lie at the bottom of the stack, in order
-        if is_untouched and len(self._idle) > max(self._most_in_use, _FEWEST_KEPT_PAGES):
+        if is_untouched and len(self._idle) > self._most_in_use:
             return True
         self._touched = max(self._touched, self._blank[-1])
         return False
@@ -60,6 +64,9 @@ class PagePool:
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of `keys`, up to the first that is not cached. It takes no reference."""
         return [self.cached[key] for key in itertools.takewhile(self.cached.__contains__, keys)]
+
+    def find_together(self, key: bytes) -> list[int]:
+        return self._together[key]
 
     def count_idle(self, pages: Iterable[int]) -> int:
         """How much holding these pages would take from `available`."""
@@ -96,10 +103,21 @@ class PagePool:
             self.unpublish([key])
         self.cached[key], self._keys[page] = page, key
 
+    def publish_together(self, pages: list[int], key: bytes) -> None:
+        """Enters pages that are always held and released together, and are of no use apart."""
+        self.publish(pages[0], key)
+        if self.cached[key] == pages[0]:
+            self._together[key] = pages
+            self._keys.update(dict.fromkeys(pages, key))
+
     def unpublish(self, keys: Iterable[bytes]) -> None:
         for key in keys:
             if (page := self.cached.pop(key, None)) is not None:
-                del self._keys[page]
-                if page in self._idle:
-                    del self._idle[page]
-                    self._blank.append(page)
+                self._forget(self._together.pop(key, (page,)))
+
+    def _forget(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            del self._keys[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)

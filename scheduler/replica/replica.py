@@ -99,7 +99,7 @@ class Replica:
 
     def remove(self, group: SequenceGroup, will_resume: bool = False) -> None:
         """`will_resume` says that its KV is sound, and worth caching for it."""
-        self.kv_cache.free(group, group.suspend() if will_resume else 0)
+        self.kv_cache.free(group, group.suspend() if will_resume and self.kv_cache.can_suspend else 0)
         self.calls.changing(group).running.remove(group)
         for seq in group.seqs:
             self._free_slot(seq)

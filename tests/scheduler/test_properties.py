@@ -13,6 +13,7 @@ from octavo.protocol.messages.sequences import FinishSequence
 from octavo.protocol.messages.steps import Join, Step, StepFailed
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import Lost
+from octavo.scheduler.kv_cache.recurrent import RecurrentStates
 from octavo.scheduler.kv_cache.self_attention import SlidingWindow
 from octavo.scheduler.sequence.sequence import Sequence
 from support.engine import CLIENT, Requests
@@ -47,7 +48,7 @@ def searched(state_of, new_tokens, width, end_token_ids, returned, length_penalt
 
 
 class World(Requests):
-    def __init__(self, seed, with_windows):
+    def __init__(self, seed, with_windows, with_states):
         super().__init__()
         self.random = pick = random.Random(seed)
         slots, groups = pick.randint(1, 6), [FullAttentionSpec()]
@@ -63,6 +64,9 @@ class World(Requests):
             rescale_past=pick.choice([None, None, None, 12]),
             adapter_slots=pick.randint(0, 2), adapter_cache_bytes=pick.randint(1, 6),
         )  # fmt: skip
+        if with_states:
+            self.capacity.state_pages, self.capacity.kv_cache_groups = pick.randint(1, 3), tuple(groups)
+            self.capacity.pages += self.capacity.state_pages * pick.choice([2, 8, 8, 30])
         self.workers, self.expected, self.cut_short, self.prompts = {}, {}, set(), []
         self.resumed_searches, self.doomed, self.void_steps = 0, set(), set()
         self.kills = self.cached_searches = self.splits = 0
@@ -192,8 +196,8 @@ class World(Requests):
         return any(steps or replies for _, steps, replies in self.workers.values())
 
 
-def run_world(seed, with_windows):
-    world = World(seed, with_windows)
+def run_world(seed, with_windows, with_states=False):
+    world = World(seed, with_windows, with_states)
     actions = [world.arrive, world.interrupt, world.schedule, world.work, world.reply, world.kill]
     for action in world.random.choices(actions, [3, 1, 12, 12, 12, 0.15], k=300):
         action()
@@ -204,11 +208,14 @@ def run_world(seed, with_windows):
     return world
 
 
-@pytest.mark.parametrize(("first_seed", "with_windows"), [(seed, seed >= 1200) for seed in range(0, 1800, 300)])
-def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(first_seed, with_windows):
+@pytest.mark.parametrize(
+    ("first_seed", "with_windows", "with_states"),
+    [(seed, 1200 <= seed < 2100, seed >= 1800) for seed in range(0, 2400, 300)],
+)
+def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back(first_seed, with_windows, with_states):
     preemptions = hits = resumed_searches = cached_searches = splits = 0
     for seed in range(first_seed, first_seed + 300):
-        world = run_world(seed, with_windows)
+        world = run_world(seed, with_windows, with_states)
         load = world.scheduler.load()
         assert (load.running, load.waiting, load.kv_pages_in_use) == (0, 0, 0), seed
         assert not any(runner.grammar_keys for runner, _, _ in world.workers.values()), seed
@@ -228,7 +235,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_every_page_comes_back
         resumed_searches += world.resumed_searches
         cached_searches, splits = cached_searches + world.cached_searches, splits + world.splits
     assert min(preemptions, hits, resumed_searches, splits) > 100, "the worlds are too gentle to test anything"
-    assert cached_searches > 25
+    assert cached_searches > 25 or with_states
 
 
 def test_two_requests_do_not_preempt_each_other_for_ever_before_any_result_comes():
@@ -251,3 +258,18 @@ def test_the_worlds_catch_a_wrong_window(monkeypatch, owner, name, fault):
     with pytest.raises((AssertionError, IndexError)):
         for seed in range(300):
             run_world(seed, with_windows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("prefill_limit", lambda self, seq: 1000),
+        ("advance", lambda self, seq, tokens, right=RecurrentStates.advance: right(self, seq, tokens + 1)),
+    ],
+    ids=["a checkpoint is read in the step that writes it", "a checkpoint is cached a token early"],
+)
+def test_the_worlds_catch_a_wrong_recurrent_state(monkeypatch, name, fault):
+    monkeypatch.setattr(RecurrentStates, name, fault)
+    with pytest.raises((AssertionError, IndexError)):
+        for seed in range(300):
+            run_world(seed, with_windows=False, with_states=True)

@@ -2,7 +2,8 @@
 
 Its "KV" for a position is the KV cache group and a hash of the adapter, the encoder's input and all the tokens up to
 it. As on a device, all of a step's rows write before any reads, and each checks every position in its window. So a
-page that is given away early, shared wrongly or read before it is written raises at once.
+page that is given away early, shared wrongly or read before it is written raises at once. Recurrent layers have no
+such order among rows, so they read first, and no row may touch a page that another writes.
 """
 
 import random
@@ -11,7 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from octavo.protocol.messages.capacity import Capacity, CrossAttentionSpec
-from octavo.protocol.messages.steps import NO_ADAPTER, PICK, Admission, ChunkScores, NewSequence, Step, StepResult
+from octavo.protocol.messages.steps import (
+    NO_ADAPTER,
+    PICK,
+    Admission,
+    ChunkScores,
+    NewSequence,
+    StateRole,
+    Step,
+    StepResult,
+)
 from octavo.protocol.transport import codec
 from octavo.worker.step_loop import FinishedStep
 
@@ -61,6 +71,8 @@ class FakeRunner:
         }
         self._slots: dict[int, _Slot] = {}
         self._cells: dict[Cell, object] = {}
+        # By slot and role, the position and pages of a recurrent state.
+        self._recurrent: dict[tuple[int, int], tuple[int, list[int]]] = {}
         self.cached_adapters: set[str] = set()
         self._adapters = {NO_ADAPTER: ""}
         self._random = random.Random(0)
@@ -82,6 +94,8 @@ class FakeRunner:
         for group, slot, index, page in zip(*(numbers[column::4] for column in range(4)), strict=True):
             assert group in self._windows and (group, index) not in self._slots[slot].pages
             self._slots[slot].pages[group, index] = page
+        for update in step.state_updates:
+            self._recurrent[update.slot, update.role] = update.position, codec.unpack(update.pages).tolist()
         for new in step.admissions:
             self._start(new)
         for index, count in step.encoder_chunks.items():
@@ -98,6 +112,8 @@ class FakeRunner:
             states.append(self._states(slot, slot.length + accepted))
             gains.append(slot.tokens[known:])
             self._write(slot, states[row], count)
+        if self._capacity.state_pages:
+            self._recur(slots, states)
         for slot, own in zip(slots, states, strict=True):
             self._read(slot, own)
         epochs, counts = codec.pack([slot.start.epoch for slot in slots]), codec.pack([len(gain) for gain in gains])
@@ -150,6 +166,29 @@ class FakeRunner:
             for group in self._windows:
                 content = (group, states[position]) if position < len(states) else None
                 self._cells[self._cell(slot, group, position)] = content
+
+    def _recur(self, slots: list[_Slot], states: list[list[int]]) -> None:
+        """Checks the recurrent state that each row starts from, and writes those that it leaves."""
+        cells, readers, written = range(self._capacity.page_tokens), {}, {}
+        for slot, own in zip(slots, states, strict=True):
+            index, start, end = slot.start.slot, slot.length, len(own)
+            turns = 2 if self._recurrent[index, StateRole.SECOND_LIVE][1] else 1
+            position, source = self._recurrent[index, StateRole.INITIAL]
+            if position != start:
+                _, source = self._recurrent[slot.ancestry.get(start - 1, slot).start.slot, start % turns]
+            for part, page in enumerate(source if start else ()):
+                assert {self._cells.get((page, at)) for at in cells} == {("state", part, start, own[start - 1])}
+                readers.setdefault(page, set()).add(slot)
+            for position, pages in (
+                (end, self._recurrent[index, end % turns][1]),
+                self._recurrent[index, StateRole.CHECKPOINT],
+            ):
+                for part, page in enumerate(pages if start < position <= end else ()):
+                    assert page not in written and len(pages) == self._capacity.state_pages
+                    written[page] = slot, ("state", part, position, own[position - 1])
+        for page, (slot, content) in written.items():
+            assert readers.get(page, {slot}) == {slot}, "a row reads a state that another writes"
+            self._cells.update({(page, at): content for at in cells})
 
     def _read(self, slot: _Slot, states: list[int]) -> None:
         for group, window in self._windows.items():

@@ -32,3 +32,8 @@ INT_COLUMNS = 18
 # the layer's change of gain, and then its shift.
 RANK, A_AT, B_AT, VECTORS_AT = range(PLACE_COLUMNS := 4)
 NO_VECTORS = -1
+
+# Columns of `StatePlan.moves`. A row starts from the state SOURCE. It stores its state as LIVE_STATE after KEPT tokens,
+# and as SAVED_STATE after SAVED tokens. A count of 0 stores nothing, and a source of NO_STATE is all zeros.
+SOURCE, LIVE_STATE, KEPT, SAVED_STATE, SAVED = range(MOVE_COLUMNS := 5)
+NO_STATE = -1

@@ -6,11 +6,13 @@ from octavo.worker.layers.embedding import PositionEmbedding, VocabParallelEmbed
 from octavo.worker.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
 from octavo.worker.layers.mlp import MLP, FusedMoE
 from octavo.worker.layers.norm import LayerNorm, RMSNorm
+from octavo.worker.layers.recurrent import CausalConv, Scan
 
 __all__ = [
     "MLP",
     "Attention",
     "Batch",
+    "CausalConv",
     "ColumnParallelLinear",
     "CrossAttention",
     "EncoderAttention",
@@ -22,6 +24,7 @@ __all__ = [
     "QKVParallelLinear",
     "RMSNorm",
     "RowParallelLinear",
+    "Scan",
     "VocabParallelEmbedding",
     "load_vocabulary",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from octavo.worker.distributed import TensorParallel
-from octavo.worker.kernels.interface import ApplyLora, Attend, Kernels
+from octavo.worker.kernels.interface import ApplyLora, Attend, Kernels, StatePlan
 from octavo.worker.layers.rope import Rope
 
 Found = TypeVar("Found")
@@ -31,10 +31,12 @@ class Batch:
     apply_lora: ApplyLora | None = None
     # For each set of RoPE frequencies and head size, the cosines and sines of every token.
     cos_sin: Mapping[tuple[Rope, int], Tensor] = field(default_factory=dict)
-    # The attention layers that have run in this pass.
+    # The attention and recurrent layers that have run in this pass.
     attended: set["Layer"] = field(default_factory=set)
     # For a chunk of an encoder's input, this replaces the layers' relative position bias.
     chunk_bias: Tensor | None = None
+    # None for a model without recurrent layers.
+    states: StatePlan | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of `x` over the tensor-parallel ranks. It may overwrite `x`."""

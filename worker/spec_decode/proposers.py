@@ -34,6 +34,9 @@ class Proposer:
         """Fills `drafts`, which is [rows, most draft tokens]."""
         raise NotImplementedError
 
+    def commit(self, draft_rows: DraftRows, lengths_before: Tensor) -> None:
+        """Is called once the slots' lengths include the accepted tokens."""
+
 
 class NgramProposer(Proposer):
     """Prompt lookup: finds the longest and latest earlier match of a sequence's end, and proposes what followed it."""
@@ -85,8 +88,37 @@ class DraftModelProposer(Proposer):
             executor.kernels.select(scores, slots, tables, sampling, chosen)
             executor.kernels.record(tables, slots, chosen)
             drafts[:count, position] = chosen[:, 0].clamp(min=0)
-            # This runs after a row's last draft token too, to write its KV.
-            starts_of_ones = torch.arange(count + 1, dtype=torch.int32, device=device)
-            rows = Rows(slots, starts_of_ones, count, np.ones(count, np.int32), draft_rows.length_bounds[:count])
-            batch, states = executor.run(rows, None, None)
+            states = self._run_draft_token(draft_rows, position, states)
         tables.lengths.copy_(lengths)
+
+    def _run_draft_token(self, draft_rows: DraftRows, position: int, states: Tensor) -> Tensor:
+        """Returns the hidden states that follow. It runs after a row's last draft token too, to write its KV."""
+        ones = np.ones(draft_rows.rows_by_position[position], np.int32)
+        return self._executor.run(_first_rows(draft_rows, ones), None, None)[1]
+
+
+class RecurrentDraftModelProposer(DraftModelProposer):
+    """A draft model with recurrent layers, whose state may take in only accepted tokens.
+
+    So each pass runs all the draft tokens so far from the same state, which costs little more than running one.
+    """
+
+    def _run_draft_token(self, draft_rows: DraftRows, position: int, states: Tensor) -> Tensor:
+        if position + 1 == len(draft_rows.rows_by_position):
+            return states
+        rows = _first_rows(draft_rows, np.full(draft_rows.rows_by_position[position + 1], position + 1, np.int32))
+        self._tables.lengths.index_add_(0, rows.slots, torch.full_like(rows.slots, -position))
+        return self._executor.run(rows, None, None, torch.zeros_like(rows.slots))[1][position :: position + 1]
+
+    def commit(self, draft_rows: DraftRows, lengths_before: Tensor) -> None:
+        lengths, slots = self._tables.lengths, draft_rows.slots
+        verified, starts = lengths.clone(), lengths_before[slots] + 1
+        counts = (np.arange(len(slots))[:, None] < draft_rows.rows_by_position).sum(axis=1, dtype=np.int32)
+        lengths.index_put_((slots,), starts)
+        self._executor.run(_first_rows(draft_rows, counts), None, None, verified[slots] - starts)
+        lengths.copy_(verified)
+
+
+def _first_rows(draft_rows: DraftRows, counts: Ints) -> Rows:
+    rows, starts = len(counts), upload(np.cumsum([0, *counts], dtype=np.int32), draft_rows.slots.device)
+    return Rows(draft_rows.slots[:rows], starts, rows, counts, draft_rows.length_bounds[:rows])

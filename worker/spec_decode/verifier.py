@@ -53,6 +53,7 @@ class DraftTokens:
         rows_by_position = [int((self._widths > position).sum()) for position in range(1, self._widths.max(initial=1))]
         self._draft_rows = DraftRows(rows, upload(self._slots, device), rows_by_position, step.length_bounds[rows])
         self._drafts = tables.tokens.new_zeros(len(rows), len(rows_by_position))
+        self._step, self._lengths_before = step, tables.lengths.clone()
         self._sampled: list[tuple[Tensor, TokenScores | None]] = []
         if spec.proposer and spec.sampling:
             spec.proposer.draft(step, self._draft_rows, spec.sampling, self._drafts)
@@ -93,6 +94,10 @@ class DraftTokens:
             if token_scores:
                 token_scores.take_chosen(chosen)
             self._sampled.append((download(chosen), token_scores))
+        if spec.executor.recurrent:
+            spec.executor.recurrent.commit(kernels, self._step, self._lengths_before)
+        if spec.proposer:
+            spec.proposer.commit(self._draft_rows, self._lengths_before)
 
     def add_to(self, result: StepResult) -> None:
         """Adds accepted tokens to the finished step's result, and takes rejected ones off the host's length bounds."""

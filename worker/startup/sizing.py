@@ -18,6 +18,8 @@ from octavo.worker.models.config import ModelConfig
 log = logging.getLogger(__name__)
 
 MOST_DECODE_TOKENS = 8
+# The cache's default size allows each slot a live recurrent state and a checkpoint.
+STATES_PER_SLOT = 2
 # By default. Only a tiny model reaches it, and the scheduler's own memory grows with the number of pages.
 MOST_GPU_CACHE_TOKENS = 1 << 24
 # A CPU's cache need not be larger than every slot at this length, or one sequence at full length.
@@ -96,6 +98,15 @@ def cache_pages(settings: Settings, needed_tokens: int, room_bytes: int, token_b
             "lower --kv-cache-tokens, --step-tokens or --max-sequences"
         )
     return min(wanted, affordable)
+
+
+def check_state_room(settings: Settings, longest: int, state_tokens: int, cache_tokens: int) -> None:
+    """Says what recurrent states cost, and refuses a cache in which they leave no room for a sequence."""
+    cost = f"a sequence's recurrent state takes as much of the KV cache as {state_tokens} tokens"
+    if longest < 2:
+        option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
+        raise StartupError(f"{cost}, and the cache of {cache_tokens} must hold more than two. Raise {option}")
+    log.info(cost)
 
 
 def fit_length(settings: Settings, limit: LengthLimit, cache_tokens: int) -> LengthLimit:

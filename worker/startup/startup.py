@@ -29,6 +29,7 @@ from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, PAGE_TOKENS
 from octavo.worker.kernels.trials import choose_trials, find_obstacles, is_wanted
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import Attention, CachingLayer
+from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.loader.layouts import Fp8Layout, Int4Layout, Layout, PanelLayout
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.lora.cache import HostLoraCache
@@ -36,7 +37,7 @@ from octavo.worker.lora.slots import LoraSlots, make_tables
 from octavo.worker.lora.updates import LoraConverter
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
-from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer
+from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, RecurrentDraftModelProposer
 from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
@@ -157,6 +158,8 @@ class _Startup:
         params = self.model.find(Attention)[0].params
         longest_prompt = 0 if self.config.encoder_activations else self.limit.tokens
         paths.obstacles = find_obstacles(settings, device, dtype, params, self.config.is_native, longest_prompt)
+        if any(model and model.find(RecurrentLayer) for model in (self.model, self.draft_model)):
+            paths.obstacles["step-graphs"] = "it does not take recurrent layers"
         self.trials = choose_trials(settings, paths.obstacles, paths.tuned_trials)
         self.kernels, self.graphs = reference.KERNELS, cuda.CudaGraphs() if paths.graphs else Graphs()
         if paths.triton:
@@ -175,27 +178,35 @@ class _Startup:
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
         sizes = (self.cache_dtype or dtype, self.limit.tokens, self.step_tokens)
         kv_cache = KVCache(layers[0], layers[1], self.draft_source is not None, *sizes)
+        recurrent = [one for model in (self.model, self.draft_model) if model for one in model.find(RecurrentLayer)]
+        self.state_pages = -self.ranks.all_reduce_min(-kv_cache.place_states(recurrent), device)
         lora_tables = make_tables(settings, self.loader.lora_targets.values(), device, dtype, self.memory.spare_bytes())
         if config.encoder_activations:
             token_bytes = kv_cache.page_bytes // PAGE_TOKENS + config.encoder_activations * dtype.itemsize
             limit = sizing.fit_encoder(settings, self.limit, self.memory.spare_bytes(), token_bytes)
             self.limit = limit._replace(tokens=self.ranks.all_reduce_min(limit.tokens, device))
 
-        input_batch = InputBatch(self.slots, self.limit.tokens, PAGE_TOKENS, device, kv_cache.page_tables)
+        input_batch = InputBatch(
+            self.slots, self.limit.tokens, PAGE_TOKENS, device, kv_cache.page_tables, self.state_pages
+        )
         tables = input_batch.tables
         open_base = partial(self.source.open_weights, settings, torch.device("cpu"), self.dtype)
         converter = LoraConverter(self.loader.lora_targets, settings.max_lora_rank, open_base, self.source.quant_config)
         lora_cache = HostLoraCache(AdapterStore(run_folder), converter, self.loader)
         shared = (dtype, config.vocab_size, self.graphs)
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
-        executor = ModelExecutor(self.model, self.kernels, self.ranks, tables, adapters, *shared)
+        executor = ModelExecutor(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
         self.runner = ModelRunner(executor, input_batch, kv_cache, self.graphs)
         if self.draft_model:
             no_adapters = LoraSlots(make_tables(settings, [], device, dtype, 0), lora_cache, self.kernels, tables)
-            draft = ModelExecutor(self.draft_model, self.kernels, TensorParallel(Shard()), tables, no_adapters, *shared)
-            self.runner.speculate(DraftModelProposer(draft, tables))
+            alone = TensorParallel(Shard())
+            draft = ModelExecutor(self.draft_model, self.kernels, alone, input_batch, no_adapters, *shared)
+            proposer_class = RecurrentDraftModelProposer if draft.recurrent else DraftModelProposer
+            self.runner.speculate(proposer_class(draft, tables))
         elif settings.speculate != "off":
             self.runner.speculate(NgramProposer(tables) if self.ranks.is_first_rank else None)
+        if executor.recurrent and self.runner.speculation:
+            executor.recurrent.allow_drafts(self.defaults.draft_step_tokens, dtype)
 
     def allocate_cache(self) -> None:
         """Sizes and allocates the KV cache, and settles the limits that all ranks must share."""
@@ -205,11 +216,15 @@ class _Startup:
         token_bytes = kv_cache.page_bytes * kv_cache.page_tables // PAGE_TOKENS
         kv_kinds = 1 + groups - kv_cache.page_tables  # self-attention, and cross-attention if there is any
         needed_tokens = sizing.default_cache_tokens(device.type == "cuda", self.slots, self.limit.tokens, kv_kinds)
+        state_tokens = -(-self.state_pages // kv_cache.page_tables) * PAGE_TOKENS
+        needed_tokens += sizing.STATES_PER_SLOT * self.slots * state_tokens
         own_pages = sizing.cache_pages(settings, needed_tokens, room_bytes, token_bytes, kv_kinds)
         pages = self.ranks.all_reduce_min(own_pages, device)
         self.capacity = capacity = self._describe(pages * kv_cache.page_tables)
         # An encoder's longest input must leave a page for its decoder.
         longest = (pages - 1) * PAGE_TOKENS if capacity.has_encoder else capacity.longest(1, 1)
+        if state_tokens:
+            sizing.check_state_room(settings, longest, state_tokens, capacity.cache_tokens)
         capacity.max_length, capacity.max_length_advice = sizing.fit_length(settings, self.limit, longest)
         kv_cache.allocate(capacity.pages, device)
         log.info(
@@ -244,6 +259,7 @@ class _Startup:
             step_tokens=self.step_tokens,
             steps_in_flight=self.defaults.steps_in_flight,
             kv_cache_groups=runner.kv_cache.groups,
+            state_pages=self.state_pages,
             rescale_past=runner.executor.rescale_past,
             device_type=self.device.type,
             dtype=str(self.layout.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype,

@@ -10,6 +10,7 @@ from octavo.worker.kernels.reference import (
     nibbles,
     packed,
     pointwise,
+    recurrent,
     sampling,
     slots,
 )
@@ -22,6 +23,10 @@ KERNELS = Kernels(
     activate=pointwise.activate,
     rotate_and_store=pointwise.rotate_and_store,
     plan_attention=attention.PlannedAttention,
+    plan_states=recurrent.plan,
+    keep_draft_inputs=recurrent.keep_draft_inputs,
+    convolve=recurrent.convolve,
+    scan=recurrent.scan,
     multiply_packed=packed.multiply,
     multiply_scaled=fp8.multiply_scaled,
     unpack_nibbles=nibbles.unpack,

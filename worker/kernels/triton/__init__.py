@@ -8,6 +8,7 @@ warm-up compiles every variant there will ever be.
 from functools import partial
 
 from octavo.worker.kernels.interface import Kernels
+from octavo.worker.kernels.reference import recurrent
 from octavo.worker.kernels.reference.pointwise import embed
 from octavo.worker.kernels.triton import (
     adapters,
@@ -35,6 +36,10 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         activate=partial(pointwise.activate, overlap=overlap),
         rotate_and_store=partial(pointwise.rotate_and_store, overlap=overlap),
         plan_attention=partial(attention.PagedAttention, overlap=overlap),
+        plan_states=recurrent.plan,
+        keep_draft_inputs=recurrent.keep_draft_inputs,
+        convolve=recurrent.convolve,
+        scan=recurrent.scan,
         multiply_packed=partial(packed.multiply, tiles=tiles),
         multiply_scaled=partial(fp8.multiply_scaled, overlap=overlap),
         unpack_nibbles=nibbles.unpack,

@@ -10,7 +10,17 @@ import torch
 
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.sampling import SamplingParams
-from octavo.protocol.messages.steps import SCRATCH_PAGE, Admission, EncoderInput, NewSequence, Step, StepResult
+from octavo.protocol.messages.steps import (
+    NO_POSITION,
+    SCRATCH_PAGE,
+    Admission,
+    EncoderInput,
+    NewSequence,
+    StateRole,
+    StateUpdate,
+    Step,
+    StepResult,
+)
 from octavo.protocol.transport import codec
 from octavo.worker.kernels.columns import NO_VECTORS
 from octavo.worker.model_runner import ModelRunner
@@ -27,6 +37,7 @@ class Prompt(NamedTuple):
     # An encoder reads the same tokens into these.
     encoder_pages: list[int]
     is_sampled: bool
+    state_pages: bytes = b""
 
 
 class DummyRequests:
@@ -36,8 +47,8 @@ class DummyRequests:
         self._logprobs = _TOP_LOGPROBS if scored else None
         self._runner, self._capacity, page_tokens = runner, capacity, runner.input_batch.tables.page_tokens
         groups, random, pages = len(capacity.kv_cache_groups), np.random.default_rng(0), itertools.count(1)
-        count = min(runner.input_batch.size, capacity.pages // groups)
-        spare_tokens = (capacity.pages // groups - count + 1) * page_tokens
+        count = min(runner.input_batch.size, capacity.pages // (groups + capacity.state_pages))
+        spare_tokens = ((capacity.pages - count * capacity.state_pages) // groups - count + 1) * page_tokens
         lengths = [min(_LONG_PROMPT_TOKENS, spare_tokens - 1), *(2 + row % 8 for row in range(1, count))]
         self.prompts = []
         for row, length in enumerate(np.minimum(lengths, min(capacity.max_length - 1, capacity.step_tokens))):
@@ -45,7 +56,9 @@ class DummyRequests:
             token_ids = random.integers(capacity.vocab_size, size=length).tolist()
             self.prompts.append(Prompt(token_ids, own[: runner.kv_cache.page_tables], own[-1], is_sampled=row % 2 == 1))
         # The prompts lie in this many of the cache's first tokens.
-        self.cache_tokens = next(pages) * page_tokens
+        self.cache_tokens = (first_free := next(pages)) * page_tokens
+        states = np.arange(count * capacity.state_pages, dtype=np.int32).reshape(count, -1) + np.int32(first_free)
+        self.prompts = [one._replace(state_pages=own.tobytes()) for one, own in zip(self.prompts, states, strict=True)]
 
     def batches(self, most_tokens: int) -> Iterator[list[Prompt]]:
         """Every prompt of up to that many tokens, in batches of up to that many."""
@@ -66,13 +79,15 @@ class DummyRequests:
     def run(self, prompts: Sequence[Prompt], decode: bool, beams: bool = False, adapted: bool = False) -> StepResult:
         result = self._runner.launch(self.step(prompts, decode, beams, adapted)).reply()
         self._runner.forget_sequences()
-        self._runner.input_batch.tables.pages.zero_()  # warm-up expects a slot with no pages to use the scratch page
+        batch = self._runner.input_batch
+        for table in (batch.tables.pages, batch.states.pages):
+            table.zero_()  # warm-up expects a slot with no pages to use the scratch page
         return result
 
     def step(self, prompts: Sequence[Prompt], decode: bool, beams: bool = False, adapted: bool = False) -> Step:
         """A step that prefills the prompts, or else decodes their last tokens again. It can be repeated."""
         counts = [1 if decode else len(prompt.token_ids) for prompt in prompts]
-        admissions, new_pages = [], []
+        admissions, new_pages, states = [], [], []
         for slot, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
             tokens, seqs = codec.pack(prompt.token_ids), [NewSequence(slot, 0, 0, b"", len(prompt.token_ids) - count)]
             temperature = float(prompt.is_sampled and not beams)
@@ -83,10 +98,12 @@ class DummyRequests:
             if self._capacity.has_encoder:
                 encoder_pages = codec.pack(prompt.encoder_pages)
                 new.encoder_input = EncoderInput(len(prompt.token_ids), encoder_pages, b"" if decode else tokens)
+            if self._capacity.state_pages:
+                states += _state_updates(slot, prompt, decode)
             for group, pages in enumerate(prompt.pages):
                 new_pages += [number for index, page in enumerate(pages) for number in (group, slot, index, page)]
         rows = (codec.pack(range(len(prompts))), codec.pack(counts), len(prompts) * decode)
-        return Step(0, b"", admissions, codec.pack(new_pages), *rows)
+        return Step(0, b"", admissions, codec.pack(new_pages), *rows, state_updates=states)
 
     @contextlib.contextmanager
     def adapter_choices(self) -> Iterator[list[bool]]:
@@ -99,3 +116,11 @@ class DummyRequests:
         tables.places[0] = tables.places.new_tensor([min(tables.most_rank, 8), 0, 0, NO_VECTORS])
         yield [False, True]
         tables.places[0].zero_()
+
+
+def _state_updates(slot: int, prompt: Prompt, decode: bool) -> list[StateUpdate]:
+    """A prefill writes the prompt's state. Decoding reads it and writes to the scratch page, so it can be repeated."""
+    return [
+        StateUpdate(slot, StateRole.LIVE, 0, b"" if decode else prompt.state_pages),
+        StateUpdate(slot, StateRole.INITIAL, len(prompt.token_ids) - 1 if decode else NO_POSITION, prompt.state_pages),
+    ]

@@ -1,0 +1,64 @@
+"""The gated delta net of Qwen3-Next and its successors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo.worker.kernels.interface import ScanParams
+from octavo.worker.layers.base import Batch, Layer
+from octavo.worker.layers.linear import Linear, RowParallelLinear, merge
+from octavo.worker.layers.norm import NormLayer, RMSNorm
+from octavo.worker.layers.recurrent import CausalConv, Scan
+from octavo.worker.loader.loader import Loader
+from octavo.worker.loader.sharding import Heads, scaled
+from octavo.worker.loader.stored import StoredLinear
+
+
+class GatedDeltaNet(Layer):
+    """x + the layer's output. `heads` are the value heads, whose key heads take the place of KV heads."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        size: int,
+        heads: Heads,
+        key_dim: int,
+        kernel_size: int,
+        eps: float,
+        norm: NormLayer | None,
+    ) -> None:
+        def by_head(name: str) -> Tensor:
+            own = loader.view(name, heads.count)[heads.queries.start : heads.queries.stop]
+            return loader.place([own], dtype=torch.float32)
+
+        keys, channels = heads.kv_count * key_dim, 2 * heads.kv_count * key_dim + heads.size
+        shares = [scaled(heads.kv, key_dim), scaled(heads.kv, key_dim, keys), scaled(heads.share, 1, 2 * keys)]
+        self.input_norm, self.norm = norm, RMSNorm(loader, "norm", heads.dim, eps)
+        self.in_proj = Linear(*merge(loader, self.input_parts(loader.prefix, size, heads, key_dim, shares)))
+        self.conv = CausalConv(loader, "conv1d", channels, kernel_size, *shares, activation="silu")
+        sizes = (len(heads.queries), len(heads.kv), key_dim, heads.dim)
+        self.scan = Scan(ScanParams(*sizes, True, -by_head("A_log").exp(), by_head("dt_bias")))
+        self.out_proj = RowParallelLinear(loader, "out_proj", heads.size, size, heads.share)
+        self._widths = [sum(map(len, shares)), len(heads.share), 2 * len(heads.queries)]
+
+    def input_parts(
+        self, prefix: str, size: int, heads: Heads, key_dim: int, qkv_shares: Sequence[range]
+    ) -> list[tuple[StoredLinear, range]]:
+        """Where the checkpoint has this rank's queries, keys, values, output gates, and two gates for each head."""
+        qkv = StoredLinear(f"{prefix}in_proj_qkv", size, 2 * heads.kv_count * key_dim + heads.size)
+        return [
+            *((qkv, share) for share in qkv_shares),
+            (StoredLinear(f"{prefix}in_proj_z", size, heads.size), heads.share),
+            *((StoredLinear(f"{prefix}in_proj_{name}", size, heads.count), heads.queries) for name in "ba"),
+        ]
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.output(x, batch, residual=x)
+
+    def output(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        qkv, output_gate, gates = self.in_proj(x, batch, norm=self.input_norm).split(self._widths, dim=1)
+        mixed = self.scan(self.conv(qkv, batch=batch), gates, batch=batch)
+        normed = self.norm(mixed.unflatten(1, (-1, self.norm.size)), batch).flatten(1)
+        return self.out_proj(normed * functional.silu(output_gate), batch, residual=residual)
