@@ -8,6 +8,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.protocol.config.nested import flat_overrides, with_text_defaults
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import Capacity
@@ -38,7 +39,7 @@ class _Sequence:
 
 def fake_capacity(settings: Settings, files: ModelFiles) -> Capacity:
     """The capacity that a GPU would report, unless the settings say otherwise."""
-    config = files.read_json("config.json") | settings.hf_overrides
+    config = with_text_defaults(files.read_json("config.json")) | flat_overrides(settings.hf_overrides)
     if not isinstance(vocab_size := config.get("vocab_size"), int) or config.get("is_encoder_decoder"):
         raise StartupError("--fake-workers needs a decoder whose config.json has a vocab_size")
     slots = min(settings.max_sequences or 256, settings.step_tokens or 2**31)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from octavo.protocol import limits
+from octavo.protocol.config.nested import with_text_defaults
 from octavo.protocol.config.settings import TgiSettings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
@@ -164,7 +165,8 @@ def _model_settings(given: argparse.Namespace) -> dict[str, Any]:
     if given.quantize in _ONLINE_INT8:
         settings["quantize"] = "int8"
     elif given.quantize:
-        stored = ModelFiles(given.model_id, given.revision).read_json("config.json").get("quantization_config")
+        config = with_text_defaults(ModelFiles(given.model_id, given.revision).read_json("config.json"))
+        stored = config.get("quantization_config")
         if given.quantize == "fp8" and not stored:
             settings["quantize"] = "fp8"
         elif given.quantize not in _READ_FROM_CHECKPOINT or not stored:

@@ -55,6 +55,8 @@ transformers.logging.disable_progress_bar()
 
 
 def _auto_class(config):
+    if "text_config" in config.sub_configs:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 

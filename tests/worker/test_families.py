@@ -11,6 +11,7 @@ import transformers
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.models.config import FAMILIES
+from octavo.worker.startup.wrappers import WRAPPERS
 from support.engine import Engine
 from support.models import make_model, random_ids, reference_logprobs, save_model
 from support.observing import observe_on_ranks
@@ -37,7 +38,7 @@ def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(v
 
 
 def test_every_family_has_a_variant():
-    assert {model_type for model_type, _ in VARIANTS.values()} == FAMILIES.keys()
+    assert {model_type for model_type, _ in VARIANTS.values()} - WRAPPERS.keys() == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -19,7 +19,7 @@ SMALL |= dict.fromkeys(["intermediate_size", "moe_intermediate_size", "d_ff", "e
 SMALL |= dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "encoder_layers", "decoder_layers"], 2)
 SMALL |= dict.fromkeys(["num_attention_heads", "num_key_value_heads", "n_head", "num_heads"], 2)
 SMALL |= dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads", "num_experts_per_tok"], 2)
-SMALL |= {"num_local_experts": 2, "text_config": {}}
+SMALL |= {"num_local_experts": 2}
 # Settings without which some others do nothing.
 SMALL |= {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "sliding_window_pattern": 2}
 SMALL |= {"mlp_only_layers": [1]}

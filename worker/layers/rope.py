@@ -55,7 +55,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
         A row is a position. LongRoPE's short frequencies come first, and its long ones start at row `rescale_past`.
         """
-        rotated = int(head_dim * self.partial_rotary_factor)
+        rotated = head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
         plain = 1.0 / self.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
         parts = [(positions, _SCHEMES[self.rope_type](self, plain))]
         if self.rescale_past:
@@ -91,6 +91,12 @@ def _llama3(rope: Rope, plain: Tensor) -> Tensor:
     return torch.lerp(plain / rope.stretch, plain, kept.clamp(0, 1))
 
 
+def _proportional(rope: Rope, plain: Tensor) -> Tensor:
+    """It pairs dimensions across the whole head, and leaves the slowest pairs still."""
+    turns = torch.arange(len(plain)) < int(rope.partial_rotary_factor * len(plain))
+    return plain * turns / (rope.factor or 1.0)
+
+
 def _yarn(rope: Rope, plain: Tensor) -> Tensor:
     def pair_that_makes(turns: float) -> float:
         wavelengths = rope.original_max_position_embeddings / (turns * 2 * math.pi)
@@ -111,21 +117,27 @@ _SCHEMES = {
     "linear": lambda rope, plain: plain / rope.stretch,
     "llama3": _llama3,
     "longrope": lambda rope, plain: _divided(plain, rope.long_factor),
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 
 
-def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any]) -> Rope:
-    """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`. They win over `defaults`."""
-    given = [config.get("rope_parameters") or {}, config.get("rope_scaling") or {}]
-    if not all(isinstance(part, dict) for part in given):
-        raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
+def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any], layer_type: str | None = None) -> Rope:
+    """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`. They win over `defaults`.
+
+    Either may hold a table for each layer type, if the family gives a `layer_type`. A family takes a
+    `partial_rotary_factor` only if its `defaults` have one.
+    """
+    given = [_table(config.get(name), layer_type) for name in ("rope_parameters", "rope_scaling")]
     values = {"max_position_embeddings": context, "original_max_position_embeddings": context} | defaults
     for part in (config, *given):
         if part is not config and "type" in part:
             values["rope_type"] = part["type"]
         names = LOOSE_KEYS if part is config else part
         values.update({name: part[name] for name in names if part.get(name) is not None})
+    # M-RoPE gives each frequency one of three positions, and those of a text token are all the same.
+    if values.get("rope_type") == "mrope":
+        values["rope_type"] = "default"
     try:
         rope = msgspec.convert(values, Rope)
     except msgspec.ValidationError as error:
@@ -139,3 +151,13 @@ def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any]) ->
     if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in defaults:
         raise StartupError("config.json: this family has no partial_rotary_factor other than 1")
     return rope
+
+
+def _table(given: object, layer_type: str | None) -> dict[str, Any]:
+    if not isinstance(table := given or {}, dict):
+        raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
+    if not any(isinstance(value, dict) for value in table.values()):
+        return table
+    if layer_type is None:
+        raise StartupError("config.json: this family has no RoPE settings by layer type")
+    return _table(table.get(layer_type), None)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
-from octavo.worker.loader.names import check_unused, is_buffer, strip_base_prefix
+from octavo.worker.loader.names import check_unused, decoder_name, is_buffer, is_in_tower, short_name, strip_base_prefix
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,15 @@ _PROGRESS_EVERY_S = 2.0
 
 
 class Checkpoint:
-    """A model's tensors by name. It notes which of them are read, so that none is left out unnoticed."""
+    """A model's tensors by name. It notes which of them are read, so that none is left out unnoticed.
+
+    A decoder inside a multimodal model is found under the names that it would have alone.
+    """
 
     def __init__(self, model: str, paths: Iterable[Path]) -> None:
         self._model = model
         self._tensors = {name: tensor for path in paths for name, tensor in map_file(path).items()}
+        self._published = {decoder_name(name): name for name in self._tensors}
         self._unread, self._read, self._skipped = set(self._tensors), set[str](), list[str]()
         self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
 
@@ -57,7 +61,11 @@ class Checkpoint:
 
     def skip(self, *names: str) -> None:
         """Marks tensors, or whole modules, as known and not needed."""
-        self._skipped += (f"{strip_base_prefix(name).removesuffix('.')}." for name in names)
+        self._skipped += (f"{short_name(name).removesuffix('.')}." for name in names)
+
+    def skip_towers(self) -> None:
+        """Marks a multimodal checkpoint's encoders and projectors as not needed."""
+        self._unread = {name for name in self._unread if not is_in_tower(name)}
 
     def state_dict(self) -> dict[str, Tensor]:
         """All the tensors by their stored names, for `transformers` to load."""
@@ -76,7 +84,7 @@ class Checkpoint:
     def finish(self, is_quantised: bool) -> None:
         """Unmaps the files, and checks the tensors that were neither read nor skipped."""
         skipped = tuple(self._skipped)
-        unskipped = (name for name in self._unread if not f"{strip_base_prefix(name)}.".startswith(skipped))
+        unskipped = (name for name in self._unread if not f"{short_name(name)}.".startswith(skipped))
         unused = [name for name in unskipped if not self._adds_nothing(name)]
         self._tensors.clear()
         check_unused(unused, self._read, is_quantised)
@@ -86,8 +94,9 @@ class Checkpoint:
         return name.endswith(".bias") and name in self._tensors and not self._tensors[name].any()
 
     def _stored_name(self, name: str) -> str:
-        short = strip_base_prefix(name)
-        return short if name not in self._tensors and short in self._tensors else name
+        if name in self._tensors:
+            return name
+        return self._published.get(name) or self._published.get(strip_base_prefix(name), name)
 
 
 class RandomWeights(Checkpoint):

@@ -1,4 +1,4 @@
-"""Judges by their names whether the tensors that a model left unread in its checkpoint would change its answers."""
+"""What a tensor's name says: which part of a model it belongs to, and whether it may be left unread."""
 
 import logging
 import re
@@ -15,19 +15,38 @@ _BUFFERS = (
 )
 # Activations are never quantised with a checkpoint's scales, so leaving these out only avoids a rounding.
 _ACTIVATION_SCALES = (
-    *("input_scale", "input_zero_point", "output_scale"),
+    *("input_scale", "activation_scale", "input_zero_point", "output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
 )
 # A head that is tied to the embedding runs, though no tensor of its name is read.
 _HEADS = ("lm_head.", "embed_out.")
-# A checkpoint's image encoder, which is not loaded.
-IMAGE_MODULES = ("vision_tower.", "multi_modal_projector.")
+# A multimodal checkpoint's encoders and their projectors, by a word in the name of their top module.
+_TOWER = re.compile(r"(model\.)*[^.]*(vision|visual|image|audio|video|projector|connector|aligner)")
+_NESTED_DECODER = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)*")
 _NUMBERED_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def strip_base_prefix(name: str) -> str:
     """Removes the base model's prefix, which a checkpoint saved without its head lacks."""
     return name.removeprefix("model.").removeprefix("transformer.").removeprefix("gpt_neox.")
+
+
+def decoder_name(name: str) -> str:
+    """The name that a multimodal checkpoint's tensor or module would have if its decoder were saved alone."""
+    if not (prefix := _NESTED_DECODER.match(name)):
+        return name
+    rest = name[prefix.end() :]
+    return rest if rest.startswith("lm_head") else f"model.{rest}"
+
+
+def short_name(name: str) -> str:
+    """The name without any of the prefixes that depend on how the model was saved."""
+    return strip_base_prefix(decoder_name(name))
+
+
+def is_in_tower(name: str) -> bool:
+    """Whether it belongs to an image or audio encoder, or to its projector, which text never passes through."""
+    return bool(_TOWER.match(name))
 
 
 def is_buffer(name: str) -> bool:
@@ -43,10 +62,10 @@ def _layer_of(name: str) -> str | None:
 
 def check_unused(unused: Iterable[str], used: Iterable[str], is_quantised: bool) -> None:
     """Refuses a checkpoint if a tensor that may change the model's answers was not used."""
-    layers = (*_HEADS, *{layer for name in used if (layer := _layer_of(strip_base_prefix(name)))})
+    layers = (*_HEADS, *{layer for name in used if (layer := _layer_of(short_name(name)))})
     names = sorted(name for name in unused if not name.endswith(_BUFFERS + _ACTIVATION_SCALES))
     # One in a layer that runs means that the checkpoint's model computes something that this one does not.
-    if in_used_layers := [name for name in names if strip_base_prefix(name).startswith(layers)]:
+    if in_used_layers := [name for name in names if short_name(name).startswith(layers)]:
         advice = "config.json may name the wrong model_type, or lack a quantization_config"
         raise StartupError(f"{_complaint(in_used_layers)}. Leaving them out would change its answers. {advice}")
     # The rest are in modules that do not run at all, such as another head, a vision tower or a layer past the last.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.protocol.errors import RequestError
 from octavo.worker.loader.checkpoint import Checkpoint
-from octavo.worker.loader.names import IMAGE_MODULES
+from octavo.worker.loader.names import is_in_tower
 from octavo.worker.loader.stored import LoraTarget
 from octavo.worker.lora.options import LoraOptions
 from octavo.worker.quantization.formats import QuantizationConfig
@@ -31,7 +31,7 @@ _ENDINGS = {
 }
 _ENDINGS_LONGEST_FIRST = sorted(_ENDINGS, key=len, reverse=True)
 # Releases of `transformers`, and its classes with and without a head, wrap the same layers differently.
-_WRAPPERS = re.compile(r"\A((model|transformer|gpt_neox|language_model)\.)+")
+_WRAPPERS = re.compile(r"\A((model|transformer|gpt_neox|language_model|text_model)\.)+")
 _PIECE_WEIGHTS = 1 << 22
 
 
@@ -80,7 +80,7 @@ class LoraConverter:
             name = key.removeprefix("base_model.model.").replace(".default", "")
             ending = next((ending for ending in _ENDINGS_LONGEST_FIRST if name.endswith(f".{ending}")), "")
             module = name.removesuffix(f".{ending}")
-            if _plain(module).startswith(IMAGE_MODULES):  # common `target_modules` match there too, and text never does
+            if is_in_tower(module):  # common `target_modules` match there too, and text never does
                 continue
             if not ending or _plain(module) not in self._targets:
                 kinds = ", ".join(sorted({name.rpartition(".")[2] for name in self._targets}))

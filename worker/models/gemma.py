@@ -1,6 +1,6 @@
 """Gemma 2 and Gemma 3: a norm on both sides of each block, and a sliding window on most layers."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -18,7 +18,6 @@ from octavo.worker.layers import (
 )
 from octavo.worker.layers.rope import Rope, read_rope
 from octavo.worker.loader.loader import Loader
-from octavo.worker.loader.names import IMAGE_MODULES
 from octavo.worker.models.base import CausalLM
 from octavo.worker.models.config import Size, SlidingWindowConfig, activation_named, register
 
@@ -61,28 +60,15 @@ class Gemma3Config(Gemma2Config, kw_only=True):
     rope_parameters: dict[Literal["full_attention", "sliding_attention"], dict[str, Any] | None] | None = None
 
     def read_rope(self, stored: dict[str, Any]) -> Rope:
-        table = (self.rope_parameters or {}).get("full_attention")
-        return read_rope(stored | {"rope_parameters": table}, self.max_position_embeddings, {"rope_theta": 1e6})
+        return read_rope(stored, self.max_position_embeddings, {"rope_theta": 1e6}, "full_attention")
 
     @property
     def sliding_rope(self) -> Rope:
-        stored = {"rope_parameters": (self.rope_parameters or {}).get("sliding_attention")}
-        return read_rope(stored, self.context, {"rope_theta": self.rope_local_base_freq})
+        stored = {"rope_parameters": self.rope_parameters}
+        return read_rope(stored, self.context, {"rope_theta": self.rope_local_base_freq}, "sliding_attention")
 
     def slides_by_default(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern > 0
-
-
-class Gemma3WithVisionConfig(Gemma3Config, kw_only=True):
-    """The text model of a checkpoint that also has an image encoder."""
-
-    architecture_suffix: ClassVar[str] = "ForConditionalGeneration"
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        if not isinstance(text := stored.get("text_config"), dict):
-            raise StartupError("config.json: text_config must be an object")
-        return super().read(text | {key: value for key, value in stored.items() if value is not None})
 
 
 def _norm(config: Gemma2Config, loader: Loader, name: str, size: int | None = None) -> RMSNorm:
@@ -122,24 +108,16 @@ def _mlp(config: Gemma2Config, loader: Loader) -> MLP:
 
 
 @register("gemma2", Gemma2Config)
-@register("gemma3", Gemma3WithVisionConfig)
 @register("gemma3_text", Gemma3Config)
 class GemmaForCausalLM(CausalLM):
     def __init__(self, config: Gemma2Config, loader: Loader) -> None:
-        body = "model"
-        if isinstance(config, Gemma3WithVisionConfig):
-            loader.source.skip(*IMAGE_MODULES)
-            if loader.has("model.language_model.norm.weight"):
-                body = "model.language_model"
-            else:
-                loader = loader.scope("language_model")
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
-        embed_tokens, lm_head = load_vocabulary(loader, [f"{body}.embed_tokens"], "lm_head", *sizes, tied=tied)
+        embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
         layers: list[Layer] = []
         for index in range(config.num_hidden_layers):
-            own = loader.scope(f"{body}.layers.{index}")
+            own = loader.scope(f"model.layers.{index}")
             layers += [GemmaAttention(config, own, index), _mlp(config, own)]
-        super().__init__(embed_tokens, layers, _norm(config, loader, f"{body}.norm"), lm_head)
+        super().__init__(embed_tokens, layers, _norm(config, loader, "model.norm"), lm_head)
         self.embedding_scale, self.softcap = config.hidden_size**0.5, config.final_logit_softcapping
 
     def embed(self, batch: Batch) -> Tensor:

@@ -23,10 +23,20 @@ QKV_NAMES = ("q_proj", "k_proj", "v_proj")
 
 
 class LlamaConfig(DecoderConfig, kw_only=True):
-    pass
+    # LLaVA's checkpoints leave out every size that has its default.
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
 
 
 class MistralConfig(SlidingWindowConfig, kw_only=True):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 14336
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
 

@@ -1,9 +1,11 @@
 """Reads config.json, and finds the family that serves it. What cannot run is refused before any download."""
 
+import copy
 from typing import Any, NamedTuple, Self
 
 import torch
 
+from octavo.protocol.config.nested import SHARED_KEYS, flat_overrides, is_nested, with_text_defaults
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
@@ -15,8 +17,10 @@ from octavo.worker.loader.sharding import Shard
 from octavo.worker.models.base import Model
 from octavo.worker.models.config import FAMILIES, ModelConfig
 from octavo.worker.quantization.formats import QuantizationConfig, read_quantization_config
+from octavo.worker.startup.wrappers import REFUSED_WRAPPERS, ignored_by_head, text_config
 
-_READ_FOR_EVERY_FAMILY = {"model_type", "architectures", "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
+_NAMES_OF_THE_MODEL = ("model_type", "architectures")
+_READ_FOR_EVERY_FAMILY = {*_NAMES_OF_THE_MODEL, "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
 _READ_FOR_ENCODERS = {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"}
 
 
@@ -47,21 +51,27 @@ class ModelSource(NamedTuple):
 
     def load(self, loader: Loader) -> Model:
         model = self.config.load(loader)
+        if is_nested(self.stored):
+            loader.source.skip_towers()
         loader.source.finish(is_quantised=loader.quant_config is not None)
         return model
 
 
 def read_with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelConfig]:
-    """Applies `--hf-overrides`, and refuses any that the family would ignore."""
-    stored = dict(stored)
-    # RoPE's settings can be written in several ways, and an override must win whichever the checkpoint uses.
-    for name in ROPE_TABLES if ROPE_KEYS & overrides.keys() else ():
-        if isinstance(table := stored.get(name), dict) and "full_attention" not in table:
-            stored[name] = table = dict(table)
-            stored |= {key: table.pop(key) for key in ("rope_theta", "partial_rotary_factor") if table.get(key)}
-            if ROPE_TABLES & overrides.keys():
-                del stored[name]
-    config = read_model_config(stored := stored | overrides)
+    """Applies `--hf-overrides`, and refuses any that the family would ignore.
+
+    In the config.json that it returns, the dtype and the quantization_config are at the top level.
+    """
+    if is_nested(stored):
+        flat = flat_overrides(overrides)
+        outer = {key: overrides[key] for key in _NAMES_OF_THE_MODEL if key in overrides}
+        inner = {key: value for key, value in flat.items() if key not in outer} | overrides.get("text_config", {})
+        outer |= {key: flat[key] for key in (*SHARED_KEYS, "tie_word_embeddings") if key in flat}
+        stored, overrides = stored | outer | {"text_config": _overridden(stored["text_config"], inner)}, flat
+        stored |= {key: value for key, value in with_text_defaults(stored).items() if key in SHARED_KEYS}
+    else:
+        stored = _overridden(stored, overrides)
+    config = read_model_config(stored)
     if overrides:
         read = config.keys_read | _READ_FOR_EVERY_FAMILY | (_READ_FOR_ENCODERS if config.encoder_activations else set())
         if unread := sorted(overrides.keys() - read):
@@ -69,17 +79,38 @@ def read_with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> tu
     return stored, config
 
 
+def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE's settings can be written in several ways, and an override must win whichever the checkpoint uses."""
+    stored = copy.deepcopy(stored)
+    for name in ROPE_TABLES if ROPE_KEYS & overrides.keys() else ():
+        if not isinstance(table := stored.get(name), dict):
+            continue
+        if isinstance(full := table.get("full_attention"), dict):  # loose keys are those of the layers with no window
+            table["full_attention"] = {key: full[key] for key in full.keys() - overrides.keys()}
+            continue
+        stored |= {key: table.pop(key) for key in ("rope_theta", "partial_rotary_factor") if table.get(key)}
+        if ROPE_TABLES & overrides.keys():
+            del stored[name]
+    return stored | overrides
+
+
 def read_model_config(stored: dict[str, Any]) -> ModelConfig:
-    """Builds the config of the family that `model_type` names, or else of the `transformers` back end."""
+    """Builds the config of the family that `model_type` or `text_config` names, or of the `transformers` back end."""
     model_type = stored.get("model_type")
-    family = FAMILIES.get(str(model_type))
-    suffixes = (family.architecture_suffix,) if family else ("ForCausalLM", "ForConditionalGeneration")
+    if cause := REFUSED_WRAPPERS.get(str(model_type)):
+        raise _refusal(model_type, cause)
+    text = text_config(stored)
+    family = FAMILIES.get(str((text or stored).get("model_type")))
+    suffixes = (family.architecture_suffix,) if family and not text else ("ForCausalLM", "ForConditionalGeneration")
     architectures = stored.get("architectures")
     for architecture in map(str, architectures if isinstance(architectures, list) else [architectures]):
         if "For" in architecture and not architecture.endswith(suffixes):
             raise _refusal(model_type, f"the checkpoint is a {architecture}, which does not generate text")
     if family:
-        return family.read(stored)
+        config = family.read(text or stored)
+        if text and (key := ignored_by_head(str(model_type), text["model_type"], config)):
+            raise _refusal(model_type, f"it has a head of its own, which may not apply its decoder's {key}")
+        return config
     from octavo.worker.transformers_backend.config import TransformersConfig  # importing `transformers` takes seconds
     from octavo.worker.transformers_backend.inspection import UnsupportedModelError
 

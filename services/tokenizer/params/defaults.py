@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from octavo.protocol.config.nested import flat_overrides, with_text_defaults
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import RequestError, StartupError, blame_field
 from octavo.protocol.messages.requests import Options
@@ -60,17 +61,17 @@ class ModelDefaults:
 
 
 def read_defaults(settings: Settings, files: ModelFiles) -> ModelDefaults:
-    config, file = files.read_json("config.json"), "generation_config.json"
-    overrides = settings.override_generation_config
+    config, file = with_text_defaults(files.read_json("config.json")), "generation_config.json"
+    overrides, hf_overrides = settings.override_generation_config, flat_overrides(settings.hf_overrides)
     if not (stored := files.read_json(file, required=False)):  # older checkpoints keep these beside the architecture
-        stored, file = config | settings.hf_overrides, "config.json"
+        stored, file = config | hf_overrides, "config.json"
         if stored.get("force_bos_token_to_be_generated"):
             stored["forced_bos_token_id"] = stored.get("bos_token_id")
     _check_overrides(overrides)
 
     def token_ids(*names: str) -> list[int]:
         """The ids under the first of these keys that is set."""
-        sources = (settings.hf_overrides, stored, config)
+        sources = (hf_overrides, stored, config)
         found = (
             (name, source.get(name)) for name in names for source in ([overrides] if name in overrides else sources)
         )
