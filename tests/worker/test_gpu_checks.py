@@ -14,7 +14,7 @@ from octavo.protocol.errors import StartupError
 from octavo.worker.graphs import cuda
 from octavo.worker.kernels import choice, reference
 from octavo.worker.kernels.accuracy import CheckError, RandomInputs
-from octavo.worker.kernels.interface import Experts
+from octavo.worker.kernels.interface import Experts, Routing
 from octavo.worker.kernels.reference import linear
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.startup import startup
@@ -117,19 +117,20 @@ def test_a_wrong_kernel_is_named(model, field, monkeypatch):
 
 
 def test_wrong_experts_are_found_and_a_tie_between_experts_is_no_fault():
-    rand, mix = RandomInputs(DEVICE, torch.float32), reference.KERNELS.mix_experts
-    x, experts = rand.floats(2, 16), Experts(rand.floats(3 * 32, 16), rand.floats(3 * 16, 16), "silu", 1, True)
-    logits = torch.tensor([[1.0, 1.0, 0.0], [0.0, 1.0, 2.0]])
+    rand, route, mix = RandomInputs(DEVICE, torch.float32), reference.KERNELS.route, reference.KERNELS.mix_experts
+    x, experts = rand.floats(2, 16), Experts(3, rand.floats(3 * 32, 16), rand.floats(3 * 16, 16), "silu")
+    logits, routing = torch.tensor([[1.0, 1.0, 0.0], [0.0, 1.0, 2.0]]), Routing(1)
 
-    def check(kernel):
-        return CheckedKernels(dataclasses.replace(reference.KERNELS, mix_experts=kernel), 0).kernels.mix_experts(
-            x, logits, experts
-        )
+    def check(**kernels):
+        checked = CheckedKernels(dataclasses.replace(reference.KERNELS, **kernels), 0).kernels
+        return checked.mix_experts(x, checked.route(logits, routing), experts)
 
-    either_way = [check(lambda *_, own=own: mix(x, logits + torch.eye(3)[own] / 1e5, experts)) for own in (0, 1)]
+    either_way = [check(route=lambda *_, own=own: route(logits + torch.eye(3)[own] / 1e5, routing)) for own in (0, 1)]
     assert not torch.equal(*either_way)
+    with pytest.raises(CheckError, match="the routing kernel"):
+        check(route=lambda *_: route(-logits, routing))
     with pytest.raises(CheckError, match="the experts kernel"):
-        check(last_row_spoiled(mix))
+        check(mix_experts=last_row_spoiled(mix))
 
 
 def test_a_launch_that_a_graph_left_out_is_found(model, monkeypatch):

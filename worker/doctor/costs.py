@@ -69,7 +69,7 @@ def count_costs(
     linears, head, mixtures = _weights(model), _weights(model.lm_head), model.find(FusedMoE)
     stacked = [part for one in mixtures for part in (one.experts.up, one.experts.down)]
     experts = sum(part.numel() for part in stacked if isinstance(part, Tensor))
-    share = mixtures[0].experts.per_token / mixtures[0].router.outputs if mixtures else 0.0
+    share = mixtures[0].router.routing.top_k / mixtures[0].router.count if mixtures else 0.0
     encoder_only = 0
     if isinstance(model, EncoderDecoder):  # its pass also projects each layer's keys and values for cross-attention
         encoder_only = sum(map(_weights, [*model.encoder_layers, *(one.kv_proj for one in model.find(CrossAttention))]))

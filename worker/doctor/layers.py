@@ -22,6 +22,7 @@ from octavo.worker.kernels.interface import (
     LoraTargets,
     Norm,
     Packed,
+    Routing,
 )
 from octavo.worker.kernels.reference import nibbles
 from octavo.worker.lora.slots import tile_tokens
@@ -109,13 +110,24 @@ def _unpack_nibbles(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
 
 
 def _mix_experts(codes: str | None, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
-    count, width, tokens = 5, 128, 9
+    count, width = 5, 128
     up, down = (
         random_packed(rand, codes, outputs, width) if codes else rand.floats(outputs, width, scale=0.1)
         for outputs in (2 * count * width, count * width)
     )
-    logits = rand.cast(rand.float32(tokens, count).argsort())  # all different, since a tie may go either way
-    return [kernels.mix_experts(rand.floats(tokens, width), logits, Experts(up, down, "silu", 2, True))]
+    experts, steps = Experts(count, up, down, "silu"), []
+    for tokens in (3, 20):  # a step of few tokens takes its own path
+        routes = torch.cat([rand.float32(tokens, count).argsort()[:, :2], rand.float32(tokens, 2)], dim=1)
+        x, residual, shared = (rand.floats(tokens, width) for _ in range(3))
+        steps.append(kernels.mix_experts(x, routes, experts, residual, shared, rand.floats(tokens, 1)))
+    return steps
+
+
+def _route(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    logits = rand.cast(rand.float32(9, 24).argsort() / 8)  # all different, since a tie may go either way
+    grouped = Routing(4, sigmoid=True, scale=2.5, groups=3, top_groups=2, correction_bias=rand.float32(24))
+    ids, weights = torch.cat([kernels.route(logits, routing) for routing in (Routing(4), grouped)]).chunk(2, dim=1)
+    return [ids.int(), weights]
 
 
 def _apply_lora(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
@@ -167,6 +179,7 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("plan_attention",), "attention of an encoder", _attend_as_encoder),
     *((("multiply_packed",), f"matmul, {codes}", partial(_multiply_packed, codes)) for codes in CODES),
     (("unpack_nibbles",), "unpacking, int4", _unpack_nibbles),
+    (("route",), "routing", _route),
     (("mix_experts",), "experts", partial(_mix_experts, None)),
     (("mix_experts",), "experts, int4", partial(_mix_experts, "int4")),
     (("plan_adapters",), "adapters", _apply_lora),

@@ -17,7 +17,7 @@ Ints = NDArray[np.int32]
 Float32s = Annotated[Tensor, torch.float32]
 Int32s = Annotated[Tensor, torch.int32]
 Int64s = Annotated[Tensor, torch.int64]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 PAGE_TOKENS = 16
 # The most keys that attention copies out of the pages at once. Start-up reserves memory for them.
@@ -103,20 +103,48 @@ class Panels:
         return sum(part.nbytes for part in (self.words, self.scales, self.offsets) if part is not None)
 
 
-# One projection of all the experts: their matrices stacked by rows, or else a matmul function for each.
-Stacked = Tensor | Packed | list[Callable[[Tensor], Tensor]]
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose and weigh a token's experts. Scores are their softmax, or else their sigmoids."""
+
+    top_k: int
+    sigmoid: bool = False
+    # The chosen scores are divided by their sum plus `eps`, and then multiplied by `scale` in any case.
+    renormalize: bool = True
+    eps: float = 1e-20
+    scale: float = 1.0
+    # Only experts in the `top_groups` best of the groups may be chosen. A group counts as its two best scores.
+    groups: int = 1
+    top_groups: int = 1
+    # [experts] each. The first is added to the scores only for choosing, and the second multiplies the weights.
+    correction_bias: Float32s | None = None
+    expert_scales: Float32s | None = None
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), once gate <= limit and |up| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+# One projection of all the experts, stacked by rows. In panels each expert starts a new one, and `outputs` is its own.
+Stacked = Tensor | Packed | Panels
 
 
 @dataclass(frozen=True)
 class Experts:
-    """A mixture-of-experts layer: this rank's shard of each expert's gated MLP, and how tokens are routed."""
+    """This rank's shard of each expert's MLP."""
 
-    up: Stacked  # [experts * 2 * inner, width]
+    count: int
+    up: Stacked  # [experts * inner, width]. If `gated`, each expert has as many rows again for its gate, first
     down: Stacked  # [experts * width, inner]
-    activation: Activation
-    per_token: int
-    # The weights of a token's experts are scaled to sum to 1.
-    renormalize: bool
+    activation: Activation | ClampedSwiGLU
+    gated: bool = True
+    # One for each row.
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -317,7 +345,8 @@ class Kernels:
     multiply_scaled: Callable[[Tensor, Weights], Tensor]
     unpack_nibbles: Callable[[Weights], Tensor]
     plan_adapters: Callable[[LoraTables, LoraMapping], ApplyLora]
-    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
+    route: Callable[[Tensor, Routing], Tensor]
+    mix_experts: Callable[[Tensor, Tensor, Experts, Tensor | None, Tensor | None, Tensor | None], Tensor]
     select: Callable[[Tensor, Tensor, SlotTables, SamplingTables, Tensor], None]
     prepare_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables], None]
     pick_beams: Callable[[Tensor, Tensor, SlotTables, SamplingTables, BeamTables, Tensor], None]

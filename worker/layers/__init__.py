@@ -4,7 +4,8 @@ from octavo.worker.layers.attention import Attention, CrossAttention, EncoderAtt
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.embedding import PositionEmbedding, VocabParallelEmbedding, load_vocabulary
 from octavo.worker.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
-from octavo.worker.layers.mlp import MLP, FusedMoE
+from octavo.worker.layers.mlp import MLP
+from octavo.worker.layers.moe import FusedMoE, Router
 from octavo.worker.layers.norm import LayerNorm, RMSNorm
 from octavo.worker.layers.recurrent import CausalConv, Scan
 
@@ -23,6 +24,7 @@ __all__ = [
     "PositionEmbedding",
     "QKVParallelLinear",
     "RMSNorm",
+    "Router",
     "RowParallelLinear",
     "Scan",
     "VocabParallelEmbedding",

@@ -125,7 +125,9 @@ class QKVParallelLinear(Linear):
         super().__init__(*merge(loader, list(parts)))
 
 
-def merge(loader: Loader, parts: Sequence[tuple[StoredLinear, range]]) -> tuple[Matrix, int, LoraTargets]:
+def merge(
+    loader: Loader, parts: Sequence[tuple[StoredLinear, range]], float32: bool = False
+) -> tuple[Matrix, int, LoraTargets]:
     """What makes a `Linear` that computes each of these ranges of a stored layer's outputs, side by side."""
     columns = range(parts[0][0].inputs)
     weights = [loader.read(stored, rows, columns) for stored, rows in parts]
@@ -134,7 +136,7 @@ def merge(loader: Loader, parts: Sequence[tuple[StoredLinear, range]]) -> tuple[
     ]
     by_layer = itertools.groupby(parts, key=lambda part: part[0])
     targets = {stored.name: LoraTarget(stored, [rows for _, rows in own], columns) for stored, own in by_layer}
-    matrix = loader.matrix(weights, loader.place(biases) if biases else None)
+    matrix = (loader.float32_matrix if float32 else loader.matrix)(weights, loader.place(biases) if biases else None)
     return matrix, len(columns), loader.add_lora_targets(targets)
 
 
@@ -168,11 +170,14 @@ class RowParallelLinear(Linear):
 
     def forward(self, x: Tensor, batch: Batch, *, residual: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """residual + x @ weight.T + bias. It may overwrite `residual`."""
-        self.check_width(x, self.inputs)
-        into = None
         if residual is not None:
             self.check_width(residual, self.outputs, "residual")
-            into = residual.contiguous() if batch.ranks.is_first_rank else None
+        return batch.all_reduce(self.partial(x, batch, residual if batch.ranks.is_first_rank else None))
+
+    def partial(self, x: Tensor, batch: Batch, into: Tensor | None = None) -> Tensor:
+        """This rank's part of the sum, plus `into`, which it may overwrite."""
+        self.check_width(x, self.inputs)
+        into = None if into is None else into.contiguous()
         if batch.apply_lora or (y := self._fused(x, batch, into=into)) is None:
             y = self._multiply(x, batch, into)
-        return batch.all_reduce(y)
+        return y

@@ -1,16 +1,15 @@
-"""Feed-forward blocks, dense and with experts. Each includes its norm and the residual, and may overwrite its input."""
+"""The dense feed-forward block. It includes its norm and the residual, and may overwrite its input."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from octavo.worker.kernels.interface import Activation, Experts
+from octavo.worker.kernels.interface import Activation
 from octavo.worker.layers.base import Batch, Layer
-from octavo.worker.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear, merge
+from octavo.worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from octavo.worker.layers.norm import NormLayer
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import scaled
-from octavo.worker.loader.stored import StoredLinear
 
 GATED_NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -52,44 +51,11 @@ class MLP(Layer):
 
     def output(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         """down(activation(up(norm(x)))), for a model that has its own way to add it to `x`."""
-        inner = self.up_proj(x, batch, norm=self.norm, activation=self.activation, gated=self.gated)
-        return self.down_proj(inner, batch, residual=residual)
+        return self.down_proj(self._inner(x, batch), batch, residual=residual)
 
+    def partial(self, x: Tensor, batch: Batch, into: Tensor | None = None) -> Tensor:
+        """This rank's part of `output`, plus `into`, for a block that has more to add before the ranks are summed."""
+        return self.down_proj.partial(self._inner(x, batch), batch, into)
 
-class FusedMoE(Layer):
-    """x + the weighted outputs of each token's `top_k` experts. Every rank holds a share of every expert.
-
-    `names` are those of an expert's gate, up and down layers, unless all the experts are stored in two tensors.
-    """
-
-    def __init__(
-        self,
-        loader: Loader,
-        size: int,
-        inner_size: int,
-        activation: Activation,
-        norm: NormLayer,
-        *,
-        count: int,
-        top_k: int,
-        renormalize: bool,
-        names: Sequence[str] = GATED_NAMES,
-    ) -> None:
-        share, prefix, ups, downs = loader.shard.features(inner_size), f"{loader.prefix}experts", [], []
-        for index in range(count):
-            if loader.has("experts.gate_up_proj"):
-                both = StoredLinear(f"{prefix}.gate_up_proj", size, 2 * inner_size, stacked=(index, count))
-                ups += [(both, share), (both, scaled(share, 1, inner_size))]
-                downs.append(StoredLinear(f"{prefix}.down_proj", inner_size, size, stacked=(index, count)))
-            else:
-                ups += [(StoredLinear(f"{prefix}.{index}.{name}", size, inner_size), share) for name in names[:2]]
-                downs.append(StoredLinear(f"{prefix}.{index}.{names[2]}", inner_size, size))
-        up = loader.stack_experts([loader.read(stored, rows, range(size)) for stored, rows in ups], count)
-        down = loader.stack_experts([loader.read(stored, range(size), share) for stored in downs], count)
-        router = StoredLinear(f"{loader.prefix}gate", size, count, sensitive=True)
-        self.norm, self.router = norm, Linear(*merge(loader, [(router, range(count))]))
-        self.experts = Experts(up, down, activation, top_k, renormalize)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        normed = self.norm(x, batch)
-        return x.add_(batch.all_reduce(batch.kernels.mix_experts(normed, self.router(normed, batch), self.experts)))
+    def _inner(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.up_proj(x, batch, norm=self.norm, activation=self.activation, gated=self.gated)

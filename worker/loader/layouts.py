@@ -1,18 +1,23 @@
 """Copies weights into the layout that the kernels take, so that the checkpoint's files can be unmapped."""
 
-from dataclasses import replace
-from functools import partial
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels.cpu.kernels import multiply_panels
-from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.kernels.cpu.panels import Packer
 from octavo.worker.kernels.interface import FP8, Packed, Panels, Stacked, Weights
 from octavo.worker.kernels.reference import nibbles
-from octavo.worker.loader.matrices import Fp8Matrix, Int4Matrix, Matrix, PackedMatrix, PanelMatrix, matrix_class
+from octavo.worker.loader.matrices import (
+    Float32Matrix,
+    Fp8Matrix,
+    Int4Matrix,
+    Matrix,
+    PackedMatrix,
+    PanelMatrix,
+    matrix_class,
+)
 
 
 class Layout:
@@ -35,6 +40,10 @@ class Layout:
 
     def floats(self, parts: list[Tensor], padded_rows: int, bias: Tensor | None) -> Matrix:
         return matrix_class(self.device, self.dtype)(self.place(parts, padded_rows), bias)
+
+    def float32(self, parts: list[Tensor], bias: Tensor | None) -> Matrix:
+        """A matrix that is not rounded to `dtype`, and whose products are not either."""
+        return Float32Matrix(self.place(parts, dtype=torch.float32), None if bias is None else bias.float())
 
     def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
         return PackedMatrix(self._count(packed), order, bias)
@@ -84,29 +93,31 @@ class PanelLayout(Layout):
         self._rounded_to = dtype if dtype.itemsize == 2 else None
 
     def floats(self, parts: list[Tensor], padded_rows: int, bias: Tensor | None) -> Matrix:
-        return PanelMatrix(self._floats(parts, padded_rows), None, bias)
+        return PanelMatrix(self._floats([parts], padded_rows, self._rounded_to), None, bias)
+
+    def float32(self, parts: list[Tensor], bias: Tensor | None) -> Matrix:
+        return PanelMatrix(self._floats([parts], 0, None), None, bias)
 
     def codes(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
-        return PanelMatrix(self._codes(packed), order, bias)
+        return PanelMatrix(self._codes(packed, 1), order, bias)
 
     def experts(self, weights: list[Tensor] | Packed, count: int) -> Stacked:
         if isinstance(weights, Packed):
-            zeros = [None] * count if weights.zeros is None else weights.zeros.chunk(count, dim=1)
-            parts = zip(weights.codes.chunk(count), weights.scales.chunk(count, dim=1), zeros, strict=True)
-            each = [self._codes(replace(weights, codes=one[0], scales=one[1], zeros=one[2])) for one in parts]
-        else:
-            size = len(weights) // count
-            each = [self._floats(weights[first : first + size], 0) for first in range(0, len(weights), size)]
-        return [partial(multiply_panels, Launcher(self._library), panels=panels) for panels in each]
+            return self._codes(weights, count)
+        size = len(weights) // count
+        return self._floats(
+            [weights[first : first + size] for first in range(0, len(weights), size)], 0, self._rounded_to
+        )
 
-    def _floats(self, parts: list[Tensor], padded_rows: int) -> Panels:
-        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-        dtype = self._rounded_to or (weight.dtype if weight.element_size() == 2 else torch.float32)
-        panels = self._packer.floats(weight, max(len(weight), padded_rows), dtype, self._rounded_to is not None)
+    def _floats(self, stack: list[list[Tensor]], padded_rows: int, rounded_to: torch.dtype | None) -> Panels:
+        stored = reduce(torch.promote_types, (part.dtype for parts in stack for part in parts))
+        dtype = rounded_to or (stored if stored.itemsize == 2 else torch.float32)
+        outputs = max(sum(map(len, stack[0])), padded_rows)
+        panels = self._packer.stacked_floats(stack, outputs, dtype, rounded_to is not None)
         self.placed_bytes += panels.size_bytes
         return panels
 
-    def _codes(self, packed: Packed) -> Panels:
-        panels = self._packer.codes(packed, self._int8_inputs)
+    def _codes(self, packed: Packed, experts: int) -> Panels:
+        panels = self._packer.codes(packed, self._int8_inputs, experts)
         self.placed_bytes += panels.size_bytes
         return panels

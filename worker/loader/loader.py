@@ -84,6 +84,9 @@ class Loader:
         biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
         return ConcatenatedMatrix([self.matrix([weight], own) for weight, own in zip(weights, biases, strict=True)])
 
+    def float32_matrix(self, weights: Sequence[Tensor | Codes], bias: Tensor | None) -> Matrix:
+        return self.layout.float32([one if isinstance(one, Tensor) else one.weights() for one in weights], bias)
+
     def stack_experts(self, weights: Sequence[Tensor | Codes], count: int) -> Stacked:
         if floats := _all_floats(weights):
             return self.layout.experts(floats, count)

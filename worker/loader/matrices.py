@@ -44,6 +44,17 @@ class DenseMatrix(Matrix):
 
 
 @dataclass(frozen=True)
+class Float32Matrix(Matrix):
+    """It multiplies in float32 whatever the type of its inputs, as some routers must."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return functional.linear(x.float(), self.weight, self.bias)
+
+
+@dataclass(frozen=True)
 class Fp8Matrix(Matrix):
     """FP8 with a scale for each row, on a card that has FP8 matmuls."""
 

@@ -42,15 +42,19 @@ class StoredLinear:
                 return codes
         if self.stacked:
             index, count = self.stacked
-            weight = source.view(self.name, (count, self.outputs, self.inputs))[index]
+            shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+            weight = source.view(self.name, (count, *shape))[index]
+            weight = weight.T if self.transposed else weight
         elif self.transposed:
             weight = source.view(f"{self.name}.weight", (self.inputs, self.outputs)).T
         else:
             weight = source.view(f"{self.name}.weight", (self.outputs, self.inputs))
-        return weight[rows.start : rows.stop, columns.start : columns.stop]
+        return weight[rows.start : rows.stop : rows.step, columns.start : columns.stop]
 
     def bias(self, source: Checkpoint) -> Tensor | None:
         name = f"{self.name}.bias"
+        if self.has_bias and self.stacked:
+            return source.view(f"{self.name}_bias", (self.stacked[1], self.outputs))[self.stacked[0]]
         if self.has_bias:
             return source.view(name, (self.outputs,))
         # Old GPTQ tools gave every layer one, of zeros.

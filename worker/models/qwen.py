@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
-from octavo.worker.layers import FusedMoE, Layer
+from octavo.worker.layers import FusedMoE, Layer, Router
 from octavo.worker.loader.loader import Loader
 from octavo.worker.models.config import Size, SlidingWindowConfig, register
 from octavo.worker.models.llama import LlamaAttention, LlamaForCausalLM, llama_mlp, mlp_norm
@@ -75,14 +75,7 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
             or (index + 1) % config.decoder_sparse_step
         ):
             return [attention, llama_mlp(config, loader)]
-        experts = FusedMoE(
-            loader.scope("mlp"),
-            config.hidden_size,
-            config.moe_intermediate_size,
-            config.activation,
-            mlp_norm(config, loader),
-            count=config.num_experts,
-            top_k=config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
-        )
+        own, size, counts = loader.scope("mlp"), config.hidden_size, (config.num_experts, config.num_experts_per_tok)
+        router = Router(own, "gate", size, *counts, renormalize=config.norm_topk_prob)
+        experts = FusedMoE(own, size, config.moe_intermediate_size, config.activation, mlp_norm(config, loader), router)
         return [attention, experts]

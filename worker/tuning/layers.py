@@ -22,9 +22,11 @@ from octavo.worker.kernels.interface import (
     LoraTargets,
     Norm,
     Packed,
+    Routing,
     Weights,
 )
 from octavo.worker.kernels.reference import nibbles
+from octavo.worker.kernels.reference.experts import route
 from octavo.worker.layers import Batch, Linear
 from octavo.worker.layers.norm import NormLayer
 from octavo.worker.loader.matrices import DenseMatrix, Fp8Matrix, Int4Matrix, Matrix
@@ -99,16 +101,17 @@ class RandomLayers:
         return lambda tokens: partial(run, self._floats(tokens, shape.inputs))
 
     def _experts(self, shape: Shape) -> Layer:
-        count, per_token, group = shape.details
+        count, top_k, group = shape.details
         up, down = (
             self._packed(shape.weights, *size, math.gcd(group, size[1])) if group else self._floats(*size, spread=0.02)
             for size in ((count * shape.rows, shape.inputs), (count * shape.inputs, shape.rows // 2))
         )
 
-        def run(x: Tensor, logits: Tensor, kernels: Kernels) -> Tensor:
-            return kernels.mix_experts(x, logits, Experts(up, down, "silu", per_token, True))
+        def on(tokens: int) -> Callable[[Kernels], object]:
+            x, routes = self._floats(tokens, shape.inputs), route(self._floats(tokens, count), Routing(top_k))
+            return lambda kernels: kernels.mix_experts(x, routes, Experts(count, up, down, "silu"), None, None, None)
 
-        return lambda tokens: partial(run, self._floats(tokens, shape.inputs), self._floats(tokens, count))
+        return on
 
     def _adapted(self, shape: Shape) -> Layer:
         most_rank, *bounds = shape.details

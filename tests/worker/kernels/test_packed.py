@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from octavo.worker.kernels import reference
-from octavo.worker.kernels.interface import Experts, LoraMapping, LoraTables, LoraTargets
+from octavo.worker.kernels.interface import Experts, LoraMapping, LoraTables, LoraTargets, Routing
 from octavo.worker.loader.matrices import PackedMatrix
 from octavo.worker.lora.slots import tile_tokens
 from octavo.worker.quantization.codes import Codes, pack
@@ -68,9 +68,9 @@ def test_any_grouping_of_inputs_is_packed_without_loss(kernels, kind, groups, si
 @pytest.mark.parametrize("kind", ["4 bits", "fp8"])
 def test_packed_experts(kernels, kind):
     up, down = random_codes(kind, 3 * 64, torch.arange(64) // 32), random_codes(kind, 3 * 64, torch.arange(32) // 32)
-    x, logits = torch.randn(5, 64, device=DEVICE), torch.randn(5, 3, device=DEVICE)
-    expected = reference.KERNELS.mix_experts(x, logits, Experts(up.weights(), down.weights(), "silu", 2, True))
-    assert_close(kernels.mix_experts(x, logits, Experts(pack([up])[0], pack([down])[0], "silu", 2, True)), expected)
+    x, routes = torch.randn(5, 64, device=DEVICE), kernels.route(torch.randn(5, 3, device=DEVICE), Routing(2))
+    expected = reference.KERNELS.mix_experts(x, routes, Experts(3, up.weights(), down.weights(), "silu"))
+    assert_close(kernels.mix_experts(x, routes, Experts(3, pack([up])[0], pack([down])[0], "silu")), expected)
 
 
 @pytest.mark.parametrize(("name", "dtype"), FAST_TYPED, ids=str)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo.worker.kernels import reference
-from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, Experts, Norm, Rows, SlotTables
+from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, Norm, Rows, SlotTables
 from support.back_ends import BACK_ENDS, FAST_TYPED, kernels_named
 from support.triton_kernels import DEVICE
 
@@ -40,7 +40,7 @@ def test_normalize(kernels, randn, width, has_bias):
     assert_close(kernels.normalize(x, norm), reference.KERNELS.normalize(x, norm))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activate(kernels, randn, activation, gated):
     x = randn(3, 2200) * 2
@@ -67,21 +67,6 @@ def test_rotate_and_store(kernels, randn, heads, kv_heads, dim, rope, normed):
 def test_a_float32_gain_serves_any_type(kernels, randn):
     x, norm = randn(3, 40), Norm(randn(40).float() / 1000 + 1, None, 1e-6)
     assert_close(kernels.normalize(x, norm), reference.KERNELS.normalize(x, norm))
-
-
-@pytest.mark.parametrize(
-    ("tokens", "count", "per_token", "renormalize"), [(1, 8, 2, True), (9, 5, 3, False), (90, 3, 2, True)]
-)
-def test_mix_experts(kernels, randn, tokens, count, per_token, renormalize):
-    experts = Experts(randn(count * 2 * 40, 72) / 8, randn(count * 72, 40) / 8, "silu", per_token, renormalize)
-    # Distinct whole numbers, since either of two experts that tie would be right.
-    x, logits = randn(tokens, 72), torch.rand(tokens, count, device=DEVICE).argsort().to(experts.up.dtype)
-    expected = reference.KERNELS.mix_experts(x, logits, experts)
-    assert_close(kernels.mix_experts(x, logits, experts), expected)
-    logits[0] = torch.nan
-    spoiled = kernels.mix_experts(x, logits, experts)
-    assert spoiled[0].isnan().all()
-    assert_close(spoiled[1:], expected[1:])
 
 
 @pytest.mark.parametrize("name", BACK_ENDS[1:])

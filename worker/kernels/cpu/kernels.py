@@ -17,6 +17,7 @@ from octavo.worker.kernels.interface import (
     Activation,
     AttentionParams,
     BeamTables,
+    ClampedSwiGLU,
     Experts,
     Inputs,
     Kernels,
@@ -24,6 +25,7 @@ from octavo.worker.kernels.interface import (
     LoraTargets,
     Norm,
     Panels,
+    Routing,
     Rows,
     SamplingTables,
     SlotTables,
@@ -109,9 +111,31 @@ class CpuLora:
             )
 
 
-def _mix_experts(on: Launcher, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-    """torch routes the tokens, and each expert's weights multiply themselves."""
-    return on.run_in_torch(partial(reference.experts.mix, experts=experts), x, router_logits)
+def _route(on: Launcher, logits: Tensor, routing: Routing) -> Tensor:
+    logits, routes = on.readable(logits), on.new(logits, 2 * routing.top_k)
+    on.launch(structs.Route(on.span(logits), on.span(routes), routing), routes)
+    return routes
+
+
+def _mix_experts(
+    on: Launcher,
+    x: Tensor,
+    routes: Tensor,
+    experts: Experts,
+    residual: Tensor | None = None,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    up, down, activation = experts.up, experts.down, experts.activation
+    assert isinstance(up, Panels) and isinstance(down, Panels)
+    x, routes = on.readable(x), on.readable(routes)
+    addends = [None if one is None else on.readable(one) for one in (residual, shared, shared_gate)]
+    y, workspace = on.new(x, x.shape[1]), on.new(x, routes.shape[1] // 2 * (x.shape[1] + up.outputs))
+    spans = [None if one is None else on.span(one) for one in (x, y, routes, workspace, *addends)]
+    weights = (experts.count, up, down, experts.up_bias, experts.down_bias, experts.gated)
+    function = (None, activation) if isinstance(activation, ClampedSwiGLU) else (Function[activation.upper()], None)
+    on.launch(structs.MixExperts._make([*spans, *weights, *function]), y)
+    return y
 
 
 def _advance(on: Launcher, tables: SlotTables, rows: Rows) -> Inputs:
@@ -151,6 +175,7 @@ def cpu_kernels(on: Launcher) -> Kernels:
         rotate_and_store=partial(_rotate_and_store, on),
         plan_attention=lambda rows, keys: CpuAttention(on, Sequences(rows, keys)),
         plan_adapters=lambda tables, mapping: CpuLora(on, tables, torch.from_numpy(mapping.slots)),
+        route=partial(_route, on),
         mix_experts=partial(_mix_experts, on),
         select=select,
         prepare_beams=partial(rank_beams, "prepare_beams"),

@@ -13,6 +13,8 @@ DOT_GROUP = 64
 _CELL_INPUTS = 16
 _SLAB_BYTES, _LINE_BYTES, _PIECE_ROWS = 64 << 20, 64, 2048
 
+# Matrices of one shape that each start a new panel, as experts do. Each is given as parts of its rows.
+_Stack = list[list[Tensor]]
 
 FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 
@@ -26,36 +28,44 @@ class Packer:
 
     def floats(self, weight: Tensor, outputs: int, dtype: torch.dtype, narrow_inputs: bool = False) -> Panels:
         """Packs float weights, padded to `outputs` rows. `narrow_inputs` lets the matmul round inputs to `dtype`."""
+        return self.stacked_floats([[weight]], outputs, dtype, narrow_inputs)
+
+    def stacked_floats(self, experts: _Stack, outputs: int, dtype: torch.dtype, narrow_inputs: bool) -> Panels:
         dots = narrow_inputs and dtype == torch.bfloat16 and self._library.has_bfloat16_dots
         word = torch.float16 if dtype == torch.float16 else torch.int32
-        words = self._transpose(weight, outputs, dtype, word, -weight.shape[1] % _CELL_INPUTS)
+        words = self._transpose(experts, outputs, dtype, word, -experts[0][0].shape[1] % _CELL_INPUTS)
         return Panels(Format.BFLOAT16_BY_BFLOAT16 if dots else FLOAT_FORMATS[dtype], outputs, words)
 
-    def codes(self, packed: Packed, narrow_inputs: bool = False) -> Panels:
-        outputs, zeros = len(packed.codes), packed.zeros
+    def codes(self, packed: Packed, narrow_inputs: bool = False, experts: int = 1) -> Panels:
+        outputs, zeros = len(packed.codes) // experts, packed.zeros
+
+        def lay_out(rows: Tensor, dtype: torch.dtype) -> Tensor:
+            return self._transpose([[own] for own in rows.chunk(experts)], outputs, dtype)
+
         kind = Format.FLOAT8 if zeros is None else Format.INT4 if packed.bits == 4 else Format.INT8
-        words, offsets = self._transpose(packed.codes, outputs, torch.int32), None
-        scales = self._transpose(packed.scales.T, outputs, torch.float32)
+        words, scales, offsets = lay_out(packed.codes, torch.int32), lay_out(packed.scales.T, torch.float32), None
         if zeros is not None and (kind == Format.INT4 or bool((zeros != 128).any())):
-            offsets = self._transpose(-(packed.scales.float() * zeros).T, outputs, torch.float32)
+            offsets = lay_out(-(packed.scales.float() * zeros).T, torch.float32)
         elif narrow_inputs and kind == Format.INT8 and packed.group == DOT_GROUP and self._library.has_int8_dots:
             kind = Format.INT8_BY_INT8
         return Panels(kind, outputs, words, scales, offsets, packed.group)
 
     def _transpose(
-        self, rows: Tensor, outputs: int, dtype: torch.dtype, word: torch.dtype | None = None, padding: int = 0
+        self, stack: _Stack, outputs: int, dtype: torch.dtype, word: torch.dtype | None = None, padding: int = 0
     ) -> Tensor:
         """Lays rows out as panels, a piece at a time so that no second copy of a large matrix is made."""
         word, panel = word or dtype, self._panel
-        width = (rows.shape[1] + padding) * dtype.itemsize // word.itemsize
-        panels = self._allocate(-(-outputs // panel) * width * panel * word.itemsize).view(word).view(-1, width, panel)
-        for first in range(0, len(rows), _PIECE_ROWS):
-            piece = rows[first : first + _PIECE_ROWS].to(dtype)
-            if padding or len(piece) % panel:
-                piece = functional.pad(piece, (0, padding, 0, -len(piece) % panel))
-            own = piece.contiguous().view(-1).view(word).view(-1, panel, width)
-            panels[first // panel :][: len(own)] = own.mT
-        return panels
+        width, count = (stack[0][0].shape[1] + padding) * dtype.itemsize // word.itemsize, -(-outputs // panel)
+        room = self._allocate(len(stack) * count * width * panel * word.itemsize).view(word).view(-1, width, panel)
+        for parts, panels in zip(stack, room.split(count), strict=True):
+            rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+            for first in range(0, len(rows), _PIECE_ROWS):
+                piece = rows[first : first + _PIECE_ROWS].to(dtype)
+                if padding or len(piece) % panel:
+                    piece = functional.pad(piece, (0, padding, 0, -len(piece) % panel))
+                own = piece.contiguous().view(-1).view(word).view(-1, panel, width)
+                panels[first // panel :][: len(own)] = own.mT
+        return room
 
     def _allocate(self, size_bytes: int) -> Tensor:
         """Takes zeroed bytes from a slab. The rest of a slab is never touched, and so takes no memory."""

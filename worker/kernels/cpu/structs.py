@@ -11,6 +11,7 @@ from torch import Tensor
 from octavo.worker.kernels.interface import (
     AttentionParams,
     BeamTables,
+    ClampedSwiGLU,
     Float32s,
     Int32s,
     Int64s,
@@ -18,6 +19,7 @@ from octavo.worker.kernels.interface import (
     Norm,
     PageTables,
     Panels,
+    Routing,
     Rows,
     SamplingTables,
     SlotTables,
@@ -86,6 +88,32 @@ class Matmul(NamedTuple):
     accumulates: bool
     panels: Panels
     bias: Float32s | None
+
+
+class Route(NamedTuple):
+    logits: Span
+    routes: Span
+    routing: Routing
+
+
+class MixExperts(NamedTuple):
+    x: Span
+    y: Span
+    routes: Span
+    # Room for the inputs and the outputs of the up layer, for each of a token's experts.
+    workspace: Span
+    residual: Span | None
+    shared: Span | None
+    shared_gate: Span | None
+    experts: int
+    up: Panels
+    down: Panels
+    up_bias: Float32s | None
+    down_bias: Float32s | None
+    gated: bool
+    # The activation is one of these.
+    function: int | None
+    clamped: ClampedSwiGLU | None
 
 
 class RotateAndStore(NamedTuple):

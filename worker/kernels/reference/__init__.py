@@ -31,6 +31,7 @@ KERNELS = Kernels(
     multiply_scaled=fp8.multiply_scaled,
     unpack_nibbles=nibbles.unpack,
     plan_adapters=adapters.PlannedLora,
+    route=experts.route,
     mix_experts=experts.mix,
     select=sampling.select,
     prepare_beams=beams.prepare,

@@ -58,4 +58,4 @@ class PlannedLora:
         if vectors_at != NO_VECTORS:
             gain, shift = tensors(vectors_at, 2, y.shape[1]).split(1, dim=1)
             outputs += outputs * gain + shift
-        y[bucket.tokens] = outputs.baddbmm_(shrunk, tensors(b_at, rank, y.shape[1]))
+        y[bucket.tokens] = outputs.baddbmm_(shrunk.to(y.dtype), tensors(b_at, rank, y.shape[1]).to(y.dtype))

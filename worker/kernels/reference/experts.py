@@ -4,33 +4,66 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Experts, Stacked
+from octavo.worker.kernels.interface import ClampedSwiGLU, Experts, Packed, Routing, Stacked
 from octavo.worker.kernels.reference.packed import multiply_rows
 from octavo.worker.kernels.reference.pointwise import activate
 
 
-def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-    """For each token, the outputs of its likeliest experts, weighted by their probabilities and summed."""
-    weights, chosen = router_logits.float().softmax(dim=1).topk(experts.per_token, dim=1)
-    if experts.renormalize:
-        weights /= weights.sum(dim=1, keepdim=True)
-    ordered, pairs = chosen.flatten().sort()
+def route(logits: Tensor, routing: Routing) -> Tensor:
+    """[tokens, 2 * top_k] in float32: the ids of each token's experts, best first, and then their weights."""
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(dim=1)
+    choice = scores if routing.correction_bias is None else scores + routing.correction_bias
+    if routing.top_groups < routing.groups:
+        grouped = choice.unflatten(1, (routing.groups, -1))
+        totals = grouped.topk(2).values.sum(dim=2)
+        dropped = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
+        choice = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
+    ids = choice.topk(routing.top_k).indices
+    weights = scores.gather(1, ids)
+    if routing.renormalize:
+        weights /= weights.sum(dim=1, keepdim=True) + routing.eps
+    if routing.expert_scales is not None:
+        weights *= routing.expert_scales[ids]
+    return torch.cat([ids.float(), weights * routing.scale], dim=1)
+
+
+def mix(
+    x: Tensor,
+    routes: Tensor,
+    experts: Experts,
+    residual: Tensor | None = None,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts, + residual + shared * sigmoid(shared_gate)."""
+    ids, weights = routes.chunk(2, dim=1)
+    ordered, pairs = ids.long().flatten().sort()
     used, counts = (part.tolist() for part in ordered.unique_consecutive(return_counts=True))
-    tokens = pairs // experts.per_token
+    tokens = pairs // ids.shape[1]
 
-    def through(inputs: Tensor, matrices: Stacked) -> Tensor:
+    def through(inputs: Tensor, matrices: Stacked, bias: Tensor | None) -> Tensor:
         parts = zip(used, inputs.split(counts), strict=True)
-        return torch.cat([_multiply(part, matrices, expert, router_logits.shape[1]) for expert, part in parts])
+        product = torch.cat([_multiply(part, matrices, expert, experts.count) for expert, part in parts])
+        return product if bias is None else product.add_(bias.view(experts.count, -1)[ordered])
 
-    outputs = through(activate(through(x[tokens], experts.up), experts.activation, True), experts.down)
-    weighted = outputs * weights.flatten()[pairs, None]
-    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+    inner = _activate(through(x[tokens], experts.up, experts.up_bias), experts)
+    weighted = through(inner, experts.down, experts.down_bias) * weights.flatten()[pairs, None]
+    total = weighted.new_zeros(x.shape).index_add_(0, tokens, weighted)
+    if shared is not None:
+        total += shared if shared_gate is None else shared * shared_gate.float().sigmoid()
+    return (total if residual is None else total.add_(residual)).to(x.dtype)
+
+
+def _activate(x: Tensor, experts: Experts) -> Tensor:
+    if not isinstance(clamped := experts.activation, ClampedSwiGLU):
+        return activate(x, clamped, experts.gated)
+    gate, up = x.clamp(max=clamped.limit).chunk(2, dim=1)
+    return gate * (clamped.alpha * gate).sigmoid() * (up.clamp(min=-clamped.limit) + 1)
 
 
 def _multiply(x: Tensor, matrices: Stacked, expert: int, count: int) -> Tensor:
-    if isinstance(matrices, list):
-        return matrices[expert](x)
     if isinstance(matrices, Tensor):
         return functional.linear(x, matrices.unflatten(0, (count, -1))[expert])
+    assert isinstance(matrices, Packed)
     outputs = len(matrices.codes) // count
     return multiply_rows(x, matrices, range(expert * outputs, (expert + 1) * outputs))

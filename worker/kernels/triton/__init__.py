@@ -20,6 +20,7 @@ from octavo.worker.kernels.triton import (
     nibbles,
     packed,
     pointwise,
+    routing,
     sampling,
     slots,
 )
@@ -44,6 +45,7 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         multiply_scaled=partial(fp8.multiply_scaled, overlap=overlap),
         unpack_nibbles=nibbles.unpack,
         plan_adapters=partial(adapters.PlannedLora, overlap=overlap, tiles=tiles),
+        route=routing.route,
         mix_experts=partial(experts.mix, tiles=tiles),
         select=sampling.select,
         prepare_beams=beams.prepare,

@@ -1,7 +1,8 @@
 """A mixture of experts whose launches do not depend on the routing, so that it can be captured in a graph.
 
-A pair is one token at one of its experts. Each expert's pairs are listed, and a matmul program takes a tile of one
-list, so an expert's weights are read once for each tile and an idle expert's not at all.
+A pair is one token at one of its experts. A matmul program takes a tile of one expert's pairs, so an expert's weights
+are read once for each tile and an idle expert's not at all. A step whose tokens fit one tile takes three launches: up
+with the activation, down, and the sum. A larger step first lists each expert's pairs.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.protocol.config.tuning import Shape
-from octavo.worker.kernels.interface import Experts, Packed, Stacked
+from octavo.worker.kernels.interface import ClampedSwiGLU, Experts, Packed, Stacked
+from octavo.worker.kernels.triton.epilogue import matrix_rows
 from octavo.worker.kernels.triton.grids import ceil_div, power_of_two
 from octavo.worker.kernels.triton.packed import load_group
-from octavo.worker.kernels.triton.pointwise import activate
+from octavo.worker.kernels.triton.pointwise import activated
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles, codes_name
 
 _FEW_PAIRS, _MANY_PAIRS = 16, 64
@@ -31,107 +33,163 @@ class ExpertTile(NamedTuple):
 
 
 @triton.jit
-def _route(
-    logits, chosen, weights,
-    EXPERTS: tl.constexpr, PER_TOKEN: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    token, ids = tl.program_id(0), tl.arange(0, BLOCK)
-    values = tl.load(logits + token * EXPERTS + ids, ids < EXPERTS, -float("inf")).to(tl.float32)
-    odds = tl.exp(values - tl.max(values, 0))
-    # A token whose logits are NaN must still get distinct, real experts. Its weights carry the NaN on.
-    left, ranks = tl.where(ids < EXPERTS, tl.where(odds == odds, odds, 0.0), -1.0), tl.full([BLOCK], -1, tl.int32)
-    for rank in tl.static_range(PER_TOKEN):
-        best = ids == tl.argmax(left, 0)
-        left, ranks = tl.where(best, -1.0, left), tl.where(best, rank, ranks)
-    total = tl.sum(tl.where(ranks >= 0, odds, 0.0) if RENORMALIZE else odds, 0)
-    tl.store(chosen + token * PER_TOKEN + ranks, ids, ranks >= 0)
-    tl.store(weights + token * PER_TOKEN + ranks, odds / total, ranks >= 0)
+def _expert_of(routes, pairs, live, TOP_K: tl.constexpr):
+    return tl.load(routes + pairs // TOP_K * TOP_K + pairs, live, -1.0).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["pairs", "tokens"])
-def _list_pairs(chosen, lists, counts, pairs, tokens, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["tokens"])
+def _list_pairs(routes, lists, counts, tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     expert, count = tl.program_id(0), 0
-    for block in range(0, pairs, BLOCK):
-        ids = block + tl.arange(0, BLOCK)
-        own = (tl.load(chosen + ids, ids < pairs, -1) == expert).to(tl.int32)
-        tl.store(lists + expert * tokens + count + tl.cumsum(own, 0) - 1, ids, own > 0)
+    for block in range(0, tokens * TOP_K, BLOCK):
+        pairs = block + tl.arange(0, BLOCK)
+        own = (_expert_of(routes, pairs, pairs < tokens * TOP_K, TOP_K) == expert).to(tl.int32)
+        tl.store(lists + expert * tokens + count + tl.cumsum(own, 0) - 1, pairs, own > 0)
         count += tl.sum(own, 0)
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply(
-    x, matrices, scales, zeros, out, lists, counts, weights, tokens,
-    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
-    BITS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
-):  # fmt: skip
+@triton.jit
+def _listed_tile(lists, counts, tokens, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr):
+    """This program's expert, its pairs, which of those are real, and whether it has any."""
     tile, ids = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
     tiles = tl.cdiv(tl.load(counts + ids, ids < EXPERTS, 0), PAIR_BLOCK)
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32), 0)
-    if expert >= EXPERTS:
-        return
     places = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * PAIR_BLOCK + tl.arange(0, PAIR_BLOCK)
-    live = places < tl.load(counts + expert)
-    pairs = tl.load(lists + expert * tokens + places, live, 0).to(tl.int64)
-    outputs, inputs = tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK), tl.arange(0, INPUT_BLOCK)
-    rows = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + inputs[None, :]
-    own, wanted = expert.to(tl.int64) * OUTPUTS + outputs, outputs < OUTPUTS
+    live = places < tl.load(counts + expert, expert < EXPERTS, 0)
+    return expert, tl.load(lists + expert * tokens + places, live, 0), live, expert < EXPERTS
+
+
+@triton.jit
+def _only_tile(routes, tokens, TOP_K: tl.constexpr, RANK_BLOCK: tl.constexpr, PAIR_BLOCK: tl.constexpr):
+    """The same, with a program for each pair and a row for each token. An expert's first pair does all its work."""
+    own, ids, ranks = tl.program_id(0), tl.arange(0, PAIR_BLOCK), tl.arange(0, RANK_BLOCK)
+    expert, pairs = _expert_of(routes, own, own >= 0, TOP_K), ids[:, None] * TOP_K + ranks[None, :]
+    matches = _expert_of(routes, pairs, (ids < tokens)[:, None] & (ranks < TOP_K)[None, :], TOP_K) == expert
+    found = tl.max(tl.where(matches, pairs, -1), 1)
+    return expert, tl.maximum(found, 0), found >= 0, tl.min(tl.where(found >= 0, found, own), 0) == own
+
+
+@triton.jit
+def _activate(product, alpha, limit, KIND: tl.constexpr, PARTS: tl.constexpr):
+    if PARTS == 2:
+        gates, ups = tl.split(product.reshape(product.shape[0], 2, product.shape[1] // 2).permute(0, 2, 1))
+        if KIND == "clamped":  # the comparisons keep a NaN
+            gates, ups = tl.where(gates > limit, limit, gates), tl.where(ups > limit, limit, ups)
+            result = gates * tl.sigmoid(alpha * gates) * (tl.where(ups < -limit, -limit, ups) + 1.0)
+        else:
+            result = activated(gates, KIND) * ups
+    else:
+        result = activated(product, KIND)
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    x, matrices, scales, zeros, bias, out, routes, lists, counts, tokens, alpha, limit,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
+    KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+    PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The up layer has an activation, and reads a row for each token. The down layer reads one for each pair."""
+    if lists is None:
+        expert, pairs, live, has_work = _only_tile(routes, tokens, TOP_K, RANK_BLOCK, PAIR_BLOCK)
+    else:
+        expert, pairs, live, has_work = _listed_tile(lists, counts, tokens, EXPERTS, EXPERT_BLOCK, PAIR_BLOCK)
+    if not has_work:
+        return
+    pairs, inputs = pairs.to(tl.int64), tl.arange(0, INPUT_BLOCK)
+    rows = x + ((pairs if KIND is None else pairs // TOP_K) * INPUTS)[:, None] + inputs[None, :]
+    own = matrix_rows(tl.program_id(1), tl.arange(0, OUTPUT_BLOCK), WIDTH, OUTPUT_BLOCK, PARTS)
+    own = expert.to(tl.int64) * (PARTS * WIDTH) + own
     product = tl.zeros([PAIR_BLOCK, OUTPUT_BLOCK], tl.float32)
     for block in range(0, INPUTS, INPUT_BLOCK):
         inside = block + inputs < INPUTS
         left = tl.load(rows + block, live[:, None] & inside[None, :], 0.0)
         if scales is None:
-            columns = matrices + (own * INPUTS + block)[None, :] + inputs[:, None]
-            right = tl.load(columns, inside[:, None] & wanted[None, :], 0.0)
+            right = tl.load(matrices + (own * INPUTS + block)[None, :] + inputs[:, None], inside[:, None], 0.0)
             product = tl.dot(left, right, product, input_precision="ieee")
         else:  # a block of inputs is one group
-            ROWS: tl.constexpr = EXPERTS * OUTPUTS
+            ROWS: tl.constexpr = EXPERTS * PARTS * WIDTH
             group = block // INPUT_BLOCK
-            codes = load_group(matrices, zeros, own, wanted, group, ROWS, INPUTS // INPUT_BLOCK, BITS, INPUT_BLOCK)
-            scale = tl.load(scales + group * ROWS + own, wanted, 0.0).to(tl.float32)
+            codes = load_group(matrices, zeros, own, own >= 0, group, ROWS, INPUTS // INPUT_BLOCK, BITS, INPUT_BLOCK)
+            scale = tl.load(scales + group * ROWS + own).to(tl.float32)
             product += tl.dot(left, tl.trans(codes.to(left.dtype)), input_precision="ieee") * scale[None, :]
-    if weights is not None:
-        product *= tl.load(weights + pairs, live, 0.0)[:, None]
-    tl.store(out + pairs[:, None] * OUTPUTS + outputs[None, :], product, live[:, None] & wanted[None, :])
+    if bias is not None:
+        product += tl.load(bias + own).to(tl.float32)[None, :]
+    if KIND is None:
+        result = product * tl.load(routes + (pairs // TOP_K + 1) * TOP_K + pairs, live, 0.0)[:, None]
+    else:
+        result = _activate(product, alpha, limit, KIND, PARTS)
+    outputs = tl.program_id(1) * (OUTPUT_BLOCK // PARTS) + tl.arange(0, OUTPUT_BLOCK // PARTS)
+    tl.store(out + pairs[:, None] * WIDTH + outputs[None, :], result, live[:, None] & (outputs < WIDTH)[None, :])
 
 
-def _choose_tile(x: Tensor, count: int, experts: Experts, tiles: TunedTiles) -> ExpertTile:
-    (tokens, width), up = x.shape, experts.up
+@triton.jit
+def _sum_pairs(
+    weighted, residual, shared, shared_gate, out, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live, total = columns < WIDTH, tl.zeros([BLOCK], tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * WIDTH + columns, live, 0.0).to(tl.float32)
+    if shared_gate is not None:
+        total *= tl.sigmoid(tl.load(shared_gate + token).to(tl.float32))
+    for rank in tl.static_range(TOP_K):
+        total += tl.load(weighted + (token * TOP_K + rank) * WIDTH + columns, live, 0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + token * WIDTH + columns, live, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, live)
+
+
+def _choose_tile(x: Tensor, top_k: int, experts: Experts, tiles: TunedTiles) -> ExpertTile:
+    (tokens, width), up, count = x.shape, experts.up, experts.count
+    assert isinstance(up, Tensor | Packed)
     name, rows, group = (codes_name(up), len(up.codes), up.group) if isinstance(up, Packed) else ("floats", len(up), 0)
-    if tuned := tiles.find(Shape("experts", name, rows // count, width, (count, experts.per_token, group)), tokens):
+    if tuned := tiles.find(Shape("experts", name, rows // count, width, (count, top_k, group)), tokens):
         return ExpertTile._make(tuned)
-    is_few = tokens * experts.per_token <= _FEW_PAIRS * count
+    is_few = tokens * top_k <= _FEW_PAIRS * count
     return ExpertTile(_FEW_PAIRS if is_few else _MANY_PAIRS, 64, 128, 4, 8 // x.element_size())
 
 
-def mix(x: Tensor, router_logits: Tensor, experts: Experts, tiles: TunedTiles = UNTUNED) -> Tensor:
-    (tokens, count), per_token = router_logits.shape, experts.per_token
-    pairs = tokens * per_token
-    chosen, lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, count * tokens, count))
-    weights = x.new_empty(pairs, dtype=torch.float32)
-    _route[(tokens,)](
-        router_logits, chosen, weights,
-        EXPERTS=count, PER_TOKEN=per_token, RENORMALIZE=experts.renormalize, BLOCK=power_of_two(count), num_warps=1,
-    )  # fmt: skip
-    _list_pairs[(count,)](chosen, lists, counts, pairs, tokens, BLOCK=1024)
-    tile = _choose_tile(x, count, experts, tiles)
+def mix(
+    x: Tensor,
+    routes: Tensor,
+    experts: Experts,
+    residual: Tensor | None = None,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    tiles: TunedTiles = UNTUNED,
+) -> Tensor:
+    (tokens, width), top_k, count = x.shape, routes.shape[1] // 2, experts.count
+    tile, pairs, routes = _choose_tile(x, top_k, experts, tiles), tokens * top_k, routes.contiguous()
+    programs, lists, counts = pairs, None, None
+    if tokens > _FEW_PAIRS:
+        lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (count * tokens, count))
+        _list_pairs[(count,)](routes, lists, counts, tokens, TOP_K=top_k, BLOCK=1024)
+        programs = min(pairs, pairs // tile.pairs + count)
+    function = experts.activation
+    kind, *clamp = (
+        ("clamped", function.alpha, function.limit) if isinstance(function, ClampedSwiGLU) else (function, 0.0, 0.0)
+    )
 
-    def through(rows: Tensor, matrices: Stacked, gains: Tensor | None, pairs_per_input: int) -> Tensor:
-        assert not isinstance(matrices, list)
+    def through(rows: Tensor, matrices: Stacked, bias: Tensor | None, kind: object, parts: int) -> Tensor:
         if isinstance(matrices, Packed):
             tables, bits, block = (matrices.codes, matrices.scales, matrices.zeros), matrices.bits, matrices.group
         else:
             tables, bits, block = (matrices, None, None), 0, tile.input_bytes // x.element_size()  # type: ignore[assignment]
-        out = x.new_empty(pairs, outputs := len(tables[0]) // count)
-        _multiply[(min(pairs, pairs // tile.pairs + count), ceil_div(outputs, tile.outputs))](
-            rows, *tables, out, lists, counts, gains, tokens,
-            EXPERTS=count, INPUTS=rows.shape[1], OUTPUTS=outputs, PAIRS_PER_INPUT=pairs_per_input, BITS=bits,
-            EXPERT_BLOCK=power_of_two(count), PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs, INPUT_BLOCK=block,
+        out = x.new_empty(pairs, len(tables[0]) // count // parts)
+        _multiply[(programs, ceil_div(out.shape[1], tile.outputs // parts))](
+            rows, *tables, bias, out, routes, lists, counts, tokens, *clamp,
+            EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], BITS=bits, KIND=kind, PARTS=parts,
+            EXPERT_BLOCK=power_of_two(count), RANK_BLOCK=power_of_two(top_k),
+            PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs, INPUT_BLOCK=block,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
-    inner = activate(through(x, experts.up, None, per_token), experts.activation, True)
-    return through(inner, experts.down, weights, 1).view(tokens, per_token, -1).sum(dim=1)
+    inner = through(x.contiguous(), experts.up, experts.up_bias, kind, 1 + experts.gated)
+    weighted, out = through(inner, experts.down, experts.down_bias, None, 1), x.new_empty(tokens, width)
+    addends = (None if one is None else one.contiguous() for one in (residual, shared, shared_gate))
+    _sum_pairs[(tokens, ceil_div(width, 512))](weighted, *addends, out, TOP_K=top_k, WIDTH=width, BLOCK=512)
+    return out

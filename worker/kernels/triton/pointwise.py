@@ -46,6 +46,8 @@ def activated(values, KIND: tl.constexpr):
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif KIND == "relu":
         values = tl.maximum(values, 0.0)
+    elif KIND == "relu2":
+        values *= tl.maximum(values, 0.0)
     return values
 
 

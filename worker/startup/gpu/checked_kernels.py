@@ -27,6 +27,7 @@ from octavo.worker.kernels.interface import (
     Norm,
     Packed,
     PageTables,
+    Routing,
     Rows,
     SlotTables,
     Weights,
@@ -57,6 +58,7 @@ class CheckedKernels:
             multiply_scaled=self._multiply_scaled,
             unpack_nibbles=self._unpack_nibbles,
             multiply_few=self._multiply_few if fast.multiply_few else None,
+            route=self._route,
             mix_experts=self._mix_experts,
             plan_adapters=self._plan_adapters,
         )
@@ -154,13 +156,24 @@ class CheckedKernels:
         _compare("linear layer", product[:, rows], expected, in_fp8=weights.values.dtype == FP8)
         return product
 
-    def _mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        mixed = self._fast.mix_experts(x, router_logits, experts)
+    def _route(self, logits: Tensor, routing: Routing) -> Tensor:
+        routes = self._fast.route(logits, routing)
+        if self._is_due("routing", logits.shape):
+            # A tie may go either way, so tokens are left out if a slight tilt of the scores changes their experts.
+            bias = 0 if routing.correction_bias is None else routing.correction_bias
+            tilt = torch.arange(logits.shape[1], device=logits.device) * 1e-5
+            tilted = (_REFERENCE.route(logits, replace(routing, correction_bias=bias + one)) for one in (tilt, -tilt))
+            ours, expected, other = (_by_expert(one, logits.shape[1]) for one in (routes, *tilted))
+            is_clear = ((expected > 0) == (other > 0)).all(dim=1)
+            _compare("routing", ours[is_clear], expected[is_clear])
+        return routes
+
+    def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts, *addends: Tensor | None) -> Tensor:
+        mixed = self._fast.mix_experts(x, routes, experts, *addends)
         if self._is_due("experts", x.shape):
-            # A tie for a token's last expert may go either way.
-            ranked = torch.nn.functional.pad(router_logits.sort(descending=True).values, (0, 1), value=-torch.inf)
-            is_clear = ranked[:, experts.per_token - 1].float() - ranked[:, experts.per_token].float() > 1e-4
-            _compare("experts", mixed[is_clear], _REFERENCE.mix_experts(x, router_logits, experts)[is_clear])
+            alone = (x, routes, experts, None, None, None)  # a large residual would hide an error
+            _compare("experts", self._fast.mix_experts(*alone), _REFERENCE.mix_experts(*alone))
+            _compare("experts", mixed, _REFERENCE.mix_experts(x, routes, experts, *addends))
         return mixed
 
     def _plan_adapters(self, tables: LoraTables, mapping: LoraMapping) -> ApplyLora:
@@ -174,6 +187,12 @@ class CheckedKernels:
             _compare("adapter", y, expected)
 
         return adapt
+
+
+def _by_expert(routes: Tensor, count: int) -> Tensor:
+    """[tokens, experts]: each expert's weight, or 0 if it was not chosen."""
+    ids, weights = routes.chunk(2, dim=1)
+    return weights.new_zeros(len(routes), count).scatter_(1, ids.long().clamp(0, count - 1), weights)
 
 
 def _rows_of(weights: Weights, rows: slice) -> Weights:

@@ -4,6 +4,7 @@
 #include "adapters.h"
 #include "attention.h"
 #include "beams.h"
+#include "experts.h"
 #include "matmul.h"
 #include "pointwise.h"
 #include "sampling.h"

@@ -34,7 +34,8 @@ constexpr const TileKernel* TILE_KERNELS[] = {BY_ROWS<0>, BY_ROWS<1>, BY_ROWS<2>
 struct Tiling {
     int64_t cells, cell_bytes, rows, block_tiles, blocks, panels, runs;
 
-    Tiling(const Step& step, const Matmul& op) {
+    // `most_items` is for a matmul that shares the threads with others.
+    Tiling(const Step& step, const Matmul& op, int64_t most_items = INT64_MAX) {
         bool dots = op.panels.format == INT8_BY_INT8;
         cells = ceil_div(op.x.width, dots ? DOT_GROUP : CELL);
         cell_bytes = dots ? 2 * sizeof(QuantisedCell) : CELL * (op.panels.format == BFLOAT16_BY_BFLOAT16 ? 2 : 4);
@@ -47,11 +48,19 @@ struct Tiling {
         // Long runs stream best, and several for each thread let one catch up after it was descheduled.
         int64_t work_bytes = panels * op.panels.words.stride * ceil_div(step.tokens, 8);
         int64_t items = work_bytes < 32768 ? 1 : pool.threads * std::clamp<int64_t>(work_bytes / pool.threads >> 20, 1, 8);
-        runs = std::min(panels, ceil_div(items, blocks));
+        runs = std::min(panels, ceil_div(std::min(items, most_items), blocks));
     }
 
+    int64_t items() const { return blocks * runs; }
     int64_t tile_bytes() const { return cells * rows * cell_bytes; }
 };
+
+// The same weights, from that panel on.
+INLINE Panels panels_from(Panels panels, int64_t first) {
+    panels.words.data = panels.words.row(first);
+    panels.scales.data = panels.scales.row(first), panels.offsets.data = panels.offsets.row(first);
+    return panels;
+}
 
 static void pack_inputs(const Step& step, const Matmul& op, const Tiling& tiling, int64_t token, char* tile, int row) {
     const float* x = row_of(step, op.x, std::min(token, step.tokens - 1));
@@ -109,21 +118,25 @@ static void multiply_panel(
     }
 }
 
+// Numbers the matmuls, so that a thread knows whose inputs it has packed.
+static int64_t matmuls = 0;
+
+static void multiply_item(const Step& step, const Matmul& op, const Tiling& tiling, int64_t number, int64_t item) {
+    // Each thread packs its block's inputs for itself, so that it need not wait for the others.
+    static thread_local std::pair<int64_t, int64_t> packed;
+    int64_t block = item / tiling.runs, run = item % tiling.runs, first_token = block * tiling.block_tiles * tiling.rows;
+    int64_t tiles = std::min(tiling.block_tiles, ceil_div(step.tokens - first_token, tiling.rows));
+    char* inputs = scratch<0, char>(tiling.block_tiles * tiling.tile_bytes());
+    for (int64_t i = 0; i < tiles * tiling.rows && packed != std::pair(number, block); i++)
+        pack_inputs(step, op, tiling, first_token + i, inputs + i / tiling.rows * tiling.tile_bytes(), i % tiling.rows);
+    packed = {number, block};
+    int64_t end = tiling.panels * (run + 1) / tiling.runs;
+    for (int64_t panel = tiling.panels * run / tiling.runs; panel < end; panel++)
+        multiply_panel(step, op, tiling, inputs, first_token, tiles, panel, panel + 1 == end);
+}
+
 EXPORT void matmul(const Step& step, const Matmul& op) {
-    static int64_t matmuls = 0;
     const Tiling tiling(step, op);
     const int64_t number = ++matmuls;
-    pool.each(tiling.blocks * tiling.runs, [&](int64_t item) {
-        // Each thread packs its block's inputs for itself, so that it need not wait for the others.
-        static thread_local std::pair<int64_t, int64_t> packed;
-        int64_t block = item / tiling.runs, run = item % tiling.runs, first_token = block * tiling.block_tiles * tiling.rows;
-        int64_t tiles = std::min(tiling.block_tiles, ceil_div(step.tokens - first_token, tiling.rows));
-        char* inputs = scratch<0, char>(tiling.block_tiles * tiling.tile_bytes());
-        for (int64_t i = 0; i < tiles * tiling.rows && packed != std::pair(number, block); i++)
-            pack_inputs(step, op, tiling, first_token + i, inputs + i / tiling.rows * tiling.tile_bytes(), i % tiling.rows);
-        packed = {number, block};
-        int64_t end = tiling.panels * (run + 1) / tiling.runs;
-        for (int64_t panel = tiling.panels * run / tiling.runs; panel < end; panel++)
-            multiply_panel(step, op, tiling, inputs, first_token, tiles, panel, panel + 1 == end);
-    });
+    pool.each(tiling.items(), [&](int64_t item) { multiply_item(step, op, tiling, number, item); });
 }

@@ -63,6 +63,7 @@ EXPORT void map(const Step& step, const Map& op) {
                 case GELU: value *= normal_cdf(value); break;
                 case GELU_TANH: value *= sigmoid(1.5957691216f * (value + 0.044715f * value * value * value)); break;
                 case RELU: value = value < 0.0f ? Floats{} : value; break;
+                case RELU2: value = value < 0.0f ? Floats{} : value * value; break;
                 case ADD: value += load(y + i, left); break;
             }
             store(y + i, op.x.width > width ? value * load(x + width + i, left) : value, left);
