@@ -38,7 +38,8 @@ def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(v
 
 
 def test_every_family_has_a_variant():
-    assert {model_type for model_type, _ in VARIANTS.values()} - WRAPPERS.keys() == FAMILIES.keys()
+    types = {model_type for model_type, _ in VARIANTS.values()}
+    assert {WRAPPERS[one].text_model_type if one in WRAPPERS else one for one in types} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

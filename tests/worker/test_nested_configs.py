@@ -45,8 +45,9 @@ def test_the_text_side_matches_under_its_published_names(model_type, text, outer
 @pytest.mark.parametrize("model_type", sorted(WRAPPERS.keys() & transformers.CONFIG_MAPPING.keys()))
 def test_each_wrapper_has_the_defaults_and_the_tensor_names_that_we_expect(model_type):
     wrapper, config = WRAPPERS[model_type], transformers.AutoConfig.for_model(model_type, text_config={})
-    assert wrapper == (config.text_config.model_type, bool(config.tie_word_embeddings))
-    config.text_config.num_hidden_layers = 1
+    assert wrapper == (config.text_config.model_type, getattr(config, "tie_word_embeddings", False))
+    if not model_type.startswith("gemma4"):  # it counts its layers in several ways
+        config.text_config.num_hidden_layers = 1
     with torch.device("meta"):
         model = transformers.AutoModelForMultimodalLM.from_config(config)
     decoder = {f"model.{name}" for name in model.get_decoder().state_dict()} | {"lm_head.weight"}
