@@ -5,7 +5,7 @@ import enum
 # How weights are stored. The last two also narrow the inputs, for the processor's dot products.
 Format = enum.IntEnum("Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT4 FLOAT8 INT8_BY_INT8 BFLOAT16_BY_BFLOAT16", start=0)
 # The CPU's elementwise functions.
-Function = enum.IntEnum("Function", "SILU GELU GELU_TANH RELU RELU2 ADD", start=0)
+Function = enum.IntEnum("Function", "SILU GELU GELU_TANH RELU RELU2 SIGMOID IDENTITY ADD", start=0)
 
 # Columns of `SamplingTables.floats`.
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, TYPICAL_P = range(7)

@@ -18,6 +18,7 @@ Float32s = Annotated[Tensor, torch.float32]
 Int32s = Annotated[Tensor, torch.int32]
 Int64s = Annotated[Tensor, torch.int64]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+GateActivation = Activation | Literal["sigmoid", "identity"]
 
 PAGE_TOKENS = 16
 # The most keys that attention copies out of the pages at once. Start-up reserves memory for them.
@@ -36,6 +37,16 @@ class Norm:
     weight: Float32s
     bias: Float32s | None
     eps: float
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """An RMSNorm of each `group` of neighbouring channels, which comes before a gate or else after it."""
+
+    weight: Float32s  # [channels]
+    group: int
+    eps: float
+    before_gate: bool
 
 
 @dataclass(frozen=True)
@@ -333,6 +344,7 @@ class Kernels:
     embed: Callable[[Tensor, Tensor, torch.dtype, int | None], Tensor]
     normalize: Callable[[Tensor, Norm], Tensor]
     activate: Callable[[Tensor, Activation, bool], Tensor]
+    gate: Callable[[Tensor, Tensor, GateActivation, GatedNorm | None], Tensor]
     rotate_and_store: Callable[
         [Tensor, AttentionParams, Tensor | None, tuple[Norm, Norm] | None, Tensor, Tensor], Tensor
     ]

@@ -3,6 +3,7 @@
 from octavo.worker.layers.attention import Attention, CrossAttention, EncoderAttention
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.embedding import PositionEmbedding, VocabParallelEmbedding, load_vocabulary
+from octavo.worker.layers.gates import Gate, GatedRMSNorm
 from octavo.worker.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
 from octavo.worker.layers.mlp import MLP
 from octavo.worker.layers.moe import FusedMoE, Router
@@ -18,6 +19,8 @@ __all__ = [
     "CrossAttention",
     "EncoderAttention",
     "FusedMoE",
+    "Gate",
+    "GatedRMSNorm",
     "Layer",
     "LayerNorm",
     "Linear",

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from octavo.worker.kernels.interface import ScanParams
 from octavo.worker.layers.base import Batch, Layer
+from octavo.worker.layers.gates import GatedRMSNorm
 from octavo.worker.layers.linear import Linear, RowParallelLinear, merge
-from octavo.worker.layers.norm import NormLayer, RMSNorm
+from octavo.worker.layers.norm import NormLayer
 from octavo.worker.layers.recurrent import CausalConv, Scan
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads, scaled
@@ -35,7 +35,8 @@ class GatedDeltaNet(Layer):
 
         keys, channels = heads.kv_count * key_dim, 2 * heads.kv_count * key_dim + heads.size
         shares = [scaled(heads.kv, key_dim), scaled(heads.kv, key_dim, keys), scaled(heads.share, 1, 2 * keys)]
-        self.input_norm, self.norm = norm, RMSNorm(loader, "norm", heads.dim, eps)
+        self.input_norm = norm
+        self.norm = GatedRMSNorm(loader, "norm", heads.size, heads.dim, heads.share, eps, norm_before_gate=True)
         self.in_proj = Linear(*merge(loader, self.input_parts(loader.prefix, size, heads, key_dim, shares)))
         self.conv = CausalConv(loader, "conv1d", channels, kernel_size, *shares, activation="silu")
         sizes = (len(heads.queries), len(heads.kv), key_dim, heads.dim)
@@ -60,5 +61,4 @@ class GatedDeltaNet(Layer):
     def output(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         qkv, output_gate, gates = self.in_proj(x, batch, norm=self.input_norm).split(self._widths, dim=1)
         mixed = self.scan(self.conv(qkv, batch=batch), gates, batch=batch)
-        normed = self.norm(mixed.unflatten(1, (-1, self.norm.size)), batch).flatten(1)
-        return self.out_proj(normed * functional.silu(output_gate), batch, residual=residual)
+        return self.out_proj(self.norm(mixed, output_gate, batch), batch, residual=residual)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
-from octavo.worker.layers import MLP, Attention, Batch, Layer, Linear, RMSNorm, RowParallelLinear
+from octavo.worker.layers import MLP, Attention, Batch, Gate, Layer, Linear, RMSNorm, RowParallelLinear
 from octavo.worker.layers.gated_delta_net import GatedDeltaNet
 from octavo.worker.layers.linear import merge
 from octavo.worker.layers.rope import Rope, read_rope
@@ -72,12 +72,13 @@ class GatedAttention(Layer):
         self.input_layernorm = zero_centered_norm(config, loader, "input_layernorm")
         self.gate_qkv_proj = Linear(*merge(own, parts))
         self.attn = Attention(heads, rope=config.rope, qk_norms=(q_norm, k_norm))
+        self.gate = Gate("sigmoid")
         self.o_proj = RowParallelLinear(own, "o_proj", heads.size, size, heads.share, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         projected, width = self.gate_qkv_proj(x, batch, norm=self.input_layernorm), self.o_proj.inputs
         gate, qkv = projected[:, :width], projected[:, width:]
-        return self.o_proj(self.attn(qkv, batch) * gate.sigmoid(), batch, residual=x)
+        return self.o_proj(self.gate(self.attn(qkv, batch), gate, batch), batch, residual=x)
 
 
 @register("qwen3_5_text", Qwen35Config)

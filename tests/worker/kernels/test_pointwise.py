@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo.worker.kernels import reference
-from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, Norm, Rows, SlotTables
+from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, GatedNorm, Norm, Rows, SlotTables
 from support.back_ends import BACK_ENDS, FAST_TYPED, kernels_named
 from support.triton_kernels import DEVICE
 
@@ -45,6 +45,16 @@ def test_normalize(kernels, randn, width, has_bias):
 def test_activate(kernels, randn, activation, gated):
     x = randn(3, 2200) * 2
     assert_close(kernels.activate(x, activation, gated), reference.KERNELS.activate(x, activation, gated))
+
+
+@pytest.mark.parametrize(
+    ("activation", "group", "before_gate"),
+    [("sigmoid", 0, False), ("identity", 0, False), ("silu", 20, True), ("silu", 550, False), ("silu", 1100, False)],
+)
+def test_gate(kernels, randn, activation, group, before_gate):
+    x, gates = randn(3, 2200).split(1100, dim=1)
+    norm = GatedNorm(randn(1100).float(), group, 1e-5, before_gate) if group else None
+    assert_close(kernels.gate(x, gates, activation, norm), reference.KERNELS.gate(x, gates, activation, norm))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (20, 1, 24)])

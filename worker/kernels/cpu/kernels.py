@@ -19,6 +19,8 @@ from octavo.worker.kernels.interface import (
     BeamTables,
     ClampedSwiGLU,
     Experts,
+    GateActivation,
+    GatedNorm,
     Inputs,
     Kernels,
     LoraTables,
@@ -47,6 +49,12 @@ def _normalize(on: Launcher, x: Tensor, norm: Norm) -> Tensor:
 def _activate(on: Launcher, x: Tensor, activation: Activation, gated: bool) -> Tensor:
     x, y = on.readable(x), on.new(x, x.shape[1] // (1 + gated))
     on.launch(structs.Map(on.span(x), on.span(y), Function[activation.upper()]), y)
+    return y
+
+
+def _gate(on: Launcher, x: Tensor, gates: Tensor, activation: GateActivation, norm: GatedNorm | None) -> Tensor:
+    x, gates, y = on.readable(x), on.readable(gates), on.new(x, x.shape[1])
+    on.launch(structs.Gate(on.span(x), on.span(gates), on.span(y), Function[activation.upper()], norm), y)
     return y
 
 
@@ -172,6 +180,7 @@ def cpu_kernels(on: Launcher) -> Kernels:
         embed=partial(_embed, on),
         normalize=partial(_normalize, on),
         activate=partial(_activate, on),
+        gate=partial(_gate, on),
         rotate_and_store=partial(_rotate_and_store, on),
         plan_attention=lambda rows, keys: CpuAttention(on, Sequences(rows, keys)),
         plan_adapters=lambda tables, mapping: CpuLora(on, tables, torch.from_numpy(mapping.slots)),

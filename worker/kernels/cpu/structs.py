@@ -13,6 +13,7 @@ from octavo.worker.kernels.interface import (
     BeamTables,
     ClampedSwiGLU,
     Float32s,
+    GatedNorm,
     Int32s,
     Int64s,
     LoraTables,
@@ -74,6 +75,14 @@ class Map(NamedTuple):
     x: Span
     y: Span
     function: int
+
+
+class Gate(NamedTuple):
+    x: Span
+    gates: Span
+    y: Span
+    function: int
+    norm: GatedNorm | None
 
 
 class Gather(NamedTuple):

@@ -21,6 +21,7 @@ KERNELS = Kernels(
     embed=pointwise.embed,
     normalize=pointwise.normalize,
     activate=pointwise.activate,
+    gate=pointwise.gate,
     rotate_and_store=pointwise.rotate_and_store,
     plan_attention=attention.PlannedAttention,
     plan_states=recurrent.plan,

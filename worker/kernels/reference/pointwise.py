@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Activation, AttentionParams, Norm
+from octavo.worker.kernels.interface import Activation, AttentionParams, GateActivation, GatedNorm, Norm
 from octavo.worker.kernels.reference.fp8 import store_kv
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[GateActivation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square_(),
+    "sigmoid": torch.sigmoid,
+    "identity": torch.clone,
 }
 
 
@@ -41,6 +43,16 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return _ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=1)
     return _ACTIVATIONS[activation](gate).mul_(up)
+
+
+def gate(x: Tensor, gates: Tensor, activation: GateActivation, norm: GatedNorm | None) -> Tensor:
+    """x * activation(gates), with the norm before or after that product."""
+    factors = _ACTIVATIONS[activation](gates.float())
+    if norm is None:
+        return (x * factors).to(x.dtype)
+    groups = (x.float() if norm.before_gate else x * factors).unflatten(1, (-1, norm.group))
+    y = torch.rms_norm(groups, [norm.group], None, norm.eps).flatten(1) * norm.weight
+    return (y * factors if norm.before_gate else y).to(x.dtype)
 
 
 def rotate_and_store(

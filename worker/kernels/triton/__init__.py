@@ -35,6 +35,7 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         embed=embed,
         normalize=partial(pointwise.normalize, overlap=overlap),
         activate=partial(pointwise.activate, overlap=overlap),
+        gate=partial(pointwise.gate, overlap=overlap),
         rotate_and_store=partial(pointwise.rotate_and_store, overlap=overlap),
         plan_attention=partial(attention.PagedAttention, overlap=overlap),
         plan_states=recurrent.plan,

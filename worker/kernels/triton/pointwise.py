@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo.worker.kernels.interface import Activation, AttentionParams, Norm
+from octavo.worker.kernels.interface import Activation, AttentionParams, GateActivation, GatedNorm, Norm
 from octavo.worker.kernels.triton.fp8 import narrow, to_write
 from octavo.worker.kernels.triton.grids import ceil_div, power_of_two
 from octavo.worker.kernels.triton.overlap import await_inputs, overlapping
@@ -48,6 +48,8 @@ def activated(values, KIND: tl.constexpr):
         values = tl.maximum(values, 0.0)
     elif KIND == "relu2":
         values *= tl.maximum(values, 0.0)
+    elif KIND == "sigmoid":
+        values = tl.sigmoid(values)
     return values
 
 
@@ -73,6 +75,43 @@ def activate(x: Tensor, activation: Activation, gated: bool, overlap: bool = Fal
         x.contiguous(), out, WIDTH=width, KIND=activation, GATED=gated, BLOCK=1024, **overlapping(overlap)
     )
     return out
+
+
+@triton.jit
+def _gate(
+    x, gates, weight, out, x_stride, gate_stride, eps,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, KIND: tl.constexpr, BEFORE_GATE: tl.constexpr,
+    GROUPS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    token, within = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    channels = (tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]) * GROUP + within
+    live = (within < GROUP) & (channels < WIDTH)
+    await_inputs(OVERLAP)
+    values = tl.load(x + token * x_stride + channels, live, 0.0).to(tl.float32)
+    factors = activated(tl.load(gates + token * gate_stride + channels, live, 0.0).to(tl.float32), KIND)
+    y = values * factors
+    if weight is not None:
+        normed = values if BEFORE_GATE else y
+        y *= tl.rsqrt(tl.sum(normed * normed, 1) / GROUP + eps)[:, None] * tl.load(weight + channels, live, 0.0)
+    tl.store(out + token * WIDTH + channels, y, live)
+
+
+def gate(x: Tensor, gates: Tensor, activation: GateActivation, norm: GatedNorm | None, overlap: bool = False) -> Tensor:
+    x, gates, out, width = dense_rows(x), dense_rows(gates), x.new_empty(x.shape), x.shape[1]
+    weight, group, eps = (norm.weight, norm.group, norm.eps) if norm else (None, 1024, 0.0)
+    block = power_of_two(group)
+    groups = max(1024 // block, 1)
+    _gate[(len(x), ceil_div(width, groups * group))](
+        x, gates, weight, out, x.stride(0), gates.stride(0), eps,
+        WIDTH=width, GROUP=group, KIND=activation, BEFORE_GATE=bool(norm and norm.before_gate),
+        GROUPS=groups, BLOCK=block, num_warps=min(max(block // 512, 4), 16), **overlapping(overlap),
+    )  # fmt: skip
+    return out
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """Leaves some of a matrix's columns where they lie, for a kernel that takes the stride of its rows."""
+    return x if x.stride(1) == 1 else x.contiguous()
 
 
 @triton.jit

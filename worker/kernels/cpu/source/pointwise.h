@@ -51,6 +51,18 @@ INLINE Floats normal_cdf(Floats x) {
     return x > 0.0f ? 1.0f - tail : tail;
 }
 
+INLINE Floats activated(Floats x, int64_t function) {
+    switch (function) {
+        case SILU: return x * sigmoid(x);
+        case GELU: return x * normal_cdf(x);
+        case GELU_TANH: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+        case RELU: return x < 0.0f ? Floats{} : x;
+        case RELU2: return x < 0.0f ? Floats{} : x * x;
+        case SIGMOID: return sigmoid(x);
+        default: return x;
+    }
+}
+
 EXPORT void map(const Step& step, const Map& op) {
     const int64_t width = op.y.width;
     each_token(step, 4 * width, [&](int64_t token) {
@@ -58,15 +70,28 @@ EXPORT void map(const Step& step, const Map& op) {
         float* y = row_of(step, op.y, token);
         for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
             Floats value = load(x + i, left);
-            switch (op.function) {
-                case SILU: value *= sigmoid(value); break;
-                case GELU: value *= normal_cdf(value); break;
-                case GELU_TANH: value *= sigmoid(1.5957691216f * (value + 0.044715f * value * value * value)); break;
-                case RELU: value = value < 0.0f ? Floats{} : value; break;
-                case RELU2: value = value < 0.0f ? Floats{} : value * value; break;
-                case ADD: value += load(y + i, left); break;
-            }
+            value = op.function == ADD ? value + load(y + i, left) : activated(value, op.function);
             store(y + i, op.x.width > width ? value * load(x + width + i, left) : value, left);
+        }
+    });
+}
+
+EXPORT void gate(const Step& step, const Gate& op) {
+    const int64_t group = op.norm.weight ? op.norm.group : op.y.width, function = op.function;
+    const bool before_gate = op.norm.before_gate;
+    each_token(step, 4 * op.y.width, [&](int64_t token) {
+        const float *x = row_of(step, op.x, token), *gates = row_of(step, op.gates, token), *weight = op.norm.weight;
+        float* y = row_of(step, op.y, token);
+        for (int64_t first = 0; first < op.y.width; first += group) {
+            Floats squares = {};
+            for (int64_t i = first, left = group; left > 0; i += LANES, left -= LANES) {
+                Floats value = load(x + i, left), gated = value * activated(load(gates + i, left), function);
+                squares += before_gate ? value * value : gated * gated;
+                store(y + i, gated, left);
+            }
+            float factor = 1 / std::sqrt(sum(squares) / group + float(op.norm.eps));
+            for (int64_t i = first, left = group; weight && left > 0; i += LANES, left -= LANES)
+                store(y + i, load(y + i, left) * factor * load(weight + i, left), left);
         }
     });
 }
