@@ -10,12 +10,13 @@ from functools import partial
 
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.errors import ErrorInfo, RequestError
-from octavo.protocol.messages.requests import Failed, Updates
+from octavo.protocol.messages.requests import Chat, Failed, Options, Updates
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport.codec import FrameError, Message
 from octavo.protocol.transport.sockets import ClientSocket, Lost, Poller, ServerSocket
+from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.inputs.processor import InputProcessor
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.params.defaults import read_defaults
@@ -73,8 +74,8 @@ def main(actor: Actor) -> None:
     files = ModelFiles(settings.model, settings.revision)
     defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
     if vocabulary and vocabulary.chat_template:
-        with contextlib.suppress(RequestError):  # compiles the template now, and not during the first request
-            vocabulary.render_chat([{"role": "user", "content": ""}])
+        with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
+            Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     sys.setswitchinterval(_SWITCH_INTERVAL_S)

@@ -121,7 +121,7 @@ class Vocabulary:
         }
         try:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **own, **variables or {})
-            text.encode()  # a tool call's arguments can unescape to half of a surrogate pair
+            text.encode()  # a template can make half of a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused them: {str(error)[:500]}", "messages") from None
         return text

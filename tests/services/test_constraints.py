@@ -172,7 +172,7 @@ def test_the_format_is_chosen_from_the_template(template, form):
 
 def test_a_template_without_tools_is_shown_them_as_text():
     text, form = render(Chat(CALLED), Options(tools=TOOLS), vocabulary_with(PLAIN))
-    lesson, history = text.split("\n\nQ;")
+    lesson, history = text.split(";user=Q;")
     assert form.calls.format is HERMES and all(json.dumps(tool["function"]) in lesson for tool in TOOLS)
     assert history == (
         'assistant=<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>;'

@@ -51,7 +51,7 @@ def estimate_size(prompt: Prompt, options: Options) -> int:
     size = len(options.continuation or "") + 1000 * (len(options.tools) + len(options.chat_template_kwargs))
     size += 10 * len(options.untrusted_spans)
     if isinstance(prompt, Chat):
-        return size + sum(len(str(message.get("content"))) + 100 for message in prompt.messages)
+        return size + sum(len(str(message)) + 100 for message in prompt.messages)
     return size + len(prompt)
 
 
