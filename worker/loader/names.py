@@ -22,7 +22,7 @@ _ACTIVATION_SCALES = (
 _HEADS = ("lm_head.", "embed_out.")
 # A multimodal checkpoint's encoders and their projectors, by a word in the name of their top module.
 _TOWER = re.compile(r"(model\.)*[^.]*(vision|visual|image|audio|video|projector|connector|aligner)")
-_NESTED_DECODER = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)*")
+_NESTED_DECODER = re.compile(r"(model\.)?(language_model|text_model|backbone)\.(model\.)*")
 _NUMBERED_BLOCK = re.compile(r".*?\.\d+\.")
 
 

@@ -31,7 +31,7 @@ _ENDINGS = {
 }
 _ENDINGS_LONGEST_FIRST = sorted(_ENDINGS, key=len, reverse=True)
 # Releases of `transformers`, and its classes with and without a head, wrap the same layers differently.
-_WRAPPERS = re.compile(r"\A((model|transformer|gpt_neox|language_model|text_model)\.)+")
+_WRAPPERS = re.compile(r"\A((model|transformer|gpt_neox|language_model|text_model|backbone)\.)+")
 _PIECE_WEIGHTS = 1 << 22
 
 

@@ -4,22 +4,22 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import StartupError
 from octavo.worker.layers import MLP, Attention, Batch, Gate, Layer, Linear, RMSNorm, RowParallelLinear
 from octavo.worker.layers.gated_delta_net import GatedDeltaNet
 from octavo.worker.layers.linear import merge
 from octavo.worker.layers.rope import Rope, read_rope
 from octavo.worker.loader.loader import Loader
-from octavo.worker.loader.sharding import Shard, scaled
+from octavo.worker.loader.sharding import Heads, Shard, scaled
 from octavo.worker.loader.stored import StoredLinear
 from octavo.worker.models.config import DecoderConfig, Size, register
+from octavo.worker.models.hybrid import HybridConfig
 from octavo.worker.models.llama import LlamaForCausalLM
 
 
-class Qwen35Config(DecoderConfig, kw_only=True):
+class Qwen35Config(HybridConfig, kw_only=True):
     unused_fields: ClassVar[tuple[str, ...]] = ("mlp_bias",)
 
+    hidden_act: Literal["silu", "swish"] = "silu"
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
     max_position_embeddings: Size = 32768
@@ -34,22 +34,12 @@ class Qwen35Config(DecoderConfig, kw_only=True):
     def read_rope(self, stored: dict[str, Any]) -> Rope:
         return read_rope(stored, self.max_position_embeddings, {"partial_rotary_factor": 0.25})
 
-    def check(self) -> None:
-        if self.activation != "silu":
-            raise StartupError(f"config.json: hidden_act is {self.hidden_act!r}, and a gated delta net takes silu")
-        if self.layer_types and (count := len(self.layer_types)) < self.num_hidden_layers:
-            raise StartupError(f"config.json: layer_types has {count} entries, for {self.num_hidden_layers} layers")
-        if all(map(self.is_recurrent, range(self.num_hidden_layers))):
-            raise StartupError("config.json: the model has no attention layer, and at least one is needed")
+    def listed_layers(self) -> list[str]:
+        usual = ["linear_attention"] * (self.full_attention_interval - 1) + ["full_attention"]
+        return [*(self.layer_types or (usual[layer % len(usual)] for layer in range(self.num_hidden_layers)))]
 
-    def check_settings(self, settings: Settings) -> None:
-        super().check_settings(settings)
-        Shard(0, settings.tensor_parallel).heads(self.linear_num_value_heads, self.linear_num_key_heads)
-
-    def is_recurrent(self, layer: int) -> bool:
-        if self.layer_types:
-            return self.layer_types[layer] == "linear_attention"
-        return (layer + 1) % self.full_attention_interval > 0
+    def recurrent_heads(self, shard: Shard) -> Heads:
+        return shard.heads(self.linear_num_value_heads, self.linear_num_key_heads, self.linear_value_head_dim)
 
 
 def zero_centered_norm(config: DecoderConfig, loader: Loader, name: str, size: int | None = None) -> RMSNorm:
@@ -90,7 +80,7 @@ class Qwen35ForCausalLM(LlamaForCausalLM):
         loader.source.skip("mtp")
 
     def decoder_layer(self, config: Qwen35Config, loader: Loader, index: int) -> list[Layer]:
-        mixer = self.delta_net(config, loader) if config.is_recurrent(index) else GatedAttention(config, loader)
+        mixer = GatedAttention(config, loader) if config.attends(index) else self.delta_net(config, loader)
         norm = zero_centered_norm(config, loader, "post_attention_layernorm")
         return [mixer, self.mlp(config, loader.scope("mlp"), norm, index)]
 
@@ -98,9 +88,7 @@ class Qwen35ForCausalLM(LlamaForCausalLM):
         return self.delta_net_class(
             loader.scope("linear_attn"),
             config.hidden_size,
-            loader.shard.heads(
-                config.linear_num_value_heads, config.linear_num_key_heads, config.linear_value_head_dim
-            ),
+            config.recurrent_heads(loader.shard),
             config.linear_key_head_dim,
             config.linear_conv_kernel_dim,
             config.rms_norm_eps,
