@@ -184,6 +184,6 @@ class FairShare:
             group.overtaken, group.turn_began = 0, group.generated
         seqs = len(group.seqs)
         if group.can_split and seqs > 1:
-            own_pages = len(self._replica.kv_cache.pages_of(group.seqs[-1:]))
+            own_pages = len(self._replica.kv_cache.pages_of(group.seqs[-1:])) or 1
             seqs = min(amount if name == "slots" else math.ceil(amount / own_pages), seqs - 1)
         self._preempt(group, seqs)

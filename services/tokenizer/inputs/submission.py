@@ -100,6 +100,7 @@ def _output_budget(
             bound = f"the limit of {limits.REQUEST_TOKENS} tokens a request"
         several, field = ("beams", "num_beams") if search else ("choices", "num_return_sequences")
         reason = f"{asked or 1} tokens after a prompt of {encoder_tokens or prompt_tokens} can never fit in {bound}"
+        reason += ", beside the model's recurrent states" * bool(capacity.state_pages)
         if num_seqs == 1:
             raise RequestError(reason, "max_new_tokens")
         reason += f"; each takes whole pages of {capacity.page_tokens}, from the prompt's last token on"
