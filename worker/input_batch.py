@@ -1,5 +1,7 @@
 """The persistent batch: the state of every running sequence, kept on the device in a row (a slot) of each table."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -24,7 +26,7 @@ class InputBatch:
         max_length: int,
         page_tokens: int,
         device: torch.device,
-        page_tables: int = 1,
+        packing: Sequence[int] = (1,),
         state_pages: int = 0,
     ) -> None:
         def table(*shape: int) -> torch.Tensor:
@@ -33,7 +35,7 @@ class InputBatch:
         self.size = self.scratch_slot = count
         indirection = CacheIndirection(table().fill_(_NEVER), table(max_length))
         # Each page table starts at a multiple of 16 bytes, so that Triton compiles one kernel for them all.
-        pages = table(-(-max_length // (4 * page_tokens)) * 4).repeat(page_tables, 1, 1)
+        pages = table(-(-max_length // (4 * page_tokens)) * 4).repeat(len(packing), 1, 1)
         # Padding rows never yield a token.
         self.tables = SlotTables(table(max_length), table(), table().fill_(_NEVER), pages, page_tokens, indirection)
         # A slot that was never given a recurrent state uses the scratch page.
@@ -41,11 +43,15 @@ class InputBatch:
         self.epochs = np.full(count, _VACANT, np.int32)
         self.length_bounds = np.zeros(count, np.int32)
         self._device = device
+        # A group that packs several layers into a page numbers their parts of it, as `kv_cache.py` explains.
+        self._packing = np.array(packing, np.int32)
 
     def apply(self, step: Step) -> None:
         self.epochs[ints(step.freed_slots)] = _VACANT
         if step.new_pages:
-            groups, slots, indices, pages = upload(ints(step.new_pages).reshape(-1, 4), self._device).unbind(1)
+            new_pages = ints(step.new_pages).reshape(-1, 4).copy()
+            new_pages[:, 3] *= self._packing[new_pages[:, 0]]
+            groups, slots, indices, pages = upload(new_pages, self._device).unbind(1)
             self.tables.pages.index_put_((groups, slots, indices), pages)
         if step.state_updates:
             self._update_states(step.state_updates)

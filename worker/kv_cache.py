@@ -3,11 +3,14 @@
 A sequence has a page table for each group, and all groups have as many layers. The n-th layers of all groups share one
 tensor, so a page of the pool can serve any group, and what a sliding window frees is there for full attention too.
 A recurrent state takes several pages, and each recurrent layer has its part in one of the tensors.
+
+Where one spec's layers are a half or a quarter as wide as another's, its groups pack two or four layers into each
+tensor. Such a layer sees a page of the pool as that many smaller pages, and its group's table names the first of them.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,7 +19,7 @@ from torch import Tensor
 from octavo.protocol.messages.capacity import CrossAttentionSpec, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
 from octavo.worker.device import huge_page_zeros
 from octavo.worker.kernels.interface import PAGE_TOKENS, StateMemory
-from octavo.worker.layers.attention import CachingLayer
+from octavo.worker.layers.attention import CachingLayer, SharedKVAttention
 from octavo.worker.layers.recurrent import RecurrentLayer
 
 # Each group costs the scheduler and every step a little.
@@ -27,27 +30,33 @@ def _window(spec: KVCacheSpec | None) -> float:
     return spec.window if isinstance(spec, SlidingWindowSpec) else math.inf
 
 
-def make_groups(specs: Sequence[KVCacheSpec], max_length: int, step_tokens: int) -> tuple[KVCacheSpec, ...]:
-    """A spec for each group, with cross-attention's last.
+def make_groups(
+    specs: Sequence[KVCacheSpec], max_length: int, step_tokens: int, packing: dict[KVCacheSpec, int] | None = None
+) -> tuple[KVCacheSpec, ...]:
+    """A spec for each group, with cross-attention's last. `packing` says how many of a spec's layers share a tensor.
 
     The last group of a spec may have layers to spare, which waste memory. So the number of layers in a group is the
     one that costs least for a short sequence and for the longest, taken together.
     """
     counts = Counter(sorted(specs, key=lambda spec: isinstance(spec, CrossAttentionSpec)))
+    packing = packing or dict.fromkeys(counts, 1)
 
     def groups_of(size: int) -> tuple[KVCacheSpec, ...]:
-        return tuple(spec for spec, count in counts.items() for _ in range(-(-count // size)))
+        return tuple(spec for spec, count in counts.items() for _ in range(-(-count // (size * packing[spec]))))
 
     def cost(size: int) -> tuple[bool, int]:
         groups = groups_of(size)
         longest = sum(spec.most_pages(max_length, step_tokens, PAGE_TOKENS) for spec in groups)
-        return len(groups) > _MOST_GROUPS, size * len(groups) * size * longest
+        return len(groups) > _MOST_GROUPS * max(packing.values()), size * len(groups) * size * longest
 
     return groups_of(min(range(max(counts.values()), max(counts[CrossAttentionSpec()] - 1, 0), -1), key=cost))
 
 
 class KVCache:
-    """A draft model's layers use the same pages as the model's. `has_draft` is true even on ranks that lack them."""
+    """A draft model's layers use the same pages as the model's. `has_draft` is true even on ranks that lack them.
+
+    `least_of_ranks` gives the least of a number over the ranks, whose groups must be alike though their heads are not.
+    """
 
     def __init__(
         self,
@@ -57,7 +66,11 @@ class KVCache:
         dtype: torch.dtype,
         max_length: int,
         step_tokens: int,
+        least_of_ranks: Callable[[int], int],
     ) -> None:
+        layers, draft_layers = (
+            [one for one in own if type(one) is not SharedKVAttention] for own in (layers, draft_layers)
+        )
         # A window that no sequence can pass frees nothing.
         specs = {
             layer: FullAttentionSpec() if max_length <= _window(layer.cache_spec) < math.inf else layer.cache_spec
@@ -66,14 +79,18 @@ class KVCache:
         }
         if has_draft and FullAttentionSpec() not in specs.values():  # the draft model may need every token
             specs = dict.fromkeys(specs, FullAttentionSpec())
-        self.groups = make_groups(list(specs.values()), max_length, step_tokens)
+        packing = {spec: least_of_ranks(count) for spec, count in _packing(specs).items()}
+        self.groups = make_groups(list(specs.values()), max_length, step_tokens, packing)
+        self.packing = [packing[spec] for spec in self.groups]
         # The groups of self-attention. Cross-attention's pages are listed with the encoder's input.
         self.page_tables = len(self.groups) - (CrossAttentionSpec() in self.groups)
         self.tensors: list[Tensor] = []
         self._dtype = dtype
-        # The layers that share each tensor, by the values that they keep for a token and their place in their group.
+        # The layers that share each tensor, by the values that it holds for a token and their place in their group.
         self._sharers: dict[tuple[int, int], list[CachingLayer]] = defaultdict(list)
         self._members: Counter[tuple[int, int]] = Counter()
+        # Which part of its tensor's pages each layer uses.
+        self._parts: Counter[CachingLayer] = Counter()
         # For each tensor, its recurrent layers, each with the first of a state's pages that it uses.
         self._recurrent: dict[tuple[int, int], dict[RecurrentLayer, int]] = defaultdict(dict)
         for layer in layers:
@@ -117,7 +134,9 @@ class KVCache:
             )
             self.tensors.append(tensor := memory.view(self._dtype))
             for layer in layers:
-                layer.kv_cache = tensor.view(-1, 2, layer.params.kv_heads, layer.params.head_dim)
+                layer.kv_cache = tensor.view(-1, 2, layer.params.kv_heads, layer.params.head_dim)[
+                    self._parts[layer] * PAGE_TOKENS :
+                ]
             floats = memory.view(torch.float32).view(pages + 1, -1)
             for recurrent, first_page in self._recurrent[values, place].items():
                 width = recurrent.state_shape[1]
@@ -130,9 +149,19 @@ class KVCache:
         """Puts the layer in whichever of these groups has the fewest layers of its width."""
         values = _token_values(layer)
         group = min(groups, key=lambda number: self._members[number, values])
-        self._sharers[values, self._members[group, values]].append(layer)
+        place, self._parts[layer] = divmod(self._members[group, values], self.packing[group])
+        self._sharers[values * self.packing[group], place].append(layer)
         self._members[group, values] += 1
         layer.params = replace(layer.params, page_table=group if group < self.page_tables else 0)
+
+
+def _packing(specs: dict[CachingLayer, KVCacheSpec]) -> dict[KVCacheSpec, int]:
+    """How many of each spec's layers are together as wide as the widest layer."""
+    widths = {
+        spec: max(_token_values(one) for one in specs if specs[one] == spec) for spec in dict.fromkeys(specs.values())
+    }
+    widest = max(widths.values())
+    return {spec: 1 if widest % width else widest // width for spec, width in widths.items()}
 
 
 def _token_values(layer: CachingLayer) -> int:

@@ -6,6 +6,7 @@ import functools
 import torch
 import transformers
 
+from support import multimodal
 from support.observing import VOCAB
 from support.observing import random_ids as random_ids
 
@@ -48,6 +49,7 @@ _SIZES = {
     "qwen3": _LLAMA | {"head_dim": 24},
     "qwen3_moe": _LLAMA | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
     "t5": _T5,
+    **multimodal.SIZES,
 }
 
 transformers.logging.set_verbosity_error()
@@ -68,9 +70,13 @@ def make_model(model_type="llama", spread=0.15, **overrides):
     model = _auto_class(config).from_config(config).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight") and not model_type.startswith("gemma")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
+        is_gain &= not model_type.startswith(("gemma2", "gemma3"))  # their norms add 1
         own_spread = 1.0 if "relative_attention_bias" in name else spread
         parameter.data.normal_(1.0 if is_gain else 0.0, own_spread, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.0, generator=generator)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(generator=generator)
     return model

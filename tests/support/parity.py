@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support import multimodal
 from support.models import reference_beams, reference_logprobs, reference_model
 from support.observing import observe
 
@@ -35,6 +36,7 @@ VARIANTS = {
     "mt5": ("mt5", {}),
     "bart": ("bart", {}),
     "bart, scaled and untied": ("bart", {"scale_embedding": True, "tie_word_embeddings": False}),
+    **multimodal.VARIANTS,
 }
 
 

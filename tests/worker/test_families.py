@@ -11,7 +11,6 @@ import transformers
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.models.config import FAMILIES
-from octavo.worker.startup.wrappers import WRAPPERS
 from support.engine import Engine
 from support.models import make_model, random_ids, reference_logprobs, save_model
 from support.observing import observe_on_ranks
@@ -37,12 +36,12 @@ def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(v
     assert "no place" not in caplog.text
 
 
-def test_every_family_has_a_variant():
-    types = {model_type for model_type, _ in VARIANTS.values()}
-    assert {WRAPPERS[one].text_model_type if one in WRAPPERS else one for one in types} == FAMILIES.keys()
+def test_every_family_has_a_variant(folders):
+    configs = [json.loads(Path(folder, "config.json").read_text()) for folder in folders.values()]
+    assert {config.get("text_config", config)["model_type"] for config in configs} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in VARIANTS.values()}))
 def test_the_tiny_models_would_show_a_swapped_page_or_a_shifted_position(model_type):
     model, tokens = make_model(model_type), random_ids(40)
     encoder_ids = random_ids(9) if model.config.is_encoder_decoder else None

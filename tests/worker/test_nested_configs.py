@@ -57,6 +57,16 @@ def test_each_wrapper_has_the_defaults_and_the_tensor_names_that_we_expect(model
     assert all(is_in_tower(name) or name.startswith(("model.", "lm_head.")) for name in published)
 
 
+def test_qwen3_vls_experts_load_as_they_are_published(tmp_path):
+    folder, file = save_model(tmp_path, "qwen3_vl_moe"), tmp_path / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if ".experts." in name]:
+        shape = (96, 80) if name.endswith("gate_up_proj") else (40, 96)
+        tensors[name] = tensors[name] if tensors[name].shape[1:] == shape else tensors[name].mT.contiguous()
+    save_file(tensors, file)
+    assert_matches_reference(Engine.of(folder, max_length=128), folder)
+
+
 def test_a_quantised_checkpoint_may_hold_towers_but_no_stray_tensor_in_its_decoder(tmp_path, caplog):
     folder, file = save_wrapper(tmp_path), tmp_path / "model.safetensors"
     tensors, name = load_file(file), "language_model.model.layers.0.mlp.up_proj.weight"

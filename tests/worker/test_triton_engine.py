@@ -32,7 +32,7 @@ def triton_engine(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "phi3", "starcoder", "qwen3 moe", "t5", "bart"])
+@pytest.mark.parametrize("variant", ["gemma3", "phi3", "starcoder", "qwen3 moe", "t5", "bart", "gemma4 with experts"])
 def test_logits_match_transformers(triton_engine, variant, tmp_path):
     model_type, overrides = VARIANTS[variant]
     folder = save_model(tmp_path, model_type, **overrides)

@@ -56,6 +56,15 @@ def _normalize(has_bias: bool, kernels: Kernels, rand: RandomInputs) -> list[Ten
     return [kernels.normalize(rand.floats(3, 1100, scale=3), norm)]
 
 
+def _add_normalized(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    norm, scale = Norm(rand.floats(550), None, 1e-5), rand.float32(1)
+    return [kernels.add_normalized(rand.floats(3, 1100), rand.floats(3, 1100, scale=3), norm, scale)]
+
+
+def _rescale(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    return [kernels.rescale(rand.floats(3, 1100), 4.0, softcap) for softcap in (0.0, 5.0)]
+
+
 def _activate(activation: Activation, gated: bool, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [kernels.activate(rand.floats(3, 2200, scale=2), activation, gated)]
 
@@ -165,6 +174,8 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("embed",), "embeddings", _embed),
     (("normalize",), "RMSNorm", partial(_normalize, False)),
     (("normalize",), "LayerNorm", partial(_normalize, True)),
+    (("add_normalized",), "RMSNorm, added to a residual", _add_normalized),
+    (("rescale",), "scaling and soft-capping", _rescale),
     (("activate",), "gated silu", partial(_activate, "silu", True)),
     (("activate",), "gated gelu_tanh", partial(_activate, "gelu_tanh", True)),
     (("activate",), "gelu", partial(_activate, "gelu", False)),

@@ -68,6 +68,8 @@ class AttentionParams:
     sinks: Float32s | None = None
     # Which of a sequence's page tables it uses. There is one for each KV cache group.
     page_table: int = 0
+    # Each head's values are RMS-normalised before they are stored, with the QK norms' eps and no gain.
+    norms_values: bool = False
 
     @property
     def plain(self) -> bool:
@@ -343,6 +345,8 @@ class Kernels:
     record: Callable[[SlotTables, Tensor, Tensor], None]
     embed: Callable[[Tensor, Tensor, torch.dtype, int | None], Tensor]
     normalize: Callable[[Tensor, Norm], Tensor]
+    add_normalized: Callable[[Tensor, Tensor, Norm, Tensor | None], Tensor]
+    rescale: Callable[[Tensor, float, float], Tensor]
     activate: Callable[[Tensor, Activation, bool], Tensor]
     gate: Callable[[Tensor, Tensor, GateActivation, GatedNorm | None], Tensor]
     rotate_and_store: Callable[

@@ -1,6 +1,6 @@
 """The layers that models are built from. They do the sharding, quantising, fusing and LoRA for every family."""
 
-from octavo.worker.layers.attention import Attention, CrossAttention, EncoderAttention
+from octavo.worker.layers.attention import Attention, CrossAttention, EncoderAttention, SharedKVAttention
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.embedding import PositionEmbedding, VocabParallelEmbedding, load_vocabulary
 from octavo.worker.layers.gates import Gate, GatedRMSNorm
@@ -30,6 +30,7 @@ __all__ = [
     "Router",
     "RowParallelLinear",
     "Scan",
+    "SharedKVAttention",
     "VocabParallelEmbedding",
     "load_vocabulary",
 ]

@@ -46,7 +46,7 @@ class CachingLayer(Layer):
 class Attention(CachingLayer):
     """Causal self-attention, with the QK norms, RoPE and the write to the KV cache that come before it.
 
-    `AttentionParams` says what `window`, `softcap` and `bias` do. The default scale is the head size to the -1/2.
+    `AttentionParams` says what the other keywords do. The default scale is the head size to the -1/2.
     """
 
     def __init__(
@@ -56,11 +56,12 @@ class Attention(CachingLayer):
         scale: float | None = None,
         rope: Rope | None = None,
         qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        norms_values: bool = False,
         window: int = 0,
         softcap: float = 0.0,
         bias: Tensor | None = None,
     ) -> None:
-        super().__init__(heads, scale, window=window, softcap=softcap, bias=bias)
+        super().__init__(heads, scale, norms_values=norms_values, window=window, softcap=softcap, bias=bias)
         self.cache_spec = SlidingWindowSpec(window) if window else FullAttentionSpec()
         if not all(isinstance(norm, RMSNorm) and norm.size == heads.dim for norm in qk_norms or ()):
             raise ValueError("qk_norms must be RMSNorms of one head's size. Apply any other norm before attention")
@@ -77,6 +78,24 @@ class Attention(CachingLayer):
         cos_sin = batch.cos_sin[self.rope, self.params.head_dim] if self.rope else None
         queries = self._store(qkv, batch, self.params, cos_sin, self._qk_norms)
         return batch.attend(queries, self.kv_cache, self.params).flatten(1)
+
+
+class SharedKVAttention(Attention):
+    """Attends with its own queries to the KV of an earlier layer, `source`, and so holds none."""
+
+    def __init__(self, source: Attention, q_norm: RMSNorm) -> None:
+        vars(self).update(vars(source))  # it has the source's heads, window and RoPE
+        self.source, self.cache_spec, self._qk_norms = source, None, (q_norm.params, q_norm.params)
+
+    def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Takes the queries alone, and overwrites them."""
+        assert batch.attend and self.source in batch.attended
+        params, cache = self.source.params, self.source.kv_cache
+        self.check_width(qkv, params.heads * params.head_dim)
+        cos_sin = batch.cos_sin[self.rope, params.head_dim] if self.rope else None
+        without_kv = replace(params, kv_heads=0)
+        queries = batch.kernels.rotate_and_store(qkv, without_kv, cos_sin, self._qk_norms, cache, batch.slot_mapping)
+        return batch.attend(queries, cache, params).flatten(1)
 
 
 class CrossAttention(CachingLayer):

@@ -46,7 +46,7 @@ class MLP(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.post_norm:
-            return x.add_(self.post_norm(self.output(x, batch), batch))
+            return self.post_norm.add_to(x, self.output(x, batch), batch)
         return self.output(x, batch, residual=x)
 
     def output(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:

@@ -20,6 +20,12 @@ class NormLayer(Layer):
         self.check_width(x, self.size)
         return batch.kernels.normalize(x, self.params)
 
+    def add_to(self, residual: Tensor, x: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
+        """(residual + norm(x)) * scale, which may overwrite `residual`. A wider `x` is normed in runs of this size."""
+        self.check_width(x, max(x.shape[1] // self.size, 1) * self.size)
+        self.check_width(residual, x.shape[1], "residual")
+        return batch.kernels.add_normalized(residual, x, self.params, scale)
+
 
 class RMSNorm(NormLayer):
     """Its gain is (weight + offset) * scale. With either of those it is kept in float32, which loses none of it."""

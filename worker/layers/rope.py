@@ -34,6 +34,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    # Queries are scaled by 1 + beta * log(1 + position // original_max_position_embeddings).
+    llama_4_scaling_beta: float = 0.0
 
     @property
     def stretch(self) -> float:
@@ -54,6 +56,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         """[rows, 2 * rotated dimensions] in float32: the cosines, then the sines with their first half negated.
 
         A row is a position. LongRoPE's short frequencies come first, and its long ones start at row `rescale_past`.
+        With `llama_4_scaling_beta`, one more column holds the queries' scale.
         """
         rotated = head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
         plain = 1.0 / self.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
@@ -62,7 +65,12 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             parts.insert(0, (self.rescale_past, _divided(plain, self.short_factor)))
         angles = torch.cat([torch.arange(rows, device=device)[:, None] * rates.to(device) for rows, rates in parts])
         cos, sin = angles.cos(), angles.sin()
-        return torch.cat([cos, cos, -sin, sin], dim=1).mul_(self._gain())
+        table = torch.cat([cos, cos, -sin, sin], dim=1).mul_(self._gain())
+        if not self.llama_4_scaling_beta:
+            return table
+        contexts = torch.cat([torch.arange(rows, device=device) for rows, _ in parts])
+        contexts //= self.original_max_position_embeddings
+        return torch.cat([table, 1 + self.llama_4_scaling_beta * contexts.log1p()[:, None]], dim=1)
 
     def _gain(self) -> float:
         if self.rope_type == "longrope":
@@ -126,7 +134,7 @@ def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any], la
     """Takes `rope_scaling`, with `type` or `rope_type`, or the newer `rope_parameters`. They win over `defaults`.
 
     Either may hold a table for each layer type, if the family gives a `layer_type`. A family takes a
-    `partial_rotary_factor` only if its `defaults` have one.
+    `partial_rotary_factor` or a `llama_4_scaling_beta` only if its `defaults` have one.
     """
     given = [_table(config.get(name), layer_type) for name in ("rope_parameters", "rope_scaling")]
     values = {"max_position_embeddings": context, "original_max_position_embeddings": context} | defaults
@@ -138,6 +146,8 @@ def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any], la
     # M-RoPE gives each frequency one of three positions, and those of a text token are all the same.
     if values.get("rope_type") == "mrope":
         values["rope_type"] = "default"
+    if "llama_4_scaling_beta" not in defaults:  # `transformers` ignores it for other families
+        values.pop("llama_4_scaling_beta", None)
     try:
         rope = msgspec.convert(values, Rope)
     except msgspec.ValidationError as error:
@@ -148,7 +158,7 @@ def read_rope(config: dict[str, Any], context: int, defaults: dict[str, Any], la
         raise StartupError(f"config.json: RoPE type {rope.rope_type!r} needs a factor")
     if rope.rope_type == "default" and rope.factor not in (None, 1):
         raise StartupError(f"config.json: a RoPE factor needs a rope_type. These are: {', '.join(_SCHEMES)}")
-    if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in defaults:
+    if rope.partial_rotary_factor != 1 and rope.rope_type != "proportional" and "partial_rotary_factor" not in defaults:
         raise StartupError("config.json: this family has no partial_rotary_factor other than 1")
     return rope
 

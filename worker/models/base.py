@@ -24,6 +24,10 @@ class CausalLM(Model):
     No attention reads the result of a final `MLP`. So it runs with the head, only for tokens whose logits are wanted.
     """
 
+    # A family may scale its embeddings, and soft-cap its logits.
+    embedding_scale = 1.0
+    softcap: float | None = None
+
     def __init__(
         self, embed_tokens: VocabParallelEmbedding, layers: list[Layer], norm: NormLayer | None, lm_head: Linear
     ) -> None:
@@ -32,7 +36,8 @@ class CausalLM(Model):
         self.layers = layers[:-1] if self.last_mlp else layers
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.embed_tokens(batch)
+        x = self.embed_tokens(batch)
+        return x if self.embedding_scale == 1 else batch.kernels.rescale(x, self.embedding_scale, 0.0)
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.embed(batch)
@@ -41,7 +46,8 @@ class CausalLM(Model):
         return x
 
     def compute_logits(self, batch: Batch, x: Tensor) -> Tensor:
-        return self.lm_head(self.last_mlp(x, batch) if self.last_mlp else x, batch, norm=self.norm)
+        logits = self.lm_head(self.last_mlp(x, batch) if self.last_mlp else x, batch, norm=self.norm)
+        return batch.kernels.rescale(logits, 1.0, self.softcap) if self.softcap else logits
 
 
 class EncoderLayer(Layer):

@@ -98,7 +98,7 @@ class GemmaAttention(Layer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         qkv = self.qkv_proj(x, batch, norm=self.input_layernorm)
         output = self.o_proj(self.attn(qkv, batch), batch)
-        return x.add_(self.post_attention_layernorm(output, batch))
+        return self.post_attention_layernorm.add_to(x, output, batch)
 
 
 def _mlp(config: Gemma2Config, loader: Loader) -> MLP:
@@ -119,10 +119,3 @@ class GemmaForCausalLM(CausalLM):
             layers += [GemmaAttention(config, own, index), _mlp(config, own)]
         super().__init__(embed_tokens, layers, _norm(config, loader, "model.norm"), lm_head)
         self.embedding_scale, self.softcap = config.hidden_size**0.5, config.final_logit_softcapping
-
-    def embed(self, batch: Batch) -> Tensor:
-        return self.embed_tokens(batch).mul_(self.embedding_scale)
-
-    def compute_logits(self, batch: Batch, x: Tensor) -> Tensor:
-        logits = super().compute_logits(batch, x)
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits

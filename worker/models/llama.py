@@ -1,4 +1,4 @@
-"""Llama 2 and 3, SmolLM2 and Mistral."""
+"""Llama 2 and 3, SmolLM2, Mistral and Ministral 3."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from octavo.worker.layers import (
     load_vocabulary,
 )
 from octavo.worker.layers.norm import NormLayer
+from octavo.worker.layers.rope import ROPE_TABLES, Rope, read_rope
 from octavo.worker.loader.loader import Loader
 from octavo.worker.models.base import CausalLM
 from octavo.worker.models.config import DecoderConfig, Size, SlidingWindowConfig, register
@@ -39,6 +40,22 @@ class MistralConfig(SlidingWindowConfig, kw_only=True):
     num_attention_heads: Size = 32
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
+
+
+class Ministral3Config(MistralConfig, kw_only=True):
+    vocab_size: Size = 131072
+    num_hidden_layers: Size = 34
+    head_dim: Size | None = 128
+    max_position_embeddings: Size = 262144
+    rms_norm_eps: float = 1e-5
+    sliding_window: Size | None = None
+
+    def read_rope(self, stored: dict[str, Any]) -> Rope:
+        defaults: dict[str, Any] = {"llama_4_scaling_beta": 0.0}
+        if not any(map(stored.get, ROPE_TABLES)):
+            defaults = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+            defaults |= {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+        return read_rope(stored, self.max_position_embeddings, defaults)
 
 
 class LlamaAttention(Layer):
@@ -79,6 +96,7 @@ def llama_mlp(config: DecoderConfig, loader: Loader) -> MLP:
 
 @register("llama", LlamaConfig)
 @register("mistral", MistralConfig)
+@register("ministral3", Ministral3Config)
 class LlamaForCausalLM(CausalLM):
     def __init__(self, config: DecoderConfig, loader: Loader) -> None:
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings

@@ -77,5 +77,9 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
             return [attention, llama_mlp(config, loader)]
         own, size, counts = loader.scope("mlp"), config.hidden_size, (config.num_experts, config.num_experts_per_tok)
         router = Router(own, "gate", size, *counts, renormalize=config.norm_topk_prob)
-        experts = FusedMoE(own, size, config.moe_intermediate_size, config.activation, mlp_norm(config, loader), router)
+        shape, transposed = (size, config.moe_intermediate_size), self.has_transposed_experts(config, own)
+        experts = FusedMoE(own, *shape, config.activation, mlp_norm(config, loader), router, transposed=transposed)
         return [attention, experts]
+
+    def has_transposed_experts(self, config: Qwen3MoeConfig, loader: Loader) -> bool:
+        return False

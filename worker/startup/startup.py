@@ -177,7 +177,8 @@ class _Startup:
         self.slots, self.step_tokens = sizing.batch_limits(settings, self.defaults)
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
         sizes = (self.cache_dtype or dtype, self.limit.tokens, self.step_tokens)
-        kv_cache = KVCache(layers[0], layers[1], self.draft_source is not None, *sizes)
+        least_of_ranks = partial(self.ranks.all_reduce_min, device=device)
+        kv_cache = KVCache(layers[0], layers[1], self.draft_source is not None, *sizes, least_of_ranks)
         recurrent = [one for model in (self.model, self.draft_model) if model for one in model.find(RecurrentLayer)]
         self.state_pages = -self.ranks.all_reduce_min(-kv_cache.place_states(recurrent), device)
         lora_tables = make_tables(settings, self.loader.lora_targets.values(), device, dtype, self.memory.spare_bytes())
@@ -187,7 +188,12 @@ class _Startup:
             self.limit = limit._replace(tokens=self.ranks.all_reduce_min(limit.tokens, device))
 
         input_batch = InputBatch(
-            self.slots, self.limit.tokens, PAGE_TOKENS, device, kv_cache.page_tables, self.state_pages
+            self.slots,
+            self.limit.tokens,
+            PAGE_TOKENS,
+            device,
+            kv_cache.packing[: kv_cache.page_tables],
+            self.state_pages,
         )
         tables = input_batch.tables
         open_base = partial(self.source.open_weights, settings, torch.device("cpu"), self.dtype)

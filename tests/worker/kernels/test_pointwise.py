@@ -74,6 +74,32 @@ def test_rotate_and_store(kernels, randn, heads, kv_heads, dim, rope, normed):
     assert_close(cache, expected_cache)
 
 
+@pytest.mark.parametrize("kv_heads", [0, 2])
+def test_rotate_and_store_may_scale_the_queries_norm_the_values_or_have_no_kv(kernels, randn, kv_heads):
+    params, cache = AttentionParams(4, kv_heads, 24, 1.0, norms_values=True), randn(9, 2, 2, 24)
+    cos, sin = (angles := randn(3, 6).float()).cos(), angles.sin()
+    qkv, norm = randn(3, (4 + 2 * kv_heads) * 24), Norm(randn(24), None, 1e-6)
+    given = (params, torch.cat([cos, cos, -sin, sin, 1 + cos[:, :1] / 2], 1), (norm, norm))
+    slot_mapping, expected_cache = torch.tensor([[7, 0, 3]], device=DEVICE), cache.clone()
+    expected = reference.KERNELS.rotate_and_store(qkv.clone(), *given, expected_cache, slot_mapping)
+    assert_close(kernels.rotate_and_store(qkv, *given, cache, slot_mapping), expected)
+    assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize(("size", "is_scaled"), [(600, False), (20, True)])
+def test_add_normalized(kernels, randn, size, is_scaled):
+    residual, x, norm = randn(3, 600), randn(3, 600) * 3, Norm(randn(size), None, 1e-5)
+    scale = torch.tensor([0.7], device=DEVICE) if is_scaled else None
+    expected = reference.KERNELS.add_normalized(residual.clone(), x, norm, scale)
+    assert_close(kernels.add_normalized(residual, x, norm, scale), expected)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+def test_rescale(kernels, randn, softcap):
+    expected = reference.KERNELS.rescale((x := randn(3, 1100)).clone(), 20.0, softcap)
+    assert_close(kernels.rescale(x, 20.0, softcap), expected)
+
+
 def test_a_float32_gain_serves_any_type(kernels, randn):
     x, norm = randn(3, 40), Norm(randn(40).float() / 1000 + 1, None, 1e-6)
     assert_close(kernels.normalize(x, norm), reference.KERNELS.normalize(x, norm))

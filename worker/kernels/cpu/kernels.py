@@ -46,6 +46,18 @@ def _normalize(on: Launcher, x: Tensor, norm: Norm) -> Tensor:
     return y
 
 
+def _add_normalized(on: Launcher, residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None) -> Tensor:
+    x, y = on.readable(x), on.readable(residual)
+    on.launch(structs.AddNormalized(on.span(x), on.span(y), norm, len(norm.weight), scale), y)
+    return y
+
+
+def _rescale(on: Launcher, x: Tensor, factor: float, softcap: float) -> Tensor:
+    x = on.readable(x)
+    on.launch(structs.Rescale(on.span(x), factor, softcap), x)
+    return x
+
+
 def _activate(on: Launcher, x: Tensor, activation: Activation, gated: bool) -> Tensor:
     x, y = on.readable(x), on.new(x, x.shape[1] // (1 + gated))
     on.launch(structs.Map(on.span(x), on.span(y), Function[activation.upper()]), y)
@@ -179,6 +191,8 @@ def cpu_kernels(on: Launcher) -> Kernels:
         record=lambda tables, slots, chosen: on.call("record", Selection(tables, slots, chosen)),
         embed=partial(_embed, on),
         normalize=partial(_normalize, on),
+        add_normalized=partial(_add_normalized, on),
+        rescale=partial(_rescale, on),
         activate=partial(_activate, on),
         gate=partial(_gate, on),
         rotate_and_store=partial(_rotate_and_store, on),

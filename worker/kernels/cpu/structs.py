@@ -69,6 +69,20 @@ class Normalize(NamedTuple):
     norm: Norm
 
 
+class AddNormalized(NamedTuple):
+    x: Span
+    y: Span
+    norm: Norm
+    size: int
+    scale: Float32s | None
+
+
+class Rescale(NamedTuple):
+    x: Span
+    factor: float
+    softcap: float
+
+
 class Map(NamedTuple):
     """Applies a `Function`. If `x` is twice as wide as `y`, its second half multiplies the result."""
 

@@ -37,6 +37,17 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return torch.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
 
+def add_normalized(residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None) -> Tensor:
+    """(residual + norm(x)) * scale, in place. Each run of the norm's size is normed alone. `scale` is one float32."""
+    residual.add_(normalize(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1))
+    return residual if scale is None else residual.mul_(scale)
+
+
+def rescale(x: Tensor, factor: float, softcap: float) -> Tensor:
+    """x * factor, in place, and then softcap * tanh(x / softcap) unless `softcap` is 0."""
+    return x.mul_(factor / softcap).tanh_().mul_(softcap) if softcap else x.mul_(factor)
+
+
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     """When gated, the first half of each row is activated and multiplies the second."""
     if not gated:
@@ -66,16 +77,24 @@ def rotate_and_store(
     """Norms and rotates the queries and keys, writes keys and values to the cache, and returns the queries.
 
     `qkv` is overwritten. `cos_sin` is [tokens, 2 * rotated]: the cosines, then the sines with their first half negated.
-    Only a head's first `rotated` dimensions are rotated.
+    Only a head's first `rotated` dimensions are rotated. One more column, if it has one, scales the queries.
+    With no KV heads, nothing is written.
     """
     heads = qkv.view(len(qkv), -1, params.head_dim)
     qk = heads[:, : params.heads + params.kv_heads]
     if qk_norms:
         for part, norm in zip(qk.split([params.heads, params.kv_heads], dim=1), qk_norms, strict=True):
             part.copy_(normalize(part, norm))
+        if params.norms_values:
+            values = heads[:, params.heads + params.kv_heads :]
+            values.copy_(torch.rms_norm(values, [params.head_dim], None, qk_norms[0].eps))
     if cos_sin is not None:
-        cos, sin = cos_sin[:, None].chunk(2, dim=2)
-        part = qk[:, :, : cos.shape[2]]
-        part.copy_((part * cos).addcmul_(part.roll(cos.shape[2] // 2, dims=2), sin))
-    store_kv(cache, slot_mapping[params.page_table], heads[:, params.heads :].unflatten(1, (2, params.kv_heads)))
+        rotated = cos_sin.shape[1] // 2
+        cos, sin, *query_scale = cos_sin[:, None].split(rotated, dim=2)
+        part = qk[:, :, :rotated]
+        part.copy_((part * cos).addcmul_(part.roll(rotated // 2, dims=2), sin))
+        if query_scale:
+            heads[:, : params.heads].mul_(*query_scale)
+    if params.kv_heads:
+        store_kv(cache, slot_mapping[params.page_table], heads[:, params.heads :].unflatten(1, (2, params.kv_heads)))
     return heads[:, : params.heads]

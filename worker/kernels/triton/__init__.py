@@ -34,6 +34,8 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         record=slots.record,
         embed=embed,
         normalize=partial(pointwise.normalize, overlap=overlap),
+        add_normalized=partial(pointwise.add_normalized, overlap=overlap),
+        rescale=partial(pointwise.rescale, overlap=overlap),
         activate=partial(pointwise.activate, overlap=overlap),
         gate=partial(pointwise.gate, overlap=overlap),
         rotate_and_store=partial(pointwise.rotate_and_store, overlap=overlap),

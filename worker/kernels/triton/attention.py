@@ -174,6 +174,8 @@ class _Tiling(NamedTuple):
 def _tiling(device: torch.device, dims: int, element_bytes: int, cached_bytes: int, decoding: bool) -> _Tiling:
     # Wide heads take smaller tiles, to fit the 99 KiB of shared memory that consumer cards have.
     wide = dims * element_bytes > 256
+    if dims > 256:  # even the smallest tiles then leave room for few stages
+        return _Tiling(16, 16, 8, 3 if element_bytes == 2 else 1, 8 if decoding else 2)
     if decoding:
         return _Tiling(16, (16 if wide else 32) * (2 if cached_bytes == 1 else 1), 4, 5, 8)
     return _Tiling(32, 16, 4, 3, 2) if wide else _Tiling(64, 64, 4, 3, 2)

@@ -11,7 +11,10 @@ from octavo.worker.kernels.triton.overlap import await_inputs, overlapping
 
 
 @triton.jit
-def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _normalize(
+    x, weight, bias, out, scale, eps,
+    WIDTH: tl.constexpr, ADDS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     offsets = tl.arange(0, BLOCK)
     live = offsets < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + offsets
@@ -23,17 +26,47 @@ def _normalize(x, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constex
     values = values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gain
     if bias is not None:
         values += tl.load(bias + offsets, live, 0.0).to(tl.float32)
+    if ADDS:
+        values += tl.load(out + places, live, 0.0).to(tl.float32)
+    if scale is not None:
+        values *= tl.load(scale)
     tl.store(out + places, values, live)
 
 
-def normalize(x: Tensor, norm: Norm, overlap: bool = False) -> Tensor:
-    out = x.new_empty(x.shape)
-    block = power_of_two(x.shape[1])
-    _normalize[(len(x),)](
-        x.contiguous(), norm.weight, norm.bias, out, norm.eps,
-        WIDTH=x.shape[1], BLOCK=block, num_warps=min(max(block // 512, 1), 16), **overlapping(overlap),
+def _launch_norm(x: Tensor, norm: Norm, out: Tensor, adds: bool, scale: Tensor | None, overlap: bool) -> Tensor:
+    block = power_of_two(width := len(norm.weight))
+    _normalize[(x.numel() // width,)](
+        x.contiguous(), norm.weight, norm.bias, out, scale, norm.eps,
+        WIDTH=width, ADDS=adds, BLOCK=block, num_warps=min(max(block // 512, 1), 16), **overlapping(overlap),
     )  # fmt: skip
     return out
+
+
+def normalize(x: Tensor, norm: Norm, overlap: bool = False) -> Tensor:
+    return _launch_norm(x, norm, x.new_empty(x.shape), False, None, overlap)
+
+
+def add_normalized(residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None, overlap: bool = False) -> Tensor:
+    return _launch_norm(x, norm, residual.contiguous(), True, scale, overlap)
+
+
+@triton.jit
+def _rescale(x, factor, WIDTH: tl.constexpr, SOFTCAP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + offsets
+    values = tl.load(places, offsets < WIDTH, 0.0).to(tl.float32) * factor
+    if SOFTCAP > 0:  # tanh z is 2 sigmoid 2z - 1
+        values = SOFTCAP * (2 * tl.sigmoid(values * (2 / SOFTCAP)) - 1)
+    tl.store(places, values, offsets < WIDTH)
+
+
+def rescale(x: Tensor, factor: float, softcap: float, overlap: bool = False) -> Tensor:
+    x, width = x.contiguous(), x.shape[1]
+    _rescale[(len(x), ceil_div(width, 1024))](
+        x, float(factor), WIDTH=width, SOFTCAP=softcap, BLOCK=1024, **overlapping(overlap)
+    )
+    return x
 
 
 @triton.jit
@@ -118,6 +151,7 @@ def dense_rows(x: Tensor) -> Tensor:
 def _rotate_and_store(
     qkv, cos_sin, q_gain, k_gain, cache, slot_mapping, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    SCALES_QUERIES: tl.constexpr, NORMS_VALUES: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of a token's heads, each as the pairs of dimensions that RoPE mixes."""
@@ -138,14 +172,20 @@ def _rotate_and_store(
         low_gain = tl.where(is_query, tl.load(q_gain + lows, in_head), tl.load(k_gain + lows, in_head))
         high_gain = tl.where(is_query, tl.load(q_gain + highs, in_head), tl.load(k_gain + highs, in_head))
     if cos_sin is not None:
-        cos = tl.load(cos_sin + token * 2 * ROTATED + pairs, rotates, 1.0)
-        sin = tl.load(cos_sin + token * 2 * ROTATED + ROTATED + ROTATED // 2 + pairs, rotates, 0.0)
+        cos_sin += token * (2 * ROTATED + SCALES_QUERIES)
+        cos = tl.load(cos_sin + pairs, rotates, 1.0)
+        sin = tl.load(cos_sin + ROTATED + ROTATED // 2 + pairs, rotates, 0.0)
+        if SCALES_QUERIES:
+            query_scale = tl.where(is_query, tl.load(cos_sin + 2 * ROTATED), 1.0)
+            cos, sin = cos * query_scale, sin * query_scale
     await_inputs(OVERLAP)
     low, high = tl.load(source + lows, live, 0.0).to(tl.float32), tl.load(source + highs, live, 0.0).to(tl.float32)
     new_low, new_high = low, high
     if q_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         new_low, new_high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
+        if NORMS_VALUES:
+            low, high = low * scale, high * scale
     if cos_sin is not None:
         new_low, new_high = new_low * cos - new_high * sin, new_high * cos + new_low * sin
     low, high = tl.where(is_value, low, new_low), tl.where(is_value, high, new_high)
@@ -171,6 +211,7 @@ def rotate_and_store(
         qkv, cos_sin, q_gain, k_gain, to_write(cache), slot_mapping[params.page_table], eps,
         HEADS=params.heads, KV_HEADS=params.kv_heads, DIM=params.head_dim,
         ROTATED=params.head_dim if cos_sin is None else cos_sin.shape[1] // 2,
+        SCALES_QUERIES=0 if cos_sin is None else cos_sin.shape[1] % 2, NORMS_VALUES=params.norms_values,
         HEAD_BLOCK=16, HALF_BLOCK=power_of_two(params.head_dim // 2), **overlapping(overlap),
     )  # fmt: skip
     return qkv.view(len(qkv), -1, params.head_dim)[:, : params.heads]

@@ -51,6 +51,8 @@ class CheckedKernels:
             advance=self._advance,
             record=self._record,
             normalize=self._normalize,
+            add_normalized=self._add_normalized,
+            rescale=self._rescale,
             activate=self._activate,
             rotate_and_store=self._rotate_and_store,
             plan_attention=self._plan_attention,
@@ -86,6 +88,15 @@ class CheckedKernels:
         expected = _REFERENCE.normalize(x, norm) if self._is_due("norm", x.shape) else None
         return _compare("norm", self._fast.normalize(x, norm), expected)
 
+    def _add_normalized(self, residual: Tensor, x: Tensor, norm: Norm, scale: Tensor | None) -> Tensor:
+        is_due = self._is_due("added norm", x.shape, scale is None)
+        expected = _REFERENCE.add_normalized(residual.clone(), x, norm, scale) if is_due else None
+        return _compare("norm", self._fast.add_normalized(residual, x, norm, scale), expected)
+
+    def _rescale(self, x: Tensor, factor: float, softcap: float) -> Tensor:
+        expected = _REFERENCE.rescale(x.clone(), factor, softcap) if self._is_due("rescale", x.shape) else None
+        return _compare("scaling", self._fast.rescale(x, factor, softcap), expected)
+
     def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         expected = _REFERENCE.activate(x.float(), activation, gated) if self._is_due(activation, x.shape) else None
         return _compare("activation", self._fast.activate(x, activation, gated), expected)
@@ -107,8 +118,9 @@ class CheckedKernels:
             qkv.to(torch.float32, copy=True), params, cos_sin, qk_norms, own, in_order
         )
         queries = self._fast.rotate_and_store(qkv, params, cos_sin, qk_norms, cache, slot_mapping)
-        written = reference.fp8.gather_kv(cache, slot_mapping[params.page_table], qkv.dtype)
-        _compare("KV write", written, own.float(), in_fp8=cache.dtype == FP8)
+        if params.kv_heads:
+            written = reference.fp8.gather_kv(cache, slot_mapping[params.page_table], qkv.dtype)
+            _compare("KV write", written, own.float(), in_fp8=cache.dtype == FP8)
         return _compare("RoPE", queries, expected)
 
     def _plan_attention(self, rows: Rows, keys: PageTables) -> Attend:

@@ -35,7 +35,8 @@ def check_kernels(runner: ModelRunner, capacity: Capacity) -> None:
     """Runs dummy requests with each kernel compared to its reference. Call it before any graph is captured."""
     dummies, executor = DummyRequests(runner, capacity), runner.executor
     fast = executor.kernels
-    executor.kernels = executor.adapters.kernels = CheckedKernels(fast, dummies.cache_tokens).kernels
+    cache_tokens = dummies.cache_tokens * max(runner.kv_cache.packing)
+    executor.kernels = executor.adapters.kernels = CheckedKernels(fast, cache_tokens).kernels
     with dummies.adapter_choices() as choices:
         for adapted in choices:
             for batch in dummies.batches(capacity.step_tokens):

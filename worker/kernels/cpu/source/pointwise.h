@@ -21,6 +21,7 @@ EXPORT void embed(const Step& step, const Embed& op) {
     });
 }
 
+// A norm with no weight has a gain of 1.
 static void apply_norm(const Norm& norm, const float* x, float* y, int64_t width) {
     const float *weight = norm.weight, *bias = norm.bias;
     Floats total = {}, squares = {};
@@ -32,7 +33,7 @@ static void apply_norm(const Norm& norm, const float* x, float* y, int64_t width
     }
     float factor = 1 / std::sqrt(sum(squares) / width + float(norm.eps));
     for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
-        Floats scaled = (load(x + i, left) - mean) * factor * load(weight + i, left);
+        Floats scaled = (load(x + i, left) - mean) * factor * (weight ? load(weight + i, left) : splat(1));
         store(y + i, bias ? scaled + load(bias + i, left) : scaled, left);
     }
 }
@@ -40,6 +41,30 @@ static void apply_norm(const Norm& norm, const float* x, float* y, int64_t width
 EXPORT void normalize(const Step& step, const Normalize& op) {
     each_token(step, op.y.width, [&](int64_t token) {
         apply_norm(op.norm, row_of(step, op.x, token), row_of(step, op.y, token), op.y.width);
+    });
+}
+
+EXPORT void add_normalized(const Step& step, const AddNormalized& op) {
+    const float scale = op.scale ? op.scale[0] : 1;
+    each_token(step, 2 * op.y.width, [&](int64_t token) {
+        float* normed = scratch<0>(op.size);
+        for (int64_t first = 0; first < op.y.width; first += op.size) {
+            float* y = row_of(step, op.y, token) + first;
+            apply_norm(op.norm, row_of(step, op.x, token) + first, normed, op.size);
+            for (int64_t i = 0, left = op.size; left > 0; i += LANES, left -= LANES)
+                store(y + i, (load(y + i, left) + load(normed + i, left)) * scale, left);
+        }
+    });
+}
+
+EXPORT void rescale(const Step& step, const Rescale& op) {
+    const float cap = op.softcap, factor = cap ? op.factor / cap : op.factor;
+    each_token(step, (cap ? 4 : 1) * op.x.width, [&](int64_t token) {
+        float* x = row_of(step, op.x, token);
+        for (int64_t i = 0, left = op.x.width; left > 0; i += LANES, left -= LANES) {
+            Floats value = load(x + i, left) * factor;
+            store(x + i, cap ? hyperbolic_tangent(value) * cap : value, left);
+        }
     });
 }
 
@@ -117,6 +142,11 @@ EXPORT void rotate_and_store(const Step& step, const RotateAndStore& op) {
                 store(x + i, first * cosine - second * sine, left);
                 store(x + half + i, second * cosine + first * sine, left);
             }
+        }
+        for (int64_t i = 0; op.cos_sin.width % 2 && i < op.params.heads * op.params.head_dim; i++) row[i] *= cosines[2 * rotated];
+        for (int64_t head = 0; op.params.norms_values && head < op.params.kv_heads; head++) {
+            float* x = row + (op.params.heads + op.params.kv_heads + head) * op.params.head_dim;
+            apply_norm({{}, {}, op.key_norm.eps}, x, x, op.params.head_dim);
         }
         memcpy(op.cache + step.slot_mapping.row(op.params.page_table)[token] * kv_floats, row + op.params.heads * op.params.head_dim, 4 * kv_floats);
     });
