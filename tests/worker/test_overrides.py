@@ -23,6 +23,12 @@ SMALL |= {"num_local_experts": 2}
 # Settings without which some others do nothing.
 SMALL |= {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "sliding_window_pattern": 2}
 SMALL |= {"mlp_only_layers": [1]}
+_GEMMA4 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["full_attention"] * 3]}
+_GEMMA4 |= {"num_kv_shared_layers": 1, "attention_k_eq_v": True, "global_head_dim": 8}
+_GEMMA4 |= {"hidden_size_per_layer_input": 2, "vocab_size_per_layer_input": 40}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2}
+# Some families need more settings, and more values to try.
+OWN = dict.fromkeys(["gemma4_text", "gemma4_unified_text"], (_GEMMA4, [0, 50, {}, ["full_attention"] * 3]))
 ROPE = {"rope_type": "linear", "factor": 2.0}
 VALUES = [True, False, 4, 20, 1, 0.5, "relu", "silu", [0], ["full_attention"] * 2, ROPE, {"full_attention": ROPE}]
 # Keys that allow only one value, or that must equal another.
@@ -51,11 +57,12 @@ def built(config):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_key_is_accepted_only_if_it_can_change_the_model(model_type):
-    config = SMALL | {"model_type": model_type}
+    settings, values = OWN.get(model_type, ({}, []))
+    config = SMALL | settings | {"model_type": model_type}
     plain, accepted = built(config), read_model_config(config).keys_read
     assert plain
     for key in accepted | {field.name for field in msgspec.structs.fields(FAMILIES[model_type])}:
-        models = (built(config | {key: value}) for value in VALUES)
+        models = (built(config | {key: value}) for value in VALUES + values)
         changes = any(model != plain and (model or key in ONLY_CHECKED) for model in models)
         assert changes == (key in accepted), key
 

@@ -10,6 +10,7 @@ from support.adapters import KINDS, peft_tokens, save_adapter
 from support.card import stand_in
 from support.engine import Engine
 from support.models import random_ids, reference_logprobs, reference_tokens, save_model
+from support.multimodal import GEMMA4_SMALL
 from support.parity import VARIANTS, assert_matches_reference
 from support.quantised import save_packed
 from support.triton_kernels import DEVICE, IS_HOPPER, triton_kernels
@@ -32,11 +33,18 @@ def triton_engine(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "phi3", "starcoder", "qwen3 moe", "t5", "bart", "gemma4 with experts"])
+@pytest.mark.parametrize("variant", ["gemma3", "phi3", "starcoder", "qwen3 moe", "t5", "bart"])
 def test_logits_match_transformers(triton_engine, variant, tmp_path):
     model_type, overrides = VARIANTS[variant]
     folder = save_model(tmp_path, model_type, **overrides)
     assert_matches_reference(triton_engine(folder), folder, lengths=(35, 18), new_tokens=4, width=2)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a sigmoid's exponential overflows, and rightly gives 0
+def test_gemma_4s_packed_pages_and_shared_kv_match_transformers(triton_engine, tmp_path):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 32}
+    folder = save_model(tmp_path, "gemma4", text_config=GEMMA4_SMALL | sizes | {"sliding_window": 8})
+    assert_matches_reference(triton_engine(folder), folder, lengths=(11,), new_tokens=2, width=2)
 
 
 def test_prefill_through_flash_attention_gives_the_reference_scores(triton_engine, tmp_path, monkeypatch, caplog):

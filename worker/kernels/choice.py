@@ -1,7 +1,7 @@
 """Chooses a device's kernels, checks the optional ones against their references, and logs the choice."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -68,12 +68,12 @@ def multiplies_in_fp8(device: torch.device, dtype: torch.dtype) -> bool:
 def checked_triton_kernels(
     device: torch.device,
     dtype: torch.dtype,
-    params: AttentionParams,
+    layers: Sequence[AttentionParams],
     trials: Collection[Trial] = (),
     cache_dtype: torch.dtype | None = None,
     tiles: TunedTiles = UNTUNED,
 ) -> Kernels:
-    """The Triton kernels, with the quickest prefill attention that passes its check."""
+    """The Triton kernels, checked for each kind of layer, with the quickest prefill attention that passes."""
     from octavo.worker.kernels import triton
     from octavo.worker.kernels.triton import attention, cudnn, flash
 
@@ -87,10 +87,11 @@ def checked_triton_kernels(
 
     kernels = triton.kernels(overlap="overlap" in trials, own_matmuls="matmuls" in trials, tiles=tiles)
     paged = partial(attention.PagedAttention, overlap="overlap" in trials)
-    # Other layers may have no window, and short prompts fit inside it.
-    window, params = params.window, replace(params, window=0, page_table=0)
-    if fault := check(paged, params) or (window and check(paged, replace(params, window=window))):
-        raise CheckError(f"the Triton attention kernel failed its check: {fault}")
+    for kind in {(one.heads, one.kv_heads, one.head_dim, one.window): one for one in reversed(layers)}.values():
+        if fault := check(paged, replace(kind, page_table=0)):
+            raise CheckError(f"the Triton attention kernel failed its check: {fault}")
+    # Short prompts fit inside a window.
+    params = replace(layers[0], window=0, page_table=0)
     plan: PlanAttention = paged
     prefill = "Triton"
     for name, varlen in flash.implementations(params, dtype).items():

@@ -155,16 +155,16 @@ class _Startup:
 
     def choose_kernels(self) -> None:
         settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
-        params = self.model.find(Attention)[0].params
+        layers = [layer.params for layer in self.model.find(Attention)]
         longest_prompt = 0 if self.config.encoder_activations else self.limit.tokens
-        paths.obstacles = find_obstacles(settings, device, dtype, params, self.config.is_native, longest_prompt)
+        paths.obstacles = find_obstacles(settings, device, dtype, layers[0], self.config.is_native, longest_prompt)
         if any(model and model.find(RecurrentLayer) for model in (self.model, self.draft_model)):
             paths.obstacles["step-graphs"] = "it does not take recurrent layers"
         self.trials = choose_trials(settings, paths.obstacles, paths.tuned_trials)
         self.kernels, self.graphs = reference.KERNELS, cuda.CudaGraphs() if paths.graphs else Graphs()
         if paths.triton:
             self.kernels = choice.checked_triton_kernels(
-                device, dtype, params, self.trials, self.cache_dtype, paths.tiles
+                device, dtype, layers, self.trials, self.cache_dtype, paths.tiles
             )
         elif self.library:
             launcher = Launcher(self.library)

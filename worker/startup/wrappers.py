@@ -63,7 +63,7 @@ def text_config(stored: dict[str, Any]) -> dict[str, Any] | None:
         return None
     if not is_nested(stored):
         raise StartupError("config.json: text_config must be an object")
-    text = {"model_type": wrapper.text_model_type} | stored["text_config"]
+    text: dict[str, Any] = {"model_type": wrapper.text_model_type} | stored["text_config"]
     # Checkpoints from before `transformers` 5 say it in text_config. A head that is stored is used in any case.
     tied = stored.get("tie_word_embeddings", wrapper.tie_word_embeddings) or text.get("tie_word_embeddings")
     return text | {"tie_word_embeddings": bool(tied)}

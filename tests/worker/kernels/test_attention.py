@@ -189,7 +189,7 @@ def test_cudnn_that_fails_its_check_stops_start_up(monkeypatch):
     monkeypatch.setattr(flash, "FlashPrefill", lambda _, rows, keys, paged: paged(rows, keys))
     monkeypatch.setattr(cudnn, "_attend", lambda q, *_: q)
     with pytest.raises(StartupError, match="--gpu-trial cudnn failed its check: it differs from its reference"):
-        choice.checked_triton_kernels(DEVICE, torch.float16, KINDS["mha"], ["cudnn"])
+        choice.checked_triton_kernels(DEVICE, torch.float16, [KINDS["mha"]], ["cudnn"])
 
 
 def test_beams_read_pages_through_the_cache_indirection(plan):
@@ -254,7 +254,7 @@ def test_an_installed_flash_attn_is_used_only_if_it_matches_the_reference(packag
     monkeypatch.setattr(flash, "from_package", lambda *given: reference_varlen(*given) * (1 if package_works else 1.1))
     monkeypatch.setattr(flash, "from_torch", reference_varlen)
     caplog.set_level("INFO")
-    choice.checked_triton_kernels(DEVICE, torch.float16, dataclasses.replace(KINDS["gqa"], heads=2, kv_heads=1))
+    choice.checked_triton_kernels(DEVICE, torch.float16, [dataclasses.replace(KINDS["gqa"], heads=2, kv_heads=1)])
     assert ("the flash-attn package for prefill" in caplog.text) == package_works
     assert ("the flash-attn package failed its check" in caplog.text) != package_works
     assert ("torch's FlashAttention for prefill" in caplog.text) != package_works
