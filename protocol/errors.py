@@ -12,6 +12,8 @@ Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed", "exp
 STOPPING = "the server is stopping"
 # This ends the refusal of a long prompt. An API that has no such option removes it.
 TRUNCATION_HINT = ". truncate_prompt_tokens can cut it"
+# This is in the refusal of a prompt that is too long even to tokenize, and so has no `prompt_tokens`.
+TOO_MANY_CHARS = "characters, and at most"
 
 
 class ErrorInfo(msgspec.Struct, frozen=True):
@@ -133,6 +135,10 @@ def field_names(names: dict[str, str]) -> Iterator[None]:
         raise error.with_field_names(names) from None
 
 
+def fits_in_64_bits(value: int) -> bool:
+    return -(2**63) <= value < 2**64
+
+
 def check_integer(value: int, field: str) -> None:
-    if not -(2**63) <= value < 2**64:
+    if not fits_in_64_bits(value):
         raise RequestError("holds an integer that does not fit in 64 bits", field)

@@ -38,6 +38,8 @@ TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024
 SHORTEST_TIMEOUT_S, LONGEST_TIMEOUT_S = 0.001, 1e7
 NAME_CHARS = 128
+# How many names of ignored fields and tools a gateway logs.
+LOGGED_NAMES = 1000
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128
 REPLICAS = 256
@@ -59,8 +61,9 @@ GRAMMAR_PARSER_ITEMS = 4 * OPTIONAL_PROPERTIES + 500
 UNIQUE_ITEM_VALUES = 64
 # The indentation after a line break in constrained JSON. Any other gap is one space.
 JSON_INDENT_CHARS = 20
-TOOLS = 512
-TOOL_NAME_CHARS = 128
+TOOLS = 1024
+# With its namespace, if it has one.
+TOOL_NAME_CHARS = 256
 # An echoed prompt's tokens and their alternatives, summed over its choices.
 ECHOED_SCORES = 1 << 22
 

@@ -21,7 +21,7 @@ for name in [name for name in os.environ if name.startswith(("OCTAVO_", "VLLM_AP
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-pytest_plugins = ["quick", "support.fixtures"]
+pytest_plugins = ["quick", "support.fixtures", "support.agents"]
 
 
 def pytest_runtest_setup(item):

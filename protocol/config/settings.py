@@ -116,7 +116,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     grpc_port: Annotated[Port | None, _http("A port for Triton's gRPC protocol; 0 takes a free one.")] = None
     max_unread_tokens: Annotated[Count, _http("How far a stream's reader may fall behind.")] = 32_768
     send_timeout_s: Annotated[Seconds, _http("How long a stream's reader may take nothing.")] = 300.0
-    keep_alive_s: Annotated[Seconds, _http("A stream that is quiet for this long is sent a comment.")] = 5.0
+    keep_alive_s: Annotated[Seconds, _http("A stream that is quiet for this long is sent a keep-alive.")] = 5.0
+    response_store_gb: Annotated[float, Meta(ge=0, le=1e6), _http("Memory for stored responses; 0 stores none.")] = 0.25
+    response_lifetime_s: Annotated[Seconds, _http("How long a stored response outlives its last use.")] = 86_400.0
     tgi: Annotated[TgiSettings, _http("Limits for TGI's routes.")] = TgiSettings()
     mii: Annotated[MiiSettings, _http("Options for MII's clients.")] = MiiSettings()
 

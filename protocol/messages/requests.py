@@ -22,6 +22,8 @@ class Options(RequestFields, kw_only=True, omit_defaults=True, forbid_unknown_fi
 
     # The API's own default for `max_new_tokens`. It is shortened to fit, where a request's value would be refused.
     default_new_tokens: int | None = None
+    # Shortens `max_new_tokens` to fit as well, for an API in which it is only a ceiling.
+    shorten_output: bool = False
     # A bound on the prompt and output together. The output is shortened to fit it.
     max_length: int | None = None
     # False ignores the checkpoint's default options. Its special token ids still apply.
@@ -160,6 +162,8 @@ class Delta(Message):
     calls: tuple[ToolCallDelta, ...] = ()
     # With `Options.coalesce` and no `logprobs`: each token's share of `text`.
     pieces: tuple[str, ...] = ()
+    # The stop string that ended the choice, if one did.
+    stop_string: str = ""
 
     @property
     def short_reason(self) -> Reason | None:

@@ -15,7 +15,7 @@ from octavo.protocol.client.keywords import Keywords, make_options
 from octavo.protocol.conversion import without_nulls
 from octavo.protocol.errors import GenerationError, OverloadedError, RequestError, ServingError, UnavailableError
 from octavo.protocol.messages.requests import Chat, Delta, Finished
-from octavo.services.batch.inputs import Row
+from octavo.services.batch.inputs import RESPONSES_URL, Row
 from octavo.services.serving import json_encoding
 from octavo.services.serving.errors import check_body_size
 from octavo.services.serving.generation import GenerationRequest, generate
@@ -23,6 +23,8 @@ from octavo.services.serving.json_parsing import parse_object
 from octavo.services.serving.models import ModelRegistry, ServedModel
 from octavo.services.serving.openai import completions
 from octavo.services.serving.openai.requests import OpenAIRequest
+from octavo.services.serving.responses import completions as responses
+from octavo.services.serving.responses.store import MemoryStore
 
 log = logging.getLogger(__name__)
 
@@ -97,17 +99,28 @@ class Answerer:
         body = without_nulls(given)
         flags = {OpenAIRequest.api_names.get(name, name): value for name, value in self._keywords.items()}
         constraint = {theirs: flags.pop(ours) for ours, theirs in _CONSTRAINTS.items() if ours in flags}
-        if constraint and "response_format" not in body:
+        has_format = "response_format" in body or (isinstance(text := body.get("text"), dict) and text.get("format"))
+        if constraint and not (has_format or any(name.startswith("guided_") for name in body)):
             flags["structured_outputs"] = constraint
         if "max_completion_tokens" in body:
             flags.pop("max_tokens", None)
         if "model" in flags and body.get("model") in [*self._model.settings.model_names]:
             del body["model"]
-        request = completions.ENDPOINTS[url].parse(await _checked(flags | body))
+        given = await _checked(flags | body)
+        if url == RESPONSES_URL:
+            return await self._respond(given)
+        request = completions.ENDPOINTS[url].parse(given)
         async with completions.start(self._registry, request) as completion:
             reply = msgspec.json.decode(await json_encoding.encode(await completion.whole()))
         usage = reply["usage"]
         return Answer([*map(_choice, reply["choices"])], usage["prompt_tokens"], usage["completion_tokens"], reply)
+
+    async def _respond(self, given: dict[str, Any]) -> Answer:
+        """Answers a Responses request. Rows run in any order, so none is stored for another to follow."""
+        reply = await responses.create(self._registry, MemoryStore(max_bytes=0, lifetime_s=0), given)
+        response = msgspec.json.decode(await json_encoding.encode(await reply.whole()))
+        usage = response["usage"]
+        return Answer([_response_choice(response)], usage["input_tokens"], usage["output_tokens"], response)
 
 
 async def _checked(body: dict[str, Any]) -> dict[str, Any]:
@@ -126,3 +139,12 @@ def _choice(given: dict[str, Any]) -> Choice:
     details = {name: value for name, value in parts.items() if name not in default and value is not None}
     text = parts.get("text") or parts.get("content") or ""
     return Choice(text, parts["finish_reason"], details, parts.get("reasoning", ""))
+
+
+def _response_choice(response: dict[str, Any]) -> Choice:
+    parts = [part for item in response["output"] for part in item.get("content", ())]
+    text = "".join(part["text"] for part in parts if part["type"] == "output_text")
+    reasoning = "".join(part["text"] for part in parts if part["type"] == "reasoning_text")
+    calls = [item for item in response["output"] if "call_id" in item]
+    reason = "length" if response["status"] == "incomplete" else "tool_calls" if calls else "stop"
+    return Choice(text, reason, {"tool_calls": calls} if calls else {}, reasoning)

@@ -17,7 +17,8 @@ from octavo.services.batch.templates import Template, field_key
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _ID_FIELDS = ("custom_id", "id")
 _REQUEST_KEYS = ("custom_id", "method", "url", "body", "metadata")
-_URLS = ("/v1/chat/completions", "/v1/completions")
+RESPONSES_URL = "/v1/responses"
+_URLS = ("/v1/chat/completions", "/v1/completions", RESPONSES_URL)
 
 
 @dataclass

@@ -31,7 +31,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _SERVER_SETTINGS = (
     *("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder", "join", "only", "replica"),
     *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
-    *("keep_alive_s", "allowed_host"),
+    *("keep_alive_s", "allowed_host", "response_store_gb", "response_lifetime_s"),
 )
 # `batch` keeps the model's names, since a batch line names its model as an HTTP request does.
 _NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in ("served_model_name", "model_alias"))

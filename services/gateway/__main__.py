@@ -25,6 +25,7 @@ from octavo.services.gateway.monitoring import open_files
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security import auth
 from octavo.services.serving.models import ModelRegistry, ServedModel
+from octavo.services.serving.responses.store import MemoryStore
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,8 @@ async def serve(actor: Actor) -> None:
     connection = Connection(actor.shared_folder.address("tokenizer"), actor.name, on_change=lambda: control.poke())
     connection.max_unread_tokens = settings.max_unread_tokens
     model = ServedModel(settings, connection, AdapterStore(actor.shared_folder.path))
-    state = GatewayState(actor, ModelRegistry([model]))
+    responses = MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
+    state = GatewayState(actor, ModelRegistry([model]), responses)
     app = make_application(state, key, tracker := RequestTracker(connection), on_loopback)
 
     def poll() -> None:

@@ -5,6 +5,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from octavo.protocol.config.settings import Settings
 from octavo.services.gateway import mii
+from octavo.services.gateway.anthropic import routes as anthropic
 from octavo.services.gateway.http.apis import STATE, GatewayState, shape_errors
 from octavo.services.gateway.monitoring import routes as monitoring
 from octavo.services.gateway.monitoring.tracker import RequestTracker, add_request_id
@@ -15,7 +16,7 @@ from octavo.services.gateway.triton import routes as triton
 from octavo.services.gateway.ui import routes as ui
 from octavo.services.serving.errors import StatusError
 
-APIS = [openai.API, tgi.API, mii.API, triton.API]
+APIS = [openai.API, anthropic.API, tgi.API, mii.API, triton.API]
 ROUTES = [*monitoring.routes, *ui.ROUTES, *(route for api in APIS for route in api.routes)]
 _OPEN_PATHS = auth.PROBES | {route.path for route in ui.OPEN_ROUTES}
 
@@ -31,7 +32,7 @@ def _check_access(settings: Settings, key: auth.ApiKey, on_loopback: bool) -> Mi
         if request.method not in ("GET", "HEAD") or request.path not in _OPEN_PATHS:  # even if it is no route
             if not key:
                 origins.check_origin(request, settings.cors_origin)
-            elif not key.accepts(request.headers.get("Authorization", "")):
+            elif not key.accepts(request.headers.get("Authorization", ""), request.headers.get("X-Api-Key", "")):
                 raise StatusError(auth.NO_KEY, 401, {"WWW-Authenticate": "Bearer"})
         return await handler(request)
 

@@ -14,7 +14,7 @@ from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
 from octavo.protocol import limits
-from octavo.protocol.errors import RequestError, check_integer
+from octavo.protocol.errors import RequestError, check_integer, fits_in_64_bits
 from octavo.protocol.time_slices import TimeSlice
 
 # The most text that is searched or parsed in one call.
@@ -27,8 +27,10 @@ _COLON = re.compile(r"\s*+:")
 _ESCAPE_CHARS = len("\\u0000")
 # A value has at most two brackets and a comma.
 _MARKS_PER_VALUE = 3
-_DIGITS_IN_64_BITS = 20
+_DIGITS_IN_A_FLOAT = 308
 _VALUES_PER_CLOCK_READ = 16
+# These hold tools' schemas and arguments, where JavaScript writes the bounds of 64-bit integers as larger integers.
+_FIELDS_WITH_WIDE_INTEGERS = ("tools", "messages", "input")
 # Takes the place of each list and string that the scan has parsed. No client can guess it.
 _PLACEHOLDER = f"1{secrets.randbits(128)}"
 
@@ -53,7 +55,7 @@ async def parse_object(content: bytes | bytearray, has_id_lists: bool = False) -
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
-    await _check_values(body)
+    await check_values(body)
     return body
 
 
@@ -79,7 +81,7 @@ class _LargeBody:
         if digits == _PLACEHOLDER:
             return self._taken.popleft()
         # A long number takes quadratic time to convert, and will be refused whatever its value.
-        return int(digits) if len(digits) <= _DIGITS_IN_64_BITS else 2**64
+        return int(digits) if len(digits) <= _DIGITS_IN_A_FLOAT else 10**_DIGITS_IN_A_FLOAT
 
     async def _scan(self) -> str:
         """Returns the text, with a placeholder for each list of ids and each long string."""
@@ -168,19 +170,24 @@ class _LargeBody:
         return listed
 
 
-async def _check_values(body: dict[str, Any]) -> None:
-    """Refuses values that are valid JSON but too deep, too many, or impossible to send as msgpack."""
-    time_slice, count, checked = TimeSlice(), 0, 0
+async def check_values(body: dict[str, Any], count: int = 0) -> int:
+    """Refuses values that are valid JSON but too deep, too many, or impossible to send as msgpack.
+
+    Returns how many there are, with the `count` of those that the request already has.
+    """
+    time_slice, checked = TimeSlice(), 0
     for name, whole in body.items():
         _check_text(name, "the body")
-        field, level, count = name[:100], [whole], count + 2
+        field, level, count, has_wide_integers = name[:100], [whole], count + 2, False
         for depth in range(1, limits.JSON_DEPTH + 1):
             below: list[object] = []
             for value in level:
                 if isinstance(value, str):
                     _check_text(value, field)
-                elif isinstance(value, int):
-                    check_integer(value, field)
+                elif isinstance(value, int) and not fits_in_64_bits(value):
+                    has_wide_integers = True
+                    if name not in _FIELDS_WITH_WIDE_INTEGERS or abs(value) >= 10**_DIGITS_IN_A_FLOAT:
+                        check_integer(value, field)
                 elif isinstance(value, list | dict | array):
                     if depth == limits.JSON_DEPTH:
                         raise RequestError(f"is nested deeper than the limit of {limits.JSON_DEPTH}", field)
@@ -191,6 +198,19 @@ async def _check_values(body: dict[str, Any]) -> None:
                 raise _too_many_values(field)
             if not (level := below):
                 break
+        if has_wide_integers:
+            body[name] = await _with_floats(whole, time_slice)
+    return count
+
+
+async def _with_floats(value: object, time_slice: TimeSlice) -> object:
+    """Turns each integer that does not fit in 64 bits into a float, as JavaScript reads it."""
+    await time_slice.renew()
+    if isinstance(value, dict):
+        return {key: await _with_floats(item, time_slice) for key, item in value.items()}
+    if isinstance(value, list):
+        return [await _with_floats(item, time_slice) for item in value]
+    return float(value) if isinstance(value, int) and not fits_in_64_bits(value) else value
 
 
 def _items(container: "list[Any] | dict[str, Any] | array[int]") -> list[Any]:

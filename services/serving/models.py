@@ -11,7 +11,7 @@ from octavo.protocol.actor import RunFolder
 from octavo.protocol.client.connection import Connection
 from octavo.protocol.config.deployments import find_deployment
 from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import UnavailableError
+from octavo.protocol.errors import UnavailableError, UnknownModelError
 from octavo.protocol.messages.control import Load, Status
 from octavo.protocol.messages.requests import ModelInfo
 from octavo.protocol.storage.adapter_store import AdapterStore
@@ -63,6 +63,13 @@ class ModelRegistry:
         """
         model = self._by_name.get(name or "")
         return (model, None) if model else (self.default, name)
+
+    async def find(self, name: str | None) -> ServedModel:
+        """The model that a request names, for a request that does not generate. An unknown adapter is refused."""
+        model, adapter = self.resolve(name)
+        if adapter is not None and adapter not in await model.connection.adapters():
+            raise UnknownModelError(f"{adapter[:200]!r} is not served here", "model")
+        return model
 
 
 @contextlib.asynccontextmanager

@@ -1,20 +1,18 @@
 """Tool calls and reasoning through real clients. Small models call no tool unasked, so one here follows a script."""
 
-import itertools
 import json
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
-import torch
-import transformers
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 from support.grammars import closed, schema_format
-from support.models import SMOL, make_model, save_tokenizer
+from support.models import SMOL
+from support.scripted import save_scripted_model
 from support.servers import Server
 
 # A prompt's last token decides the answer.
@@ -38,30 +36,9 @@ TOOLS = [
 ]
 
 
-def save_scripted_model(folder):
-    """Its layers add nothing, so each token predicts the one after it in a script."""
-    save_tokenizer(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    pieces = list(dict.fromkeys(itertools.chain(*SCRIPTS)))
-    tokenizer.add_tokens(pieces)
-    tokenizer.add_special_tokens({"eos_token": "<end>"})
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(folder)
-    model, ids = make_model(max_position_embeddings=4096), tokenizer.convert_tokens_to_ids
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.fill_(parameter.ndim == 1)
-        for place, piece in enumerate(pieces):
-            model.model.embed_tokens.weight[ids(piece), place] = 1
-        for piece, following in itertools.chain(*map(itertools.pairwise, SCRIPTS)):
-            model.lm_head.weight[ids(following), pieces.index(piece)] = 5
-    model.save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    with Server(save_scripted_model(tmp_path_factory.mktemp("scripted"))) as server:
+    with Server(save_scripted_model(tmp_path_factory.mktemp("scripted"), TEMPLATE, SCRIPTS)) as server:
         yield server.ready()
         server.assert_healthy()
 
@@ -159,7 +136,7 @@ def test_a_model_whose_template_has_no_tools_makes_a_forced_call_and_reads_its_r
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type", "custom"),
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name", "letters"),
         ({"tools": TOOLS * 2}, "tools[2].function.name", "earlier"),
-        ({"tools": TOOLS * 300}, "tools", "the limit is 512"),
+        ({"tools": TOOLS * 600}, "tools", "the limit is 1024"),
         ({"tool_choice": "always"}, "tool_choice", "always"),
         ({"tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "not among the tools"),
         ({"tools": [], "tool_choice": "required"}, "tool_choice", "at least one tool"),

@@ -13,12 +13,14 @@ from octavo.protocol.messages.control import Status
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.serving.errors import StatusError, as_serving_error, status_code
 from octavo.services.serving.models import ModelRegistry, ServedModel
+from octavo.services.serving.responses.store import ResponseStore
 
 
 @dataclass(frozen=True)
 class GatewayState:
     actor: Actor
     registry: ModelRegistry
+    responses: ResponseStore
 
     async def status(self, with_metrics: bool = False) -> Status:
         """The default model's status, with the actors that the gateway's own supervisor knows."""
@@ -57,7 +59,7 @@ def error_response(body: object, status: int, headers: Mapping[str, str] | None 
 
 
 def shape_errors(apis: Sequence[Api]) -> Middleware:
-    """Turns any exception into an error response. The first API takes the paths that none owns."""
+    """Turns any exception into an error response. A path goes to the last API that owns it, or else to the first."""
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -72,7 +74,7 @@ def shape_errors(apis: Sequence[Api]) -> Middleware:
             return web.Response(status=499)  # the client hung up, so no one reads this
         except Exception as caught:
             error = as_serving_error(caught)
-        api = next((one for one in apis if one.owns(request.path)), apis[0])
+        api = next((one for one in reversed(apis) if one.owns(request.path)), apis[0])
         _record_failure(status := status_code(error), error.kind, str(error))
         if isinstance(error, StatusError):
             return error_response(api.error_body(error), status, error.headers)

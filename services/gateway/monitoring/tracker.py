@@ -79,3 +79,5 @@ def send_timeout_ms(settings: Settings) -> int:
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     if trace := TRACE.get(None):  # aiohttp answers malformed HTTP before any middleware runs
         response.headers["X-Request-Id"] = trace.request_id
+        if "Anthropic-Version" in request.headers:
+            response.headers["Request-Id"] = trace.request_id

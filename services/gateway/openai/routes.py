@@ -8,7 +8,7 @@ from octavo.protocol.errors import ServingError, UnknownModelError
 from octavo.services.gateway.http import sse
 from octavo.services.gateway.http.apis import STATE, Api
 from octavo.services.gateway.http.bodies import json_response, read_object
-from octavo.services.gateway.openai import adapters, tokens
+from octavo.services.gateway.openai import adapters, responses, tokens
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.openai import completions
 from octavo.services.serving.openai.responses import error_body
@@ -60,4 +60,4 @@ async def complete(request: web.Request) -> web.StreamResponse:
         return response
 
 
-API = Api([*routes, *adapters.routes, *tokens.routes], ("/v1", "/detokenize"), error_body)
+API = Api([*routes, *responses.routes, *adapters.routes, *tokens.routes], ("/v1", "/detokenize"), error_body)

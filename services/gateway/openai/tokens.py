@@ -7,7 +7,7 @@ from aiohttp import web
 
 from octavo.protocol import limits
 from octavo.protocol.conversion import parse, without_nulls
-from octavo.protocol.errors import RequestError, ServingError, UnknownModelError
+from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.logs import TRACE, loggable_reason
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.gateway.http.apis import STATE, error_response
@@ -33,6 +33,8 @@ class _Messages(msgspec.Struct, kw_only=True):
     add_special_tokens: bool = False
     return_token_strs: bool = False
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
     tools: list[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -46,11 +48,8 @@ B = TypeVar("B", bound=msgspec.Struct)
 
 
 async def _find_model(request: web.Request, name: object) -> ServedModel:
-    """Finds the model that a request names, and refuses an unknown adapter. `_parse` checks the name's type."""
-    model, adapter = request.app[STATE].registry.resolve(name if isinstance(name, str) else None)
-    if adapter is not None and adapter not in await model.connection.adapters():
-        raise UnknownModelError(f"{adapter[:200]!r} is not served here", "model")
-    return model
+    """Finds the model that a request names. `_parse` checks the name's type."""
+    return await request.app[STATE].registry.find(name if isinstance(name, str) else None)
 
 
 def _parse(given: dict[str, Any], kind: type[B]) -> B:
@@ -73,7 +72,9 @@ async def tokenize(request: web.Request, given: dict[str, Any]) -> web.Response:
         else:
             body = _parse(given, _Messages)
             options = Options(tools=body.tools, chat_template_kwargs=body.chat_template_kwargs)
-            texts, more = [], {"chat": Chat(body.messages, body.add_generation_prompt), "options": options}
+            options.reasoning_effort = body.reasoning_effort
+            chat = Chat(body.messages, body.add_generation_prompt, body.continue_final_message)
+            texts, more = [], {"chat": chat, "options": options}
         model = await _find_model(request, body.model)
         max_length, with_names = model.info.max_length, body.return_token_strs
         [found] = await model.connection.tokenize(texts, body.add_special_tokens, with_names=with_names, **more)

@@ -26,11 +26,13 @@ class ApiKey:
     def __bool__(self) -> bool:
         return bool(self._key)
 
-    def accepts(self, authorization: str) -> bool:
-        scheme, _, given = authorization.partition(" ")
+    def accepts(self, authorization: str, x_api_key: str = "") -> bool:
+        """Whether either header holds the key. Anthropic's clients use the second."""
         if not self._key:
             return True
-        return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(errors="replace"), self._key)
+        scheme, _, token = authorization.partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", x_api_key)
+        return any(hmac.compare_digest(one.strip().encode(errors="replace"), self._key) for one in given)
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -50,7 +50,7 @@ def _is_same_origin(request: web.Request, origin: str) -> bool:
 def check_origin(request: web.Request, allowed: list[str]) -> None:
     """Refuses other sites' requests. CORS only hides the response, so a form or a `text/plain` POST would still run.
 
-    Browsers send `Origin` with every POST. A GET without it changes nothing, or calls `refuse_links`.
+    Browsers send `Origin` with every POST and DELETE. A GET without it changes nothing, or calls `refuse_links`.
     """
     origin = request.headers.get("Origin")
     if not (origin is None or "*" in allowed or origin in allowed or _is_same_origin(request, origin)):
@@ -82,7 +82,7 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
         if request.method != "OPTIONS" or not allowed(request):
             return await handler(request)
         asked = request.headers.get("Access-Control-Request-Headers", "")
-        headers = {"Methods": "GET, POST", "Headers": asked if asked.isascii() and asked.isprintable() else ""}
+        headers = {"Methods": "GET, POST, DELETE", "Headers": asked if asked.isascii() and asked.isprintable() else ""}
         allowing = {f"Access-Control-Allow-{name}": value for name, value in headers.items()}
         return web.Response(status=204, headers=allowing | {"Access-Control-Max-Age": "600"})
 

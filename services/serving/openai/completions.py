@@ -64,6 +64,14 @@ class Completion:
                 yield chunks
 
 
+def generation_request(body: OpenAIRequest, adapter: str | None, reply_id: str) -> GenerationRequest:
+    options, prompts = body.options(), body.prompts()
+    options.adapter = adapter
+    if body.lora and adapter is None:
+        raise RequestError("needs model to be the id to keep it under", "lora")
+    return GenerationRequest(prompts, options, body.stream, body.lora.stage if body.lora else None, reply_id)
+
+
 @contextlib.asynccontextmanager
 async def start(registry: ModelRegistry, body: OpenAIRequest) -> AsyncIterator[Completion]:
     """Submits the request. An error that leaves the block names its field as the request did."""
@@ -71,12 +79,7 @@ async def start(registry: ModelRegistry, body: OpenAIRequest) -> AsyncIterator[C
     builder_class = ChatResponseBuilder if isinstance(body, ChatCompletionRequest) else CompletionResponseBuilder
     builder = builder_class(body, body.model or model.info.model)
     try:
-        options, prompts = body.options(), body.prompts()
-        options.adapter = adapter
-        if body.lora and adapter is None:
-            raise RequestError("needs model to be the id to keep it under", "lora")
-        request = GenerationRequest(prompts, options, body.stream, body.lora.stage if body.lora else None, builder.id)
-        async with generate(model, request) as group:
+        async with generate(model, generation_request(body, adapter, builder.id)) as group:
             yield Completion(group, builder)
     except ServingError as error:
         raise error.with_field_names(body.field_names()) from None

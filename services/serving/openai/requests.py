@@ -3,10 +3,11 @@
 import json
 import operator
 from array import array
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
+from octavo.protocol import limits
 from octavo.protocol.client.connection import Prompt
 from octavo.protocol.conversion import convert, parse
 from octavo.protocol.errors import RequestError
@@ -19,8 +20,13 @@ from octavo.services.serving.tgi.requests import Grammar
 _DEFAULT_COMPLETION_TOKENS = 16
 _ANY_OBJECT = {"type": "object"}
 _sampling_values = operator.attrgetter(*FIELDS)
-# These fields identify or route a request at OpenAI, and change no answer.
-_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# These fields identify, route or speed up a request elsewhere, or tune OpenAI's own models. They change no answer.
+HINTS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "verbosity", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend"}
+)
+# vLLM's earlier names for the fields of `structured_outputs`.
+_GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 # Fields that Octavo, or one of the two routes, does not implement, each with the values that make it a no-op.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
@@ -33,6 +39,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
     "modalities": (["text"],),
     "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "include_reasoning": (True,),
+    "reasoning_effort": ("none",),
     "chat_template_kwargs": ({},),
 }
 
@@ -79,18 +88,24 @@ class OpenAIRequest(OpenAIFields, kw_only=True):  # type: ignore
     api_names: ClassVar[dict[str, str]] = OPENAI_NAMES | {"adapter": "model", "weights": "lora"}
 
     model: str | None = None
+    # The response's id ends with it.
+    request_id: Annotated[str, msgspec.Meta(max_length=limits.NAME_CHARS)] | None = None
     lora: SentAdapter | None = None
     max_completion_tokens: int | None = None
     use_beam_search: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
-        given = {field: value for field, value in given.items() if value is not None and field not in _LABELS}
+        given = {field: value for field, value in given.items() if value is not None and field not in HINTS}
         known = cls.__struct_encode_fields__
         for field, value in given.items():
             is_plain_best_of = field == "best_of" and value == given.get("n")
@@ -106,12 +121,19 @@ class OpenAIRequest(OpenAIFields, kw_only=True):  # type: ignore
             raise RequestError("differs from max_completion_tokens; give only one of them", "max_tokens")
         if body.use_beam_search is False and (body.num_beams or 1) > 1:
             raise RequestError(f"is false, but num_beams is {body.num_beams}", "use_beam_search")
+        for field in sorted(given.keys() & _GUIDED):
+            if body.structured_outputs or (body.response_format and body.response_format.type != "text"):
+                raise RequestError("cannot be combined with another constraint on the answer", field)
+            body.structured_outputs = StructuredOutputs(**{_GUIDED[field]: given[field]})
         return body
 
     def field_names(self) -> dict[str, str]:
         """This request's names for the fields of `Options`, for error messages."""
         names = self.api_names | {kind: f"structured_outputs.{kind}" for kind in ("regex", "choice", "grammar")}
         names["json_schema"] = "structured_outputs.json" if self.structured_outputs else "response_format"
+        for field, kind in _GUIDED.items():
+            if getattr(self, field) is not None:
+                names["json_schema" if kind == "json" else kind] = field
         if self.max_completion_tokens is not None:
             names["max_new_tokens"] = "max_completion_tokens"
         if self.use_beam_search and self.num_beams is None:
@@ -161,6 +183,10 @@ class ChatCompletionRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-a
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
@@ -173,10 +199,16 @@ class ChatCompletionRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-a
         options.logprobs = self.top_logprobs if self.logprobs else None
         options.tools, options.tool_choice = self.tools, self.tool_choice
         options.parallel_tool_calls, options.chat_template_kwargs = self.parallel_tool_calls, self.chat_template_kwargs
+        options.reasoning_effort = self.reasoning_effort
         return options
 
+    def chat(self) -> Chat:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError("cannot be true together with add_generation_prompt", "continue_final_message")
+        return Chat(self.messages, self.add_generation_prompt is not False, self.continue_final_message)
+
     def prompts(self) -> list[Prompt]:
-        return [Chat(self.messages)]
+        return [self.chat()]
 
 
 def _constrain(options: Options, form: ResponseFormat | None, outputs: StructuredOutputs | None) -> None:

@@ -11,6 +11,7 @@ from msgspec import UNSET, UnsetType
 from octavo.protocol.errors import ServingError
 from octavo.protocol.messages.logprobs import Logprobs, ScoredToken, TokenLogprobs
 from octavo.protocol.messages.requests import Accepted, Delta, Finished, Reason, ToolCallDelta, Update
+from octavo.services.serving.errors import MissingError, is_context_overflow
 from octavo.services.serving.json_encoding import Json, LongArray
 from octavo.services.serving.openai.requests import ChatCompletionRequest, OpenAIRequest, StreamOptions
 
@@ -66,7 +67,7 @@ class ResponseBuilder:
 
     def __init__(self, body: OpenAIRequest, model: str) -> None:
         self._body = body
-        self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
+        self.id = f"{self.id_prefix}-{body.request_id or secrets.token_hex(16)}"
         self._head = self.id, int(time.time()), model, "octavo", self.chunk_object if body.stream else self.whole_object
         stream_options = body.stream_options or StreamOptions()
         self._final_usage, self._continuous_usage = stream_options.include_usage, stream_options.continuous_usage_stats
@@ -165,7 +166,8 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def __init__(self, body: OpenAIRequest, model: str) -> None:
         super().__init__(body, model)
-        self._may_call = body.stream and isinstance(body, ChatCompletionRequest) and body.tools
+        assert isinstance(body, ChatCompletionRequest)
+        self._may_call, self._include_reasoning = body.stream and body.tools, body.include_reasoning
         self._started: set[int] = set()
 
     def _content(self, index: int, delta: Delta) -> Choice:
@@ -174,7 +176,7 @@ class ChatResponseBuilder(ResponseBuilder):
         message: Json = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
         if not delta.text and (delta.calls or self._may_call):  # an answer of tool calls alone has no content
             message = {"role": "assistant", "content": None} if first else {}
-        if delta.reasoning:  # clients know one name or the other
+        if delta.reasoning and self._include_reasoning:  # clients know one name or the other
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if delta.calls:
             message["tool_calls"] = list(map(self._call, delta.calls))
@@ -198,6 +200,10 @@ class ChatResponseBuilder(ResponseBuilder):
 
 
 def error_body(error: ServingError) -> Json:
-    code = "model_not_found" if error.kind == "unknown" else error.kind
+    code: str = "model_not_found" if error.kind == "unknown" else error.kind
+    if isinstance(error, MissingError):
+        code = error.code
+    elif is_context_overflow(error):
+        code = "context_length_exceeded"
     kind = _TYPES.get(error.kind, "server_error")
     return {"error": {"message": str(error), "type": kind, "param": error.field or None, "code": code}}

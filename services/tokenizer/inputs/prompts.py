@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from octavo.protocol import limits
-from octavo.protocol.errors import TRUNCATION_HINT, RequestError
+from octavo.protocol.errors import TOO_MANY_CHARS, TRUNCATION_HINT, RequestError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.requests import Chat, DecodedPrompt, Encoding, Options, Tokenize
 from octavo.services.tokenizer.control_tokens import Mask
@@ -198,7 +198,7 @@ class PromptEncoder:
     def _check_chars(self, chars: int, field: str) -> None:
         maximum = max(limits.PROMPT_CHARS_FLOOR, limits.PROMPT_CHARS_PER_TOKEN * self.capacity.max_length)
         if chars > maximum:
-            reason = f"has {chars} characters, and at most {maximum} are read; {length_limit(self.capacity)}"
+            reason = f"has {chars} {TOO_MANY_CHARS} {maximum} are read; {length_limit(self.capacity)}"
             raise RequestError(reason, field)
 
 

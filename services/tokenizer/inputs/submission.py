@@ -85,7 +85,9 @@ def _output_budget(
     model: ModelDefaults,
     capacity: Capacity,
 ) -> int:
-    asked = options.max_new_tokens
+    asked, longest = options.max_new_tokens, capacity.longest(prompt_tokens, num_seqs, encoder_tokens)
+    if asked and options.shorten_output:
+        asked = max(min(asked, longest - prompt_tokens), 1)
     if asked and asked > (context_room := capacity.max_length - prompt_tokens):
         taker = "the decoder's start token leaves" if encoder_tokens else f"the prompt's {prompt_tokens} tokens leave"
         reason = f"is {asked}, but {taker} room for {context_room}: {length_limit(capacity)}"
@@ -93,7 +95,6 @@ def _output_budget(
     if options.max_length and prompt_tokens >= options.max_length:
         reason = f"is {options.max_length}, which leaves no room after the prompt's {prompt_tokens} tokens"
         raise RequestError(reason, "max_length", prompt_tokens)
-    longest = capacity.longest(prompt_tokens, num_seqs, encoder_tokens)
     if (asked or 1) > (room := longest - prompt_tokens):
         bound = f"the KV cache of {capacity.cache_tokens} tokens (--kv-cache-tokens)"
         if longest == limits.REQUEST_TOKENS // num_seqs:

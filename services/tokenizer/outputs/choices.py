@@ -21,7 +21,7 @@ class Choice:
         self._score: float | None = None
         self._options, self._detokenizer = options, detokenizer
         self._stops = StopMatcher(options.stop_strings, options.keep_stop_strings) if options.stop_strings else None
-        self._generated = 0
+        self._generated, self._stop_string = 0, ""
         # The output that has not been sent yet.
         self._texts: list[str] = []
         self._token_ids: list[int] = []
@@ -44,7 +44,8 @@ class Choice:
             if tokens.finish_reason == "stop_token" and place == len(tokens.token_ids) - 1:
                 self._finish("stop_token" if token_id in self._options.stop_token_ids else "eos")
                 return
-            if self._stops and self._is_hidden_stop(token_id):
+            if self._stops and (stop := self._hidden_stop(token_id)):
+                self._stop_string = stop
                 self._finish("stop_string")
                 return
             if self._detokenizer and self._append(self._detokenizer.feed(token_id)):
@@ -59,6 +60,8 @@ class Choice:
             logprobs, self._logprobs = Logprobs(self._logprobs), []
         text, reason = "".join(texts), self.finish_reason
         delta = Delta(request_id, index, text, token_ids, logprobs, reason, self._score, truncated_tokens)
+        if reason:
+            delta.stop_string = self._stop_string
         if self._options.coalesce and logprobs is _NO_LOGPROBS:
             earlier = texts[: (last := max(len(token_ids) - 1, 0))]
             delta.pieces = (*earlier, *[""] * (last - len(earlier)), "".join(texts[last:]))
@@ -74,11 +77,12 @@ class Choice:
     def _may_stop(self) -> bool:
         return self._generated > (self._options.min_new_tokens or 0)
 
-    def _is_hidden_stop(self, token_id: int) -> bool:
-        """Whether the token is a special one that is also a stop string, and so would never show in the text."""
+    def _hidden_stop(self, token_id: int) -> str:
+        """The token's name, if it is a special one that is also a stop string, and so would never show in the text."""
         if not (self._detokenizer and token_id in self._detokenizer.skipped_ids and self._may_stop):
-            return False
-        return self._detokenizer.token_bytes(token_id).decode(errors="replace").strip() in self._options.stop_strings
+            return ""
+        name = self._detokenizer.token_bytes(token_id).decode(errors="replace").strip()
+        return name if name in self._options.stop_strings else ""
 
     def _append(self, text: str, match_stops: bool = True) -> bool:
         """Adds text to the output, and returns whether a stop string in it ended the choice."""
@@ -88,8 +92,8 @@ class Choice:
         self._texts.append(text)
         if self._logprobs:
             self._logprobs[-1].text += text
-        if stopped:
-            self.finish_reason = "stop_string"
+        if stopped and self._stops:
+            self.finish_reason, self._stop_string = "stop_string", self._stops.matched
         return stopped
 
     def _finish(self, reason: FinishReason) -> None:

@@ -9,6 +9,7 @@ class StopMatcher:
     def __init__(self, stops: list[str], keep: bool = False) -> None:
         self._stops, self._keep = tuple(sorted(stops)), keep
         self._held = ""
+        self.matched = ""
 
     def feed(self, text: str, may_stop: bool = True) -> tuple[str, bool]:
         """Returns the text that is now safe to send, and whether a stop string ended it."""
@@ -16,9 +17,9 @@ class StopMatcher:
         if may_stop:
             for end in range(old_chars + 1, len(text) + 1):
                 if text.endswith(self._stops, 0, end):
-                    start = end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+                    self.matched = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
                     self._held = ""
-                    return text[old_chars:end] if self._keep else text[:start], True
+                    return text[old_chars:end] if self._keep else text[: end - len(self.matched)], True
         # A character that is passed over here is never looked at again, so the work is in proportion to the text.
         safe_chars = 0
         while safe_chars < len(text) and not self._begins_a_stop(text[safe_chars:]):

@@ -1,0 +1,91 @@
+"""Restates another API's request as a chat completion, and names the fields of its errors in that API's words."""
+
+import re
+from collections.abc import AsyncIterator
+
+from octavo.protocol.errors import RequestError, ServingError
+from octavo.protocol.time_slices import TimeSlice
+from octavo.services.serving.json_encoding import Json
+from octavo.services.serving.openai.requests import ChatCompletionRequest
+
+# These keep their meaning from chat completions, as `seed` and `cache_salt` do, unless the API has its own.
+_CHAT_FIELDS = frozenset(ChatCompletionRequest.__struct_encode_fields__) - {"messages", "stream_options"}
+# A reply has no room for what these ask for, unless they have the value here.
+_NEUTRAL = {"n": 1, "logprobs": False, "top_logprobs": 0, "return_token_ids": False, "include_reasoning": True}
+_FIELD_OR_ITEM = re.compile(r"\w*(\[\d+\])?")
+
+
+class Translation:
+    """A chat completion in the making. With each part goes its `path` in the original request."""
+
+    def __init__(self, given: Json, own_fields: tuple[str, ...], messages_path: str) -> None:
+        shared = (given.keys() & _CHAT_FIELDS).difference(own_fields)
+        self.fields = {name: given[name] for name in shared if given[name] is not None}
+        # The rest of the request, for the API itself to read.
+        self.own = {name: value for name, value in given.items() if name not in shared}
+        self.messages: list[Json] = []
+        self._tools: list[Json] = []
+        self._paths, self._time_slice = {"messages": messages_path}, TimeSlice()
+        for name, neutral in _NEUTRAL.items():
+            if self.fields.pop(name, neutral) != neutral:
+                raise RequestError("is supported only in chat completions", name)
+
+    async def each(self, items: object, path: str) -> AsyncIterator[tuple[Json, str]]:
+        """Yields each object of a list with its path, and lets other tasks run during a long one."""
+        if not isinstance(items, list):
+            raise RequestError("must be a list", path)
+        for place, item in enumerate(items):
+            if not isinstance(item, dict):
+                raise RequestError("must be an object", f"{path}[{place}]")
+            await self._time_slice.renew()
+            yield item, f"{path}[{place}]"
+
+    def set(self, name: str, value: object, path: str) -> None:
+        if value is not None:
+            self.fields[name], self._paths[name] = value, path
+
+    def set_schema(self, schema: Json, path: str) -> None:
+        self.set("response_format", {"type": "json_schema", "json_schema": {"schema": schema}}, path)
+
+    def add_message(self, role: str, texts: list[str], path: str, **more: object) -> Json:
+        content = [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+        self._paths[f"messages[{len(self.messages)}]"] = path
+        self.messages.append(message := {"role": role, "content": content, **more})
+        return message
+
+    def add_tool(self, name: str, description: str, schema: Json | None, strict: bool, path: str, key: str) -> None:
+        """Adds a function. The original has its schema under `key`."""
+        place = f"tools[{len(self._tools)}]"
+        self._paths |= {place: path, f"{place}.function.name": f"{path}.name"}
+        self._paths[f"{place}.function.parameters"] = f"{path}.{key}"
+        # Templates print these as they are, so those that say nothing are left out.
+        more = {"description": description, "parameters": schema, "strict": strict}
+        function = {"name": name} | {key: value for key, value in more.items() if value}
+        self._tools.append({"type": "function", "function": function})
+
+    def request(self) -> ChatCompletionRequest:
+        fields = self.fields | {"messages": self.messages, "tools": self._tools}
+        choice = fields.get("tool_choice")
+        if isinstance(choice, dict):
+            choice = choice["allowed_tools"]["mode"] if "allowed_tools" in choice else "required"
+        if choice == "required":  # agents send their final answer's format with every turn
+            fields.pop("response_format", None)
+        try:
+            return ChatCompletionRequest.parse(fields)
+        except RequestError as error:
+            raise self.rename(error) from None
+
+    def rename(self, error: ServingError) -> ServingError:
+        """The same error, with a chat completion's field named by its path in the original request."""
+        head = _FIELD_OR_ITEM.match(error.field)
+        assert head
+        path = self._paths.get(error.field) or self._paths.get(head[0], error.field)
+        return error.with_field_names({error.field: path})
+
+
+def function_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

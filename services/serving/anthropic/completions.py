@@ -1,0 +1,24 @@
+"""Answers a Messages request, or counts its tokens."""
+
+from octavo.protocol.errors import ServingError
+from octavo.services.serving.agents.replies import Reply
+from octavo.services.serving.anthropic.events import MessageWriter
+from octavo.services.serving.anthropic.requests import MessagesRequest
+from octavo.services.serving.json_encoding import Json
+from octavo.services.serving.models import ModelRegistry
+
+
+async def create(registry: ModelRegistry, given: Json) -> Reply:
+    request = await MessagesRequest.parse(given)
+    return Reply(registry, request.chat, lambda name, info: MessageWriter(request, name, info.max_length))
+
+
+async def count_tokens(registry: ModelRegistry, given: Json) -> Json:
+    chat = (await MessagesRequest.parse(given)).chat
+    body = chat.request()
+    model = await registry.find(body.model)
+    try:
+        [prompt] = await model.connection.tokenize([], False, chat=body.chat(), options=body.options())
+    except ServingError as error:
+        raise chat.rename(error) from None
+    return {"input_tokens": len(prompt.token_ids)}

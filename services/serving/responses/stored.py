@@ -1,0 +1,93 @@
+"""Saves responses, and reads them back whole, as a conversation, or by the id of an item."""
+
+import hashlib
+import re
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from octavo.protocol import limits
+from octavo.protocol.errors import RequestError
+from octavo.protocol.time_slices import TimeSlice
+from octavo.services.serving.errors import MissingError
+from octavo.services.serving.json_encoding import Json
+from octavo.services.serving.json_parsing import check_values
+from octavo.services.serving.responses.store import Record, ResponseStore
+
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,9})", re.ASCII)
+_GONE = "is not stored. It may have expired or been deleted, or been made with store false or another cache_salt"
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """An output item's id, from which its response can be found."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class StoredResponses:
+    """One request's view of the store, which holds only the responses that were made with its `cache_salt`."""
+
+    def __init__(self, store: ResponseStore, cache_salt: str | None) -> None:
+        self._store, self._time_slice = store, TimeSlice()
+        self._read_bytes = self._read_values = 0
+        self._scope = "" if cache_salt is None else hashlib.sha256(cache_salt.encode(errors="replace")).hexdigest()
+
+    async def save(self, items: list[Json], response: Json) -> bool:
+        """Stores a response with its own input items, and returns whether there was room."""
+        fields = {name: msgspec.json.encode(value) for name, value in response.items() if name != "output"}
+        own_input, output = await self._encode(items), await self._encode(response["output"])
+        record = Record(response["previous_response_id"], own_input, output, fields)
+        return await self._store.put(self._key(response["id"]), record)
+
+    async def retrieve(self, response_id: str) -> Json:
+        if (record := await self._store.get(self._key(response_id))) is None:
+            raise MissingError(f"the response {_GONE}", 404, "response_not_found")
+        fields = {name: msgspec.Raw(piece) for name, piece in record.fields.items()}
+        return fields | {"output": list(map(msgspec.Raw, record.output))}
+
+    async def delete(self, response_id: str) -> Json:
+        if not await self._store.delete(self._key(response_id)):
+            raise MissingError(f"the response {_GONE}", 404, "response_not_found")
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    async def conversation(self, last_id: str) -> AsyncIterator[Json]:
+        """Yields the items of a response and of all before it, oldest first."""
+        records, field = [], "previous_response_id"
+        response_id: str | None = last_id
+        while response_id is not None:
+            if (record := await self._store.get(self._key(response_id))) is None:
+                reason = _GONE if response_id == last_id else f"follows the response {response_id}, which {_GONE}"
+                raise MissingError(reason, 400, "previous_response_not_found", field)
+            records.append(record)
+            response_id = record.previous_id
+            await self._time_slice.renew()
+        for record in reversed(records):
+            for piece in (*record.input, *record.output):
+                yield await self._decode(piece, field)
+
+    async def item(self, given_id: object, path: str) -> Json:
+        """The output item that an `item_reference` names."""
+        if isinstance(given_id, str) and (found := _ITEM_ID.fullmatch(given_id)):
+            record, index = await self._store.get(self._key(f"resp_{found[1]}")), int(found[2])
+            if record and index < len(record.output):
+                return await self._decode(record.output[index], path)
+        raise MissingError(_GONE, 400, "item_not_found", path)
+
+    def _key(self, response_id: str) -> str:
+        return f"{self._scope}/{response_id}"
+
+    async def _encode(self, items: list[Json]) -> tuple[bytes, ...]:
+        pieces = []
+        for item in items:
+            pieces.append(msgspec.json.encode(item))
+            await self._time_slice.renew()
+        return tuple(pieces)
+
+    async def _decode(self, piece: bytes, path: str) -> Json:
+        """Reads a stored item. Together they are held to the limits of a body."""
+        self._read_bytes += len(piece)
+        if self._read_bytes > limits.BODY_BYTES:
+            raise RequestError(f"takes the stored items past their limit of {limits.BODY_BYTES} bytes", path)
+        await self._time_slice.renew()
+        item = msgspec.json.decode(piece, type=Json)
+        self._read_values = await check_values({path: item}, self._read_values)
+        return item
