@@ -76,6 +76,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     revision: Annotated[Text | None, _model("A branch, tag or commit of a hub model.")] = None
     tokenizer: Annotated[Text | None, _model("A hub id or folder to take the tokenizer from.")] = None
     chat_template: Annotated[Text | None, _model("A Jinja chat template, or a file that holds one.")] = None
+    tool_call_parser: Annotated[Text | None, _model("The format of tool calls, if the template's is wrong.")] = None
+    reasoning_parser: Annotated[Text | None, _model("The format of reasoning, if the template's is wrong.")] = None
     trust_special_tokens: Annotated[bool, _model("Let users' messages and tool results hold control tokens.")] = False
     hf_overrides: Annotated[dict[str, Any], _model("A JSON object whose keys replace those of config.json.")] = {}
     model_defaults: Annotated[bool, _model("Take sampling defaults from generation_config.json.")] = True

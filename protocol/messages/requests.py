@@ -160,6 +160,8 @@ class Delta(Message):
     # In a chat, these are taken out of `text`.
     reasoning: str = ""
     calls: tuple[ToolCallDelta, ...] = ()
+    # Beside the finish reason: how many of all the choice's tokens were reasoning or its markup.
+    reasoning_tokens: int = 0
     # With `Options.coalesce` and no `logprobs`: each token's share of `text`.
     pieces: tuple[str, ...] = ()
     # The stop string that ended the choice, if one did.

@@ -7,6 +7,7 @@ from typing import Any
 
 from octavo.protocol.config.aliases import VLLM_ALIASES
 from octavo.protocol.errors import StartupError
+from octavo.services.tokenizer.tools.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 _RENAMED = {flag: f"--{name.replace('_', '-')}" for flag, name in VLLM_ALIASES.items()} | {
     "-q": "--quantization",
@@ -27,8 +28,8 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     "--block-size": {"16": None},
     "--tokenizer-mode": {"auto": None},
     "--distributed-executor-backend": {"mp": None},
-    "--tool-call-parser": dict.fromkeys(("hermes", "llama3_json", "mistral")),
-    "--reasoning-parser": dict.fromkeys(("qwen3", "deepseek_r1", "mistral")),
+    "--tool-call-parser": {name: f"--tool-call-parser={name}" for name in TOOL_CALL_PARSERS},
+    "--reasoning-parser": {name: f"--reasoning-parser={name}" for name in REASONING_PARSERS},
 }
 _IGNORED = {
     "--enable-prefix-caching": "prefixes are always cached",

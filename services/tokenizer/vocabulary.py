@@ -14,7 +14,7 @@ from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.messages.requests import Encoding
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.tokenizer.control_tokens import ControlTokens, encode_text
-from octavo.services.tokenizer.tools.formats import MARKERS
+from octavo.services.tokenizer.tools.formats import Parsers
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _OLDER_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
@@ -35,14 +35,17 @@ def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
 class Vocabulary:
     """Wraps a `transformers` tokenizer. Its settings never change after this is built, so threads can share it."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, parsers: Parsers | None = None) -> None:
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = tokenizer.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.marker_ids = {token.content: token_id for token_id, token in added.items() if token.content in MARKERS}
+        self.parsers = parsers or Parsers()
+        markers, stops = self.parsers.tokens(filter(None, map(self.template_for, (False, True))))
+        self.marker_ids = {token.content: token_id for token_id, token in added.items() if token.content in markers}
+        self.turn_end_ids = [token_id for token_id, token in added.items() if token.content in stops]
         self.control_tokens = ControlTokens(self._backend, f"{tokenizer.chat_template} {tokenizer.special_tokens_map}")
         decoder = self._backend.decoder
         types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
@@ -150,6 +153,7 @@ class Vocabulary:
 
 def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary | None:
     """Loads the tokenizer. Returns None for random weights or fake workers without one, which serve token ids."""
+    (parsers := Parsers(settings.tool_call_parser, settings.reasoning_parser)).check()
     files = ModelFiles(settings.tokenizer, anchor="tokenizer_config.json") if settings.tokenizer else model_files
     if not files.fetch("tokenizer.json") and not [name for name in _OLDER_FILES if files.fetch(name)]:
         if (settings.random_weights or settings.fake_workers) and not (settings.tokenizer or settings.chat_template):
@@ -171,7 +175,7 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
         raise StartupError(f"{type(tokenizer).__name__} is not built on `tokenizers`. Name another with --tokenizer")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    return Vocabulary(tokenizer)
+    return Vocabulary(tokenizer, parsers)
 
 
 def _read_template(given: str) -> str:

@@ -17,8 +17,9 @@ from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.params.defaults import ModelDefaults
 from octavo.services.tokenizer.tools import formats
 from octavo.services.tokenizer.tools.definitions import allowed_tools
-from octavo.services.tokenizer.tools.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ReasoningFormat
+from octavo.services.tokenizer.tools.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED
 from octavo.services.tokenizer.tools.parser import OutputFormat, OutputParser
+from octavo.services.tokenizer.tools.syntax import ReasoningFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 from support.grammars import SCHEMAS, accepts, closed, grammar_of, wander
 from support.models import llama2_style_tokenizer
@@ -162,7 +163,7 @@ def vocabulary_with(template, *special):
         ('tools <|start_header_id|> "parameters"', LLAMA),
         ("tools [TOOL_CALLS]", MISTRAL_LIST),
         ("tools [TOOL_CALLS] [ARGS]", MISTRAL_NAMED),
-        ("tools <tool_call> <function=", None),
+        ("tools <tool_call> <function=", formats.QWEN_XML),
         ("<|start_header_id|>", None),
     ],
 )

@@ -6,35 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.protocol.messages.requests import Options
-from octavo.services.tokenizer.tools.definitions import allowed_tools
-from octavo.services.tokenizer.tools.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, ReasoningFormat
-from octavo.services.tokenizer.tools.parser import OutputFormat, OutputParser
+from octavo.services.tokenizer.tools.formats import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED
+from octavo.services.tokenizer.tools.syntax import ReasoningFormat
+from support.parsing import in_every_split, parse
 
-TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
 MAY_THINK, THINKING = ReasoningFormat("<think>", "</think>", False), ReasoningFormat("<think>", "</think>", True)
 NASTY = '{"a": "</tool_call> <tool_call> [TOOL_CALLS] \\" } \\\\", "b": [{}]}'
-
-
-def parse(pieces, form, thought=None, cut=False, plain_content=False):
-    """What a client rebuilds from the deltas."""
-    parser = OutputParser(OutputFormat(thought, form and allowed_tools(Options(tools=TOOLS), form)), plain_content)
-    content, reasoning, calls = "", "", []
-    for place, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, place == len(pieces), cut and place == len(pieces))
-        content, reasoning = content + parts.content, reasoning + parts.reasoning
-        for call in parts.calls:
-            assert bool(call.name) == bool(call.id) == (call.index == len(calls))
-            calls += [(call.name, "")] * bool(call.name)
-            calls[call.index] = (calls[call.index][0], calls[call.index][1] + call.arguments)
-    return content, reasoning, calls
-
-
-def in_every_split(text, *arguments, **options):
-    whole = parse([text], *arguments, **options)
-    for pieces in ([*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
-        assert parse(pieces, *arguments, **options) == whole, pieces
-    return whole
 
 
 def hermes(body):
@@ -110,7 +87,7 @@ def test_a_length_limit_anywhere_in_the_calls_leaks_no_markup(form, text):
 
 
 def test_an_answer_under_a_schema_keeps_what_looks_like_a_call():
-    for form, text in ((MISTRAL_NAMED, '{"a": "[TOOL_CALLS]f{}"}'), (LLAMA, '{"name": "f", "parameters": {}}')):
+    for form, text in ((MISTRAL_NAMED, '{"a": "[TOOL_CALLS]f{}"}'), (LLAMA, '{"name": "f", "id": {}}')):
         assert in_every_split(text, form, plain_content=True) == (text, "", [])
 
 

@@ -20,8 +20,9 @@ from octavo.protocol import limits
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.matchers import Matchers, describe, fault_of
 from octavo.services.tokenizer.grammar.constraints import PREAMBLE, GrammarSpec, Part
+from octavo.services.tokenizer.grammar.schemas.arguments import convert_arguments
 from octavo.services.tokenizer.grammar.schemas.document import UnenforceableError
-from octavo.services.tokenizer.grammar.schemas.grammar import convert_schema
+from octavo.services.tokenizer.grammar.schemas.grammar import convert_schema, inline
 
 # Less than a worker's thread has, so that what fits here fits there.
 _STACK_BYTES = 1 << 20
@@ -66,6 +67,8 @@ def _convert(part: Part) -> dict[str, Any]:
             case "json_schema":
                 if not isinstance(schema := json.loads(part.text), dict):
                     raise ValueError("a schema must be a JSON object")
+                if part.arguments:
+                    return convert_arguments(schema, part.lenient, part.arguments)
                 return convert_schema(schema, part.lenient)
             case "regex":
                 return {"lark_grammar": f"start: /{regex_to_lark(part.text, 'd') or '()'}/"}
@@ -88,16 +91,9 @@ def _convert_grammar(text: str) -> str:
             raise UnenforceableError("a rule cannot have a temperature of its own. Set the request's")
         if found["schema"]:
             schema, place = json.JSONDecoder().raw_decode(lark, place)
-            pieces += [lark[copied : found.start()], _inline(schema)]
+            pieces += [lark[copied : found.start()], inline(convert_schema(schema, lenient=False))]
             copied = place
     return "".join([*pieces, lark[copied:]])
-
-
-def _inline(schema: dict[str, object]) -> str:
-    converted = convert_schema(schema, lenient=False)
-    if "json_schema" in converted:
-        return f"%json {json.dumps(converted['json_schema'])}"
-    return f"%lark {{\n{converted['lark_grammar']}\n}}"
 
 
 def _join(frame: str, parts: list[dict[str, Any]]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from typing import Any, Literal
 
 import msgspec
@@ -10,17 +9,18 @@ import msgspec
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Options
+from octavo.services.tokenizer.grammar.frame import Frame
 from octavo.services.tokenizer.params.defaults import ModelDefaults
 from octavo.services.tokenizer.params.shared_options import cached_on_options
-from octavo.services.tokenizer.tools.definitions import AllowedTools, Function
+from octavo.services.tokenizer.tools.definitions import Function
 from octavo.services.tokenizer.tools.parser import OutputFormat
+from octavo.services.tokenizer.tools.syntax import ArgumentSyntax
 
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 
 _KINDS: tuple[Kind, ...] = ("json_schema", "regex", "choice", "grammar")
 # Forcing would pick one way of cutting known text into tokens, for which a worker would need the whole tokenizer.
 PREAMBLE = '%llguidance {"no_forcing": true}'
-_ANY = "(?s:.*)"
 _COMPOSING = ("allOf", "anyOf", "oneOf", "$ref")
 
 
@@ -32,6 +32,8 @@ class Part(msgspec.Struct):
     text: str
     # Whether to ignore the keywords that cannot be enforced.
     lenient: bool = False
+    # For a tool's parameters: how its arguments are written.
+    arguments: ArgumentSyntax | None = None
 
 
 class GrammarSpec(msgspec.Struct):
@@ -63,40 +65,13 @@ def build_grammar_spec(options: Options, form: OutputFormat, may_lead_with_space
         raise RequestError("would have no effect, since tool_choice leaves only calls", content.field)
     if not (field := content.field if content else calls and calls.enforced_by):
         return None
-    parts, answers, rules = [content] if content else [], ["@part0"] if content else [], []
+    parts = [content] if content else []
     if calls:
-        opener = json.dumps(calls.format.opener)
-        rules += _call_rules(calls, parts)
-        if content or calls.required:
-            answers.append(f"{opener}{'?' if calls.format.bare and not content else ''} calls")
-        else:
-            # Prose must not swallow the start of reasoning, or of a bare call.
-            starts = [*([_escape(reasoning.opener)] if reasoning else []), *([r"\{"] if calls.format.bare else [])]
-            rules.append(f"PROSE: /{_ANY}/" + "".join(rf" & ~/\s*{start}{_ANY}/" for start in starts))
-            rules.append(f"preface[lazy]: PROSE {opener}")
-            answers += ["PROSE", "preface calls", *(["calls"] if calls.format.bare else [])]
-    lead = '" "?' if may_lead_with_space and not calls else ""
-    if reasoning:
-        opener = "" if reasoning.begun else _escape(reasoning.opener)
-        rules.append(f"reasoning[lazy]: /{opener}{_ANY}{_escape(reasoning.closer)}/")
-        lead = r"(reasoning /[ \n]{1,4}/?)" + ("" if reasoning.begun else "?")
-    return GrammarSpec(field, "\n".join([PREAMBLE, f"start: {lead} ({' | '.join(answers)})", *rules]), parts)
-
-
-def _escape(marker: str) -> str:
-    return re.escape(marker).replace("/", r"\/")
-
-
-def _call_rules(calls: AllowedTools, parts: list[Part]) -> list[str]:
-    """Writes the Lark rules for tool calls, and adds each tool's parameters to `parts`."""
-    form, heads, each = calls.format, [], []
-    for place, function in calls.functions.items():
-        heads.append(f"HEAD{place}: {form.head.replace('NAME', function.name)}")
-        each.append(f"HEAD{place} @part{len(parts)}")
-        field = f"tools[{place}].function.parameters"
-        parts.append(Part(field, "json_schema", _parameters(function), lenient=not function.strict))
-    more = f"({form.between} call)*" if calls.several and form.between else ""
-    return [f"calls: {form.before} call {more} {form.after}", f"call: ({' | '.join(each)}) {form.tail}", *heads]
+        for place, function in calls.functions.items():
+            own = f"tools[{place}].function.parameters"
+            parts.append(Part(own, "json_schema", _parameters(function), not function.strict, calls.format.arguments))
+    frame = Frame(calls, content.kind if content else None)
+    return GrammarSpec(field, "\n".join([PREAMBLE, *frame.write(reasoning, may_lead_with_space)]), parts)
 
 
 def _parameters(function: Function) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask, mask_strings
-from octavo.services.tokenizer.inputs.call_ids import shorten_ids
+from octavo.services.tokenizer.inputs.call_ids import fit_ids
 from octavo.services.tokenizer.inputs.messages import INSTRUCTION_ROLES, PARTS, normalise_messages
 from octavo.services.tokenizer.inputs.reasoning_effort import template_variables
 from octavo.services.tokenizer.inputs.reshaping.probes import TOOLS_AS_TEXT, probe
@@ -18,7 +18,7 @@ from octavo.services.tokenizer.inputs.reshaping.schemas import choose_forms, in_
 from octavo.services.tokenizer.inputs.reshaping.template import RenderOptions
 from octavo.services.tokenizer.inputs.tool_prompt import with_tool_prompt
 from octavo.services.tokenizer.tools.definitions import Json, allowed_tools
-from octavo.services.tokenizer.tools.formats import HERMES, call_format, reasoning_format
+from octavo.services.tokenizer.tools.formats import HERMES
 from octavo.services.tokenizer.tools.parser import OutputFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
@@ -46,10 +46,9 @@ class Conversation:
         if (source := vocabulary.template_for(bool(options.tools))) is None:
             reason = "this model has no chat template. Send a plain prompt, or set --chat-template"
             raise RequestError(reason, "messages")
-        self._messages, own_format = normalise_messages(chat.messages, source), call_format(source)
-        calls = allowed_tools(options, form := own_format or HERMES)
-        if form.short_ids:
-            shorten_ids(self._messages)
+        self._messages, own_format = normalise_messages(chat.messages, source), vocabulary.parsers.calls(source)
+        form = own_format or HERMES
+        calls = allowed_tools(options, form, fit_ids(self._messages, form))
         variables = template_variables(options, vocabulary, source)
         self._settings = RenderOptions(variables, chat.add_generation_prompt, chat.continue_final_message)
         self._tools = options.tools if calls else []
@@ -63,7 +62,8 @@ class Conversation:
             self._repairs, self.text = self._fit()
         except RecursionError:
             raise RequestError("are nested too deeply", "messages") from None
-        self.form = OutputFormat(reasoning_format(source, self.text), calls)
+        prefill = self._messages[-1]["content"] if chat.continue_final_message else ""
+        self.form = OutputFormat(vocabulary.parsers.reasoning(source, self.text, prefill), calls)
 
     def masked(self, mask: Mask) -> str:
         """The text, with the mask applied to all but what the system and the assistant said.

@@ -1,7 +1,7 @@
 """Turns a tokenized request into the scheduler's `Submit`, and into the state that decodes its output."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from octavo.protocol.config.settings import Settings
@@ -104,7 +104,13 @@ class InputProcessor:
         )
 
     def _defaults_for(self, options: Options, is_chat: bool) -> ModelDefaults:
-        return self.defaults.for_request(options, self.vocabulary.eos_token_id if self.vocabulary else None, is_chat)
+        vocabulary = self.vocabulary
+        model = self.defaults.for_request(options, vocabulary.eos_token_id if vocabulary else None, is_chat)
+        if not (is_chat and vocabulary and vocabulary.turn_end_ids):
+            return model
+        # The family's format knows which tokens end a turn, and which stand within one, as Harmony's `<|end|>` does.
+        ends = dict.fromkeys([*model.eos_token_ids, *vocabulary.turn_end_ids])
+        return replace(model, eos_token_ids=[one for one in ends if one not in vocabulary.marker_ids.values()])
 
 
 def as_error_info(error: Exception) -> ErrorInfo:

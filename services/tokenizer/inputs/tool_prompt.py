@@ -3,8 +3,9 @@
 import json
 
 from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, INSTRUCTION_ROLES, PARTS, join_texts
+from octavo.services.tokenizer.tools import writer
 from octavo.services.tokenizer.tools.definitions import Json
-from octavo.services.tokenizer.tools.formats import ToolCallFormat
+from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 
 _TOOL_PROMPT = """You can call these tools:
 {tools}
@@ -24,8 +25,11 @@ def with_tool_prompt(messages: list[Json], tools: list[Json], form: ToolCallForm
 
 
 def write_calls(calls: list[Json], form: ToolCallFormat) -> str:
-    made = (f'{{"name": {json.dumps(one["function"]["name"])}, "arguments": {arguments_text(one)}}}' for one in calls)
-    return "\n".join(f"<tool_call>\n{one}\n</tool_call>" for one in made)
+    made = [
+        writer.Call(one["function"]["name"], one["function"]["arguments"], arguments_text(one), one.get("id", ""))
+        for one in calls
+    ]
+    return writer.write_calls(made, form)
 
 
 def write_result(content: str) -> str:

@@ -67,8 +67,11 @@ class Choice:
             delta.pieces = (*earlier, *[""] * (last - len(earlier)), "".join(texts[last:]))
         if self.parser:
             ended, cut = reason is not None, reason == "length"
+            self.parser.count_tokens(texts)
             delta.text, delta.reasoning, calls = self.parser.feed(text, ended, cut)
             delta.calls = tuple(calls)
+            if ended:
+                delta.reasoning_tokens = min(self.parser.reasoning_tokens, self._generated)
             if ended and not cut and self.parser.calls_made:
                 delta.finish_reason = "tool_calls"
         return delta

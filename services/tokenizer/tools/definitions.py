@@ -10,7 +10,7 @@ from octavo.protocol import limits
 from octavo.protocol.conversion import parse
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Options
-from octavo.services.tokenizer.tools.formats import ToolCallFormat
+from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 
 Json = dict[str, Any]
 
@@ -59,9 +59,11 @@ class AllowedTools:
     several: bool
     # The option that can only be honoured with a grammar, if there is one.
     enforced_by: str | None
+    # How many calls the chat has already, for a format whose ids are numbered.
+    earlier_calls: int = 0
 
 
-def allowed_tools(options: Options, form: ToolCallFormat) -> AllowedTools | None:
+def allowed_tools(options: Options, form: ToolCallFormat, earlier_calls: int = 0) -> AllowedTools | None:
     tool_choice = "auto" if options.tool_choice is None else options.tool_choice
     given = parse({"tools": options.tools, "tool_choice": tool_choice}, _Given)
     functions, choice = _check_functions(options.tools, [tool.function for tool in given.tools]), given.tool_choice
@@ -84,7 +86,7 @@ def allowed_tools(options: Options, form: ToolCallFormat) -> AllowedTools | None
     }
     several = options.parallel_tool_calls and not isinstance(choice, _NamedChoice)
     enforced_by = next((field for field, holds in causes.items() if holds), None)
-    return AllowedTools(form, chosen, required, several, enforced_by)
+    return AllowedTools(form, chosen, required, several, enforced_by, earlier_calls)
 
 
 def _check_functions(tools: list[Json], functions: list[Function]) -> dict[str, Function]:

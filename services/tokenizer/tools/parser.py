@@ -1,40 +1,30 @@
-"""Parses a chat's output, as it streams, into reasoning, content and tool calls.
+"""Parses a chat's output, as it streams, into reasoning, content and tool calls."""
 
-The parser is a generator that yields whenever it cannot decide without more text. So how the text is cut up makes no
-difference to the result.
-"""
-
-import contextlib
-import json
+import bisect
 import re
-import secrets
-import string
-from collections.abc import Callable, Generator
-from typing import NamedTuple, TypeVar
+from array import array
+from typing import NamedTuple
 
 from octavo.protocol.messages.requests import ToolCallDelta
-from octavo.services.tokenizer.tools.definitions import NAME_CHAR, SHORT_ID_CHARS, AllowedTools
-from octavo.services.tokenizer.tools.formats import ReasoningFormat
+from octavo.services.tokenizer.tools.calls import NAME, CallParser
+from octavo.services.tokenizer.tools.definitions import NAME_CHAR, AllowedTools
+from octavo.services.tokenizer.tools.reader import SPACE, Reader, Waits, discard
+from octavo.services.tokenizer.tools.syntax import ChannelFormat, ReasoningFormat, markers_in
 
-T = TypeVar("T")
-Waits = Generator[None, None, T]
-Sink = Callable[[str], None]
-
-_SPACE, _NAME, _SCALAR = re.compile(r"\s*"), re.compile(f"{NAME_CHAR}*"), re.compile(r"[\w.+-]*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_RECIPIENT = "to="
+_HEADER_FIELD = re.compile(f"(?:<[^<>]+>|{_RECIPIENT}){NAME_CHAR}+")
 
 
 class OutputFormat(NamedTuple):
     """What an answer may hold besides its content."""
 
-    reasoning: ReasoningFormat | None = None
+    reasoning: ReasoningFormat | ChannelFormat | None = None
     calls: AllowedTools | None = None
 
     @property
     def markers(self) -> list[str]:
         reasoning, calls = self
-        return [*((reasoning.opener, reasoning.closer) if reasoning else ()), *(calls.format.markers if calls else ())]
+        return [*(reasoning.markers if reasoning else ()), *(calls.format.markers if calls else ())]
 
 
 class Parts(NamedTuple):
@@ -43,240 +33,196 @@ class Parts(NamedTuple):
     calls: list[ToolCallDelta]
 
 
-class _Reader:
+class _Text:
+    """The content or the reasoning. White space at its end is held back, since it may belong to some markup."""
+
     def __init__(self) -> None:
-        self.text, self.at = "", 0
-        # `cut` is for text that a limit ended, perhaps inside some markup.
-        self.ended = self.cut = False
+        self.is_empty = True
+        self._pieces: list[str] = []
+        self._space: list[str] = []
 
-    def run(self, pattern: re.Pattern[str]) -> Waits[str]:
-        """Takes the longest run of the characters that the pattern repeats."""
-        start = self.at
-        while True:
-            self.at = match.end() if (match := pattern.match(self.text, self.at)) else self.at
-            if self.at < len(self.text) or self.ended:
-                return self.text[start : self.at]
-            yield
+    def add(self, text: str) -> None:
+        if stripped := text.rstrip():
+            self.write(stripped)
+        if len(stripped) < len(text):
+            self._space.append(text[len(stripped) :])
 
-    def take(self, *words: str) -> Waits[str]:
-        """Takes white space and one of the words, or nothing. A word that was cut short counts."""
-        start = self.at
-        yield from self.run(_SPACE)
-        for word in filter(None, words):
-            while (next_up := self.text[self.at : self.at + len(word)]) != word and word.startswith(next_up):
-                if self.ended:
-                    break
-                yield
-            if next_up == word or (self.cut and next_up and word.startswith(next_up)):
-                self.at += len(next_up)
-                return word
-        self.at = start
-        return ""
+    def write(self, text: str = "") -> None:
+        """Adds text, and holds nothing back."""
+        self._pieces += (*self._space, text)
+        self._space.clear()
+        self.is_empty = self.is_empty and not text
 
-    def sees(self, word: str) -> Waits[bool]:
-        start = self.at
-        found = yield from self.take(word)
-        self.at = start
-        return bool(found)
+    def drop_space(self) -> None:
+        self._space.clear()
 
-    def is_cut_here(self) -> Waits[bool]:
-        start = self.at
-        yield from self.run(_SPACE)
-        if not (self.cut and self.at == len(self.text)):
-            self.at = start
-            return False
-        return True
+    def begin_message(self) -> None:
+        self._space = [] if self.is_empty else ["\n"]
 
-    def until(self, marker: str, sink: Sink) -> Waits[bool]:
-        """Passes on all before the marker but the white space next to it. Returns whether there is a marker."""
-        while True:
-            text = self.text[self.at :]
-            found = text.find(marker)
-            before = text[: _partial_marker_start(text, marker) if found < 0 else found].rstrip()
-            sink(before)
-            self.text, self.at = text[len(before) :], 0
-            if found >= 0 or self.ended:
-                return found >= 0
-            yield
-
-    def rest(self, sink: Sink) -> Waits[None]:
-        while True:
-            sink(self.text[self.at :])
-            self.text, self.at = "", 0
-            yield
-
-    def value(self, sink: Sink) -> Waits[None]:
-        """Passes on one JSON value, unchecked. A tag ends it, unless the tag is inside a string."""
-        yield from self.run(_SPACE)
-        if not self.text.startswith(("{", "[", '"'), self.at):
-            sink((yield from self.run(_SCALAR)))
-            return
-        depth, quoted, escaped, over = 0, False, False, False
-        while True:
-            start = self.at
-            while self.at < len(self.text) and not over:
-                char = self.text[self.at]
-                if char == "<" and not quoted:
-                    over = True
-                    break
-                self.at += 1
-                if quoted:
-                    quoted, escaped = escaped or char != '"', char == "\\" and not escaped
-                else:
-                    quoted, depth = char == '"', depth + (char in "{[") - (char in "}]")
-                over = not (quoted or depth)
-            sink(self.text[start : self.at])
-            if over or self.ended:
-                return
-            yield
-
-    def whole_value(self) -> Waits[str]:
-        pieces: list[str] = []
-        yield from self.value(pieces.append)
-        return "".join(pieces)
+    def take(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return text
 
 
 class OutputParser:
     """Parses one choice. With `plain_content`, an answer that does not begin with a tool call has none."""
 
     def __init__(self, form: OutputFormat, plain_content: bool = False) -> None:
-        self.calls_made = 0
-        self._reader, self._plain_content, self._has_content = _Reader(), plain_content, False
-        # What has been parsed since the last call of `feed`.
-        self._content: list[str] = []
-        self._reasoning: list[str] = []
-        self._pieces: list[ToolCallDelta] = []
-        self._parsing = self._parse(*form)
+        (reasoning, tools), self._reader, self._plain_content = form, Reader(), plain_content
+        self._calls = tools and CallParser(self._reader, tools, plain_content or tools.enforced_by is not None)
+        self._content, self._reasoning = _Text(), _Text()
+        # In characters: where each token begins, and where each stretch of reasoning begins and ends.
+        self._token_starts = array("Q", [0] if reasoning else [])
+        self._thoughts: list[tuple[int, int]] = []
+        self._parsing = self._messages(reasoning) if isinstance(reasoning, ChannelFormat) else self._parse(reasoning)
+
+    @property
+    def calls_made(self) -> int:
+        return self._calls.made if self._calls else 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens from `count_tokens` were reasoning or its markup. It is known at the end."""
+        starts = self._token_starts
+        return sum(bisect.bisect_left(starts, end) - bisect.bisect_left(starts, start) for start, end in self._thoughts)
+
+    def count_tokens(self, texts: list[str]) -> None:
+        """Notes each token's share of the text that is fed."""
+        if starts := self._token_starts:
+            for text in texts:
+                starts.append(starts[-1] + len(text))
 
     def feed(self, text: str, ended: bool = False, cut: bool = False) -> Parts:
-        self._reader.text += text
-        self._reader.ended, self._reader.cut = ended, cut
+        self._reader.feed(text, ended, cut)
         next(self._parsing, None)
-        parts = Parts("".join(self._content), "".join(self._reasoning), self._pieces)
-        self._content, self._pieces = [], []
-        self._reasoning.clear()
-        return parts
+        return Parts(self._content.take(), self._reasoning.take(), self._calls.take_deltas() if self._calls else [])
 
-    def _parse(self, reasoning: ReasoningFormat | None, calls: AllowedTools | None) -> Waits[None]:
-        reader = self._reader
+    def _parse(self, reasoning: ReasoningFormat | None) -> Waits[None]:
         if reasoning and ((yield from self._opens(reasoning)) or reasoning.begun):
-            yield from reader.run(_SPACE)
-            if not (yield from reader.until(reasoning.closer, self._reasoning.append)):
-                self._reasoning.append("" if reader.cut else reader.text.rstrip())
+            if not reasoning.has_text:
+                yield from self._reader.stream(SPACE, discard)
+            if not (yield from self._think(reasoning.closer)):
                 return
-            yield from reader.take(reasoning.closer)
-            yield from reader.run(_SPACE)
-        if calls and not (self._plain_content and not (yield from reader.sees(calls.format.opener))):
-            if calls.format.bare and (yield from reader.sees("{")):
-                yield from self._calls(calls)
-            while (yield from reader.until(calls.format.opener, self._add_content)):
-                yield from self._calls(calls)
-            if self.calls_made or calls.required:
-                self._add_content("" if reader.cut else reader.text.rstrip())
-                return
-        yield from reader.rest(self._add_content)
+            yield from self._reader.stream(SPACE, discard)
+        yield from self._answer()
 
     def _opens(self, reasoning: ReasoningFormat) -> Waits[bool]:
-        """Consumes the opener of reasoning, if it is there. Part of an opener is only text."""
-        reader, start = self._reader, self._reader.at
-        if (yield from reader.take(reasoning.opener)) and not reader.text.endswith(reasoning.opener, 0, reader.at):
-            reader.at = start
-        return reader.at > start
-
-    def _add_content(self, text: str) -> None:
-        self._content.append(text)
-        self._has_content = self._has_content or bool(text)
-
-    def _calls(self, calls: AllowedTools) -> Waits[None]:
-        """Parses the calls that follow one opener. Text that turns out to be no call is content after all."""
-        reader, form, made, start = self._reader, calls.format, self.calls_made, self._reader.at
-        opened = bool((yield from reader.take(form.opener)))
-        if not form.closer:  # the opener is a special token, and no part of any text
-            start = reader.at
-        if form.more_markers:
-            yield from self._named_call(calls)
-        if self.calls_made == made:
-            yield from reader.take("[")
-            while (yield from reader.sees("{")) and (yield from self._json_call(calls, opened)):
-                while (yield from reader.take(",", ";", "}", "]")):
-                    pass
-                closed = yield from reader.take(form.closer)
-                start = reader.at
-                if closed:
-                    break
-        else:
-            start = reader.at
-        if not ((opened or calls.required or self.calls_made) and (yield from reader.is_cut_here())):
-            self._add_content(reader.text[start : reader.at])
-        if self.calls_made and not self._has_content:
-            yield from reader.run(_SPACE)
-
-    def _named_call(self, calls: AllowedTools) -> Waits[None]:
-        """Parses a call of the form `name[ARGS]{...}`."""
+        """Takes the opener of reasoning, if it is there. Its first character alone is only text."""
         reader = self._reader
-        yield from reader.run(_SPACE)
-        if not (name := (yield from reader.run(_NAME))):
-            return
-        if (yield from reader.take("[CALL_ID]")):
-            yield from reader.run(_NAME)
-        marked = yield from reader.take("[ARGS]")
-        if (yield from reader.sees("{")):
-            self._start_call(calls, name)
-            yield from reader.value(self._add_arguments)
-        elif marked and not (yield from reader.is_cut_here()):
-            self._start_call(calls, name, "{}")
-
-    def _json_call(self, calls: AllowedTools, opened: bool) -> Waits[bool]:
-        """Parses a JSON object, and returns whether it is a call. With no opener, it must look like nothing else."""
-        reader, name, arguments, started = self._reader, "", "", False
-        yield from reader.take("{")
-        while (yield from reader.sees('"')):
-            key = _string((yield from reader.whole_value()))
-            if not (yield from reader.take(":")) or not (opened or started or key in _CALL_KEYS):
-                return started
-            if key in _ARGUMENT_KEYS and name and not started and (yield from reader.sees("{")):
-                self._start_call(calls, name)
-                yield from reader.value(self._add_arguments)
-                started = True
-            else:
-                value = yield from reader.whole_value()
-                if key == "name" and not started:
-                    name = _string(value)
-                    if not (opened or any(name == one.name for one in calls.functions.values())):
-                        return False
-                elif key in _ARGUMENT_KEYS:
-                    arguments = _string(value) if value.startswith('"') else "" if value == "null" else value
-            yield from reader.take(",")
-        closed = yield from reader.take("}")
-        if name and not started and (closed or (opened and not (yield from reader.is_cut_here()))):
-            self._start_call(calls, name, arguments or "{}")
+        if (yield from reader.take(reasoning.opener)) and len(reader.since(0).lstrip()) > 1:
             return True
-        return started
+        reader.rewind(0)
+        return False
 
-    def _start_call(self, calls: AllowedTools, name: str, arguments: str = "") -> None:
-        prefix, chars = ("", SHORT_ID_CHARS) if calls.format.short_ids else ("call_", 24)
-        call_id = prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(chars))
-        self._pieces.append(ToolCallDelta(self.calls_made, arguments, call_id, name))
-        self.calls_made += 1
+    def _think(self, closer: str) -> Waits[bool]:
+        """Parses reasoning, and returns whether it closed.
 
-    def _add_arguments(self, text: str) -> None:
-        if self._pieces:
-            self._pieces[-1].arguments += text
-        elif text:
-            self._pieces.append(ToolCallDelta(self.calls_made - 1, text))
+        A call inside it is a draft, unless the turn ends with it. That is known only later, so it is held back.
+        """
+        reader, calls = self._reader, self._calls
+        openers = calls.form.openers if calls and not calls.enforced else ()
+        while (marker := (yield from reader.until((closer, *openers), self._reasoning.add))) in openers and calls:
+            start = reader.position
+            if not (yield from calls.sees_call()):
+                self._reasoning.add((yield from reader.take_here(marker)))
+            elif (yield from reader.until((closer,), discard)):
+                self._reasoning.add(reader.since(start))
+            else:
+                reader.rewind(start)
+                self._thoughts.append((0, (yield from self._last_calls(calls))))
+                return False
+        yield from reader.take_here(closer)
+        self._thoughts.append((0, reader.position))
+        return bool(marker)
 
+    def _last_calls(self, calls: CallParser) -> Waits[int]:
+        """Parses the end of reasoning that never closed, all of which has come. Returns where the calls begin."""
+        reader = self._reader
+        while True:
+            start, leftover = reader.position, ""
+            while not leftover and (yield from reader.sees(*calls.form.openers)):
+                leftover = yield from calls.section()
+            is_last = not leftover and (yield from reader.is_over())
+            if is_last and not reader.cut:
+                return start
+            calls.forget()
+            if is_last:
+                return reader.position
+            has_more = yield from reader.until(calls.form.openers, discard)
+            self._reasoning.add(reader.since(start))
+            if not has_more:
+                return reader.position
 
-def _string(literal: str) -> str:
-    """Decodes a JSON string. Anything else gives "", as does half of a surrogate pair, which could not be sent."""
-    with contextlib.suppress(ValueError):
-        if literal.startswith('"'):
-            return str(json.loads(literal, strict=False)).encode().decode()
-    return ""
+    def _answer(self, ends: tuple[str, ...] = ()) -> Waits[str]:
+        """Parses content and the calls in it, up to one of `ends`, which it returns."""
+        reader, content = self._reader, self._content
+        calls = self._calls if self._calls and self._calls.form.opener else None
+        if calls and (yield from calls.sees_bare_json()):
+            yield from self._section(calls)
+        elif self._plain_content and not (calls and (yield from reader.sees(calls.form.opener))):
+            calls, ends = None, ()
+        if calls is None:
+            return (yield from reader.until(ends, content.write))
+        while (marker := (yield from reader.until((*calls.form.openers, *ends), content.add))) in calls.form.openers:
+            yield from self._section(calls)
+        if not (marker or calls.made or calls.tools.required):
+            # A limit may have cut an opener short. Its first character alone is only text.
+            unread = yield from reader.peek(2)
+            if len(unread) < 2:
+                content.write(unread)
+        return marker
 
+    def _section(self, calls: CallParser) -> Waits[None]:
+        made = calls.made
+        leftover = yield from calls.section()
+        if calls.made > made or not leftover:
+            self._content.drop_space()
+        self._content.add(leftover)
+        if self._content.is_empty:
+            yield from self._reader.stream(SPACE, discard)
 
-def _partial_marker_start(text: str, marker: str) -> int:
-    """Where the longest suffix of `text` that could still grow into `marker` begins."""
-    start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _messages(self, form: ChannelFormat) -> Waits[None]:
+        """Parses an answer that is a series of messages."""
+        reader, calls, header = self._reader, self._calls, form.begun
+        ends = (form.end, *markers_in(form.start))
+        own_fields = {one.strip() for one in (form.reasoning, form.preamble, form.final)}
+        while True:
+            start = reader.position
+            fields = _HEADER_FIELD.findall((yield from self._header(form)) if header is None else header)
+            recipient = next((one for one in fields if one.startswith(_RECIPIENT) and one not in own_fields), "")
+            # A message to a tool that the request did not offer is no answer.
+            is_thought = calls is None if recipient else form.reasoning.strip() in fields
+            if is_thought:
+                self._reasoning.begin_message()
+                marker = yield from reader.until(ends, self._reasoning.add)
+            elif recipient and calls and not calls.form.opener:
+                yield from calls.addressed(recipient.removeprefix(_RECIPIENT), ends)
+                marker = yield from reader.until(ends, discard)
+            else:
+                self._content.begin_message()
+                marker = yield from self._answer(ends)
+            yield from reader.take_here(form.end)
+            if is_thought:
+                self._thoughts.append((start, reader.position))
+            if not marker:
+                return
+            header = None
+
+    def _header(self, form: ChannelFormat) -> Waits[str]:
+        """Takes a message's header, whose fields may come in any order. Text without one is a body."""
+        reader, start = self._reader, self._reader.position
+        leaders = (*(marker for marker in form.markers if marker != form.end), _RECIPIENT)
+        while (leader := (yield from reader.take(*leaders))) != form.body:
+            if leader:
+                yield from reader.run(NAME)
+                continue
+            # A word of its own, such as `json`, belongs to the header only if more of the header follows.
+            before = reader.position
+            yield from reader.stream(SPACE, discard)
+            word = yield from reader.run(NAME)
+            if before > start and (yield from reader.is_cut_here()):
+                break
+            if not (before > start and word and (yield from reader.sees(*leaders))):
+                reader.rewind(before)
+                break
+        return reader.since(start)

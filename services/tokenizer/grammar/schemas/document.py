@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
 from octavo.protocol import limits
 from octavo.services.tokenizer.grammar.schemas.patterns import UnsupportedError, as_rust
+from octavo.services.tokenizer.tools.schema_types import follow_pointer
 
 Schema = Any
 
@@ -51,7 +52,7 @@ class Document:
     """A normalised schema. `options` are llguidance's; with `lenient`, unenforceable keywords are ignored."""
 
     def __init__(self, schema: dict[str, Any], options: dict[str, Any]) -> None:
-        self._given, self._options, self._lenient = schema, options, options["lenient"]
+        self._given, self._options, self.lenient = schema, options, options["lenient"]
         self._pointers: list[str] = []
         self._faults: dict[str, str] = {}
         self.root = self._simplify(schema)
@@ -60,6 +61,14 @@ class Document:
             f"{_REFERENCE}{place}": self._simplify(self._look_up(pointer))
             for place, pointer in enumerate(self._pointers)
         }
+
+    @cached_property
+    def distinct_characters(self) -> int:
+        return len(set(json.dumps([self.root, self.definitions], ensure_ascii=False)))
+
+    @property
+    def allows_space(self) -> bool:
+        return "whitespace_pattern" in self._options
 
     def resolve(self, schema: Schema) -> Schema:
         """Follows a schema that is nothing but a reference."""
@@ -92,13 +101,10 @@ class Document:
         return self._faults[text]
 
     def _look_up(self, pointer: str) -> Schema:
-        target: Any = self._given
         try:
-            for step in unquote(pointer).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+            return follow_pointer(self._given, pointer)
         except (LookupError, TypeError, ValueError):
             raise ForeignReferenceError(pointer) from None
-        return target
 
     def _simplify(self, given: Schema) -> Schema:
         """Normalises one subschema. Whatever is malformed is kept, so that llguidance refuses it."""
@@ -125,7 +131,7 @@ class Document:
         self._simplify_uniqueness(schema, given)
         self._simplify_patterns(schema)
         self._simplify_format(schema)
-        if self._lenient:
+        if self.lenient:
             self._loosen_string(schema)
         return schema
 
@@ -165,7 +171,7 @@ class Document:
         with contextlib.suppress(UnsupportedError):
             if not self.fault({"type": "string", "pattern": (translated := as_rust(pattern))}):
                 return translated
-        return None if self._lenient else pattern
+        return None if self.lenient else pattern
 
     def _simplify_format(self, schema: dict[str, Any]) -> None:
         if not isinstance(name := schema.get("format"), str) or name in _ENFORCED_FORMATS:
@@ -175,7 +181,7 @@ class Document:
         elif name in _FORMAT_PATTERNS:
             schema["pattern"] = _FORMAT_PATTERNS[name]
         # zod names a format of its own, such as `cuid2`, beside the patterns that define it.
-        elif not (name in _FREE_FORMATS or self._lenient or schema.keys() & {"pattern", "allOf"}):
+        elif not (name in _FREE_FORMATS or self.lenient or schema.keys() & {"pattern", "allOf"}):
             return
         del schema["format"]
 

@@ -24,6 +24,7 @@ from octavo.services.tokenizer.grammar.schemas.document import (
     listed_values,
 )
 from octavo.services.tokenizer.grammar.schemas.lark import QUOTE, Lark, comma_list, repeat
+from octavo.services.tokenizer.grammar.schemas.members import Member, in_any_order, in_order
 from octavo.services.tokenizer.grammar.schemas.patterns import UnsupportedError, as_terminal
 
 _Type = Literal["null", "boolean", "integer", "number", "string", "array", "object"]
@@ -38,15 +39,13 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
-# How many optional keys one rule lists. More make a larger grammar, and fewer give the parser more items.
-_KEYS_PER_RULE = 6
 # With more different characters than this, as in a long list of Chinese names, mixed escapes overload the lexer.
 _MIXED_CHARACTERS = 256
 # Beyond these, a double overflows or loses digits.
 _EXPONENTS = range(-307, 308)
 
 
-class _Node(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+class Node(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     """A schema that has only the keywords of single types, and of those only the ones that are written here."""
 
     type: _Type | list[_Type] = msgspec.field(default_factory=lambda: [*get_args(_Type)])
@@ -73,45 +72,59 @@ class _Node(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     multiple_of: float | None = None
 
 
-def convert_schema(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    """One grammar, in the form that llguidance lists them."""
+def schema_options(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
+    """The options of llguidance's own compiler."""
     own = {"lenient": lenient, **schema.get("x-guidance", {})}
     spacing = {"whitespace_pattern": _WHITE_SPACE} if own.get("whitespace_flexible", True) else {}
-    options = {"json_allow_general_unicode_escapes": True, **spacing, **own}
+    return {"json_allow_general_unicode_escapes": True, **spacing, **own}
+
+
+def convert_schema(schema: dict[str, Any], lenient: bool, any_order: bool = False) -> dict[str, Any]:
+    """One grammar, in the form that llguidance lists them. With `any_order`, keys need not be in the schema's order."""
+    options = schema_options(schema, lenient)
     try:
         document = Document(schema, options)
     except ForeignReferenceError:
         return {"json_schema": schema | {"x-guidance": options}}
-    if own.keys() <= _OWN_OPTIONS and (lines := _Writer(document).write()):
-        head = ['%llguidance {"ignore_once": true}', f"%ignore /{_WHITE_SPACE}/"] if spacing else []
-        return {"lark_grammar": "\n".join([*head, *lines])}
+    if schema.get("x-guidance", {}).keys() <= _OWN_OPTIONS:
+        return JsonWriter(document, any_order).convert(document.root)
     return {"json_schema": json.loads(document.standalone(document.root))}
 
 
-class _Writer:
+def inline(converted: dict[str, Any]) -> str:
+    """A grammar as the body of another's rule."""
+    if "json_schema" in converted:
+        return f"%json {json.dumps(converted['json_schema'])}"
+    return f"%lark {{\n{converted['lark_grammar']}\n}}"
+
+
+class JsonWriter:
     """Writes the grammar. Each method returns a rule's or a terminal's name, or None if no value fits the schema."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        characters = set(json.dumps([document.root, document.definitions], ensure_ascii=False))
-        self._lark = Lark(mixes_escapes=len(characters) <= _MIXED_CHARACTERS)
+    def __init__(self, document: Document, any_order: bool) -> None:
+        self._document, self._any_order = document, any_order
+        self._lark = Lark(mixes_escapes=document.distinct_characters <= _MIXED_CHARACTERS)
         self._values: dict[str, str | None] = {}
         # The rules that have been named, and are yet to be written. This is what lets a schema refer to itself.
         self._unwritten: list[tuple[str, Schema]] = []
         self._references: dict[str, str] = {}
         self._delegated: set[str] = set()
 
-    def write(self) -> list[str] | None:
-        """Returns the grammar's lines, or None if the whole schema is left to llguidance."""
-        if self._value(self._document.root) in self._delegated:
-            return None
-        self._unwritten.append(("start", self._document.root))
+    def convert(self, schema: Schema) -> dict[str, Any]:
+        """The grammar of a part of the document. llguidance may get all of it."""
+        if self._value(schema) in self._delegated:
+            return {"json_schema": json.loads(self._document.standalone(schema))}
+        self._unwritten.append(("start", schema))
+        return self._finish(self._document.allows_space)
+
+    def _finish(self, ignores_space: bool) -> dict[str, Any]:
         while self._unwritten:
             name, schema = self._unwritten.pop()
             if (body := self._value(schema)) is None:
                 raise UnenforceableError(self._document.fault(schema) or "Unsatisfiable schema: no value fits it")
             self._lark.lines.append(f"{name}: {body}")
-        return self._lark.lines
+        head = ['%llguidance {"ignore_once": true}', f"%ignore /{_WHITE_SPACE}/"] if ignores_space else []
+        return {"lark_grammar": "\n".join([*head, *self._lark.lines])}
 
     def _later(self, key: str, schema: Schema) -> str:
         if key not in self._references:
@@ -151,7 +164,7 @@ class _Writer:
             case _, {"type": "string", "allOf": _}:
                 return self._string(schema)
         try:
-            node = msgspec.convert(schema, _Node)
+            node = msgspec.convert(schema, Node)
         except msgspec.ValidationError:
             return self._delegate(schema)
         kinds = [node.type] if isinstance(node.type, str) else node.type
@@ -164,7 +177,7 @@ class _Writer:
         resolved = map(self._document.resolve, options)
         return len(schema) == 2 and all(isinstance(one, dict) and one.get("type") == schema["type"] for one in resolved)
 
-    def _of_type(self, schema: dict[str, Any], node: _Node) -> str | None:
+    def _of_type(self, schema: dict[str, Any], node: Node) -> str | None:
         match schema["type"]:
             case "object":
                 return self._object(schema, node)
@@ -183,7 +196,13 @@ class _Writer:
         strings = [value for value in values if isinstance(value, str) and takes_strings]
         rest = {key: schema[key] for key in schema.keys() & {"type"}}
         rest["enum"] = [value for value in values if not isinstance(value, str)]
-        return self._lark.either([self._lark.literals(strings), self._delegate(rest) if rest["enum"] else None])
+        return self._lark.either([self._strings(strings), self._delegate(rest) if rest["enum"] else None])
+
+    def _strings(self, texts: list[str]) -> str | None:
+        return self._lark.literals(texts)
+
+    def _name(self, name: str) -> str:
+        return self._lark.literals([name]) or ""
 
     def _string(self, schema: dict[str, Any]) -> str | None:
         parts = [{key: schema[key] for key in schema.keys() - {"type", "allOf"}}, *schema.get("allOf", ())]
@@ -212,7 +231,7 @@ class _Writer:
         patterns = _with_exponents(lambda number: all(holds(number, bound) for holds, bound in bounds))
         return self._lark.either([plain, *(self._lark.terminal(f"/{pattern}/") for pattern in patterns)])
 
-    def _array(self, schema: dict[str, Any], node: _Node) -> str | None:
+    def _array(self, schema: dict[str, Any], node: Node) -> str | None:
         if node.unique_items:
             return self._set(schema, node)
         # Each item of the prefix, as far as the array can reach, and then the rule for all others.
@@ -232,7 +251,7 @@ class _Writer:
             rest = self._lark.rule(f"({comma}{item} {rest}){'' if place < node.min_items else '?'}")
         return self._lark.rule(f'"[" {rest} "]"')
 
-    def _set(self, schema: dict[str, Any], node: _Node) -> str | None:
+    def _set(self, schema: dict[str, Any], node: Node) -> str | None:
         """Writes an array of unique items. The rule's parameter has a bit for each value that has been used."""
         items = self._document.resolve(node.items)
         if (values := listed_values(items)) is None or node.prefix_items:
@@ -250,7 +269,7 @@ class _Writer:
         firsts = [f"{option} {name}::{1 << bit:#x}" for bit, option in enumerate(options) if maximum]
         return self._lark.rule(f'"[" ({" | ".join(firsts + ([] if node.min_items else [json.dumps("]")]))})')
 
-    def _object(self, schema: dict[str, Any], node: _Node) -> str | None:
+    def _object(self, schema: dict[str, Any], node: Node) -> str | None:
         unlisted = [name for name in node.required if name not in node.properties]
         named = node.properties | dict.fromkeys(unlisted, node.additional_properties)
         patterns = self._key_patterns(node, [*named])
@@ -265,37 +284,22 @@ class _Writer:
             if maximum is not None and maximum < node.min_properties:
                 return None
             return self._lark.rule(f'"{{" {comma_list(other or "", node.min_properties, maximum)} "}}"')
-        # A run is some optional members and then a required one. The last run has the other keys, and the brace.
-        runs: list[list[tuple[str, str]]] = [[]]
-        required = set(node.required)
+        members, required = [], set(node.required)
         for name, inner in named.items():
             if (value := self._value(inner)) and self._may_name(node.property_names, name):
-                runs[-1].append((self._lark.literals([name]) or "", value))
-                runs += [[]] if name in required else []
+                members.append(Member(self._name(name), value, name in required))
             elif name in required:
                 return None
-        ending = self._lark.rule(f'{comma_list(other, 1, None)} "}}"') if other else None
-        last = self._run(runs.pop(), ending, may_close=True)
-        fixed = ' "," '.join(self._run(run[:-1], self._lark.rule(' ":" '.join(run[-1]))) or "" for run in runs)
-        more = "" if not last else f' | "," {last}' if fixed else f" | {last}"
-        return self._lark.rule(f'"{{" {fixed} ("}}"{more})')
-
-    def _run(self, members: list[tuple[str, str]], ending: str | None, may_close: bool = False) -> str | None:
-        """Any of the members, in order, and then the ending. The parser holds about one item for each key to come."""
-        onward, later_block = ending, ending
-        branches: list[str] = []
-        for key, value in reversed(members):
-            after = " | ".join([*(['"}"'] if may_close else []), *([f'"," {onward}'] if onward else [])])
-            branches.append(f'{key} ":" {value} {self._lark.rule(after)}')
-            onward = self._lark.rule(" | ".join(filter(None, [*branches, later_block])))
-            if len(branches) == _KEYS_PER_RULE:
-                branches, later_block = [], onward
-        return onward
+        if self._any_order:
+            rules = [(self._lark.rule(f'{one.key} ":" {one.value}'), one.required) for one in members]
+            listed = in_any_order(self._lark, rules, other, separator='","')
+            return self._lark.rule(f'"{{" {listed} "}}"')
+        return in_order(self._lark, members, other)
 
     def _may_name(self, names: Schema, name: str) -> bool:
         return names is True or self._delegate({"allOf": [names, {"const": name}]}) is not None
 
-    def _key_patterns(self, node: _Node, named: list[str]) -> dict[str, Schema] | None:
+    def _key_patterns(self, node: Node, named: list[str]) -> dict[str, Schema] | None:
         """`patternProperties` by their keys' terminals, or None if any key could fall under two schemas."""
         table = {}
         for pattern, inner in node.pattern_properties.items():
@@ -307,7 +311,7 @@ class _Writer:
             return None
         return table if len(table) == len(node.pattern_properties) else None
 
-    def _other_members(self, node: _Node, key: str, named: list[str], patterns: dict[str, Schema]) -> str | None:
+    def _other_members(self, node: Node, key: str, named: list[str], patterns: dict[str, Schema]) -> str | None:
         """A member whose key is none of the named ones, however it is escaped."""
         value = self._value(node.additional_properties)
         if not (value or patterns):

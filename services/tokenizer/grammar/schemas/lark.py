@@ -1,7 +1,8 @@
-"""Collects the rules and terminals of a Lark grammar for JSON."""
+"""Collects the rules and terminals of a Lark grammar, and writes the expressions that they have in common."""
 
 import json
 import re
+from collections.abc import Iterable
 
 from octavo.services.tokenizer.grammar.schemas.characters import PLAIN, Ranges, json_char_pattern, single
 
@@ -70,3 +71,22 @@ def comma_list(item: str, minimum: int, maximum: int | None) -> str:
         return ""
     more = repeat(f'("," {item})', max(minimum - 1, 0), maximum and maximum - 1)
     return f"({item} {more}){'' if minimum else '?'}"
+
+
+def any_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(json.dumps(text, ensure_ascii=False) for text in texts)})"
+
+
+def markup(text: str) -> str:
+    """A terminal's body for the markup of a format's description, in which line breaks are optional."""
+    pieces = filter(None, re.split(r"(\n+)", text))
+    return " ".join(r"/\n{0,2}/" if piece[0] == "\n" else json.dumps(piece) for piece in pieces) or '""'
+
+
+def escape(marker: str) -> str:
+    return re.escape(marker).replace("/", r"\/")
+
+
+def without(*markers: str) -> str:
+    """Conditions on a terminal: that it holds none of the markers."""
+    return "".join(f" & ~/(?s:.*){escape(marker)}(?s:.*)/" for marker in markers)

@@ -9,7 +9,7 @@ from octavo.services.tokenizer.inputs.reasoning_effort import template_variables
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair
 from octavo.services.tokenizer.inputs.reshaping.template import THINKING_PART, ChatTemplate, RenderOptions, markers
 from octavo.services.tokenizer.tools.definitions import Json
-from octavo.services.tokenizer.tools.formats import ToolCallFormat
+from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 TOOLS_AS_TEXT = Repair.CALLS_AS_TEXT | Repair.RESULTS_AS_TEXT

@@ -13,7 +13,7 @@ from functools import partial
 from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, INSTRUCTION_ROLES, PARTS, join_texts
 from octavo.services.tokenizer.inputs.tool_prompt import arguments_text, write_calls, write_result
 from octavo.services.tokenizer.tools.definitions import Json
-from octavo.services.tokenizer.tools.formats import ToolCallFormat
+from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 
 Messages = list[Json]
 

@@ -17,7 +17,7 @@ from octavo.protocol.errors import RequestError
 from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, PARTS
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair, reshape
 from octavo.services.tokenizer.tools.definitions import Json
-from octavo.services.tokenizer.tools.formats import ToolCallFormat
+from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 T = TypeVar("T")
