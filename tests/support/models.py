@@ -44,6 +44,10 @@ _SIZES = {
     "gemma3_text": _GEMMA3,
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
+    "gpt_oss": _LLAMA
+    | {"head_dim": 16, "intermediate_size": 96, "sliding_window": 20, "num_local_experts": 6, "swiglu_limit": 1.5},
+    "minimax_m2": _LLAMA
+    | {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
     "mixtral": _LLAMA | {"num_local_experts": 5},
     "mt5": _T5,
     "qwen3": _LLAMA | {"head_dim": 24},
@@ -79,6 +83,9 @@ def make_model(model_type="llama", spread=0.15, **overrides):
             buffer.uniform_(0.5, 1.0, generator=generator)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.3, generator=generator)
     return model
 
 

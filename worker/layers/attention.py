@@ -60,8 +60,11 @@ class Attention(CachingLayer):
         window: int = 0,
         softcap: float = 0.0,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        super().__init__(heads, scale, norms_values=norms_values, window=window, softcap=softcap, bias=bias)
+        super().__init__(
+            heads, scale, norms_values=norms_values, window=window, softcap=softcap, bias=bias, sinks=sinks
+        )
         self.cache_spec = SlidingWindowSpec(window) if window else FullAttentionSpec()
         if not all(isinstance(norm, RMSNorm) and norm.size == heads.dim for norm in qk_norms or ()):
             raise ValueError("qk_norms must be RMSNorms of one head's size. Apply any other norm before attention")

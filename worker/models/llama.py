@@ -71,13 +71,14 @@ class LlamaAttention(Layer):
         biases: tuple[bool, bool] | None = None,
         norm: NormLayer | None = None,
         qk_norm: bool = False,
+        sinks: Tensor | None = None,
     ) -> None:
         size, eps, heads = config.hidden_size, config.rms_norm_eps, loader.shard.heads(*config.heads, config.head_size)
         own, (qkv_bias, o_bias) = loader.scope("self_attn"), biases or [config.attention_bias] * 2
         qk_norms = (RMSNorm(own, "q_norm", heads.dim, eps), RMSNorm(own, "k_norm", heads.dim, eps)) if qk_norm else None
         self.input_layernorm = norm or RMSNorm(loader, "input_layernorm", size, eps)
         self.qkv_proj = QKVParallelLinear(own, qkv_names, size, heads, bias=qkv_bias)
-        self.attn = Attention(heads, rope=config.rope, qk_norms=qk_norms, window=config.window(index))
+        self.attn = Attention(heads, rope=config.rope, qk_norms=qk_norms, window=config.window(index), sinks=sinks)
         self.o_proj = RowParallelLinear(own, "o_proj", heads.size, size, heads.share, bias=o_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
