@@ -16,6 +16,8 @@ _LAYOUTS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "gptq8": {"quant_method": "gptq", "bits": 8, "group_size": 128},
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 _MAX_SLOTS = 32
 

@@ -15,7 +15,16 @@ _RENAMED = {flag: f"--{name.replace('_', '-')}" for flag, name in VLLM_ALIASES.i
 }
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-_READ_FROM_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+_READ_FROM_CHECKPOINT = (
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+)
 _LOG_LEVELS = {"trace": "debug", "critical": "error"} | {one: one for one in ("debug", "info", "warning", "error")}
 # For each value that a flag may have, Octavo's argument, or None if it asks for what Octavo does anyway.
 _CHOICES: dict[str, dict[str, str | None]] = {

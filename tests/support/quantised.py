@@ -50,15 +50,18 @@ def _on_grid(layout):
     return model, grids
 
 
-def save_pair(folder, model, tensors, config):
-    """`tensors` replace the weights of their layers. Returns the quantised folder and the float one."""
+def save_pair(folder, model, tensors, config, **options):
+    """`tensors` replace the weights of their layers, or remove them if None. Returns the two folders, floats last."""
     quantised, floats = Path(folder, "quantised"), Path(folder, "floats")
     for path in (quantised, floats):
-        model.save_pretrained(path)
+        model.save_pretrained(path, **options)
         save_tokenizer(path)
     replaced = {f"{name.rpartition('.')[0]}.weight" for name in tensors}
     kept = {name: one.clone() for name, one in load_file(floats / "model.safetensors").items() if name not in replaced}
-    save_file(kept | {name: one.contiguous() for name, one in tensors.items()}, quantised / "model.safetensors")
+    save_file(
+        {name: one.contiguous() for name, one in (kept | tensors).items() if one is not None},
+        quantised / "model.safetensors",
+    )
     stored = json.loads((floats / "config.json").read_text())
     (quantised / "config.json").write_text(json.dumps(stored | {"quantization_config": config}))
     return str(quantised), str(floats)

@@ -8,8 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import NaiveQuantizationCompressor, PackedQuantizationCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -20,6 +18,7 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.quantization.formats import read_quantization_config
 from octavo.worker.startup.model_config import read_model_config
+from support.compressed import save_compressed
 from support.engine import Engine
 from support.models import make_model, random_ids
 from support.observing import observe, observe_on_ranks
@@ -37,48 +36,6 @@ COMPRESSED = {
     "fp8 by short blocks": ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [64, 64]}),
 }
 LAYOUTS = [*PACKED, *COMPRESSED, "block fp8", "w4a16 experts", "w4a16 t5"]
-
-
-def weights_of(model, folder):
-    """The weights as they are saved, which for experts is not as they are held in memory."""
-    model.save_pretrained(folder)
-    saved = load_file(Path(folder, "model.safetensors"))
-    wanted = (name for name in saved if name.endswith(("proj.weight", ".q.weight", ".o.weight", ".wo.weight")))
-    return {name.removesuffix(".weight"): saved[name].clone() for name in wanted if "0.self_attn.k_proj" not in name}
-
-
-def save_both(folder, model, tensors, restored, config):
-    quantised, floats = save_pair(folder, model, tensors, config)
-    kept = {name: one.clone() for name, one in load_file(Path(floats, "model.safetensors")).items()}
-    save_file(kept | restored, Path(floats, "model.safetensors"))
-    return quantised, floats
-
-
-def save_compressed(folder, model, format_name, arguments):
-    """The library both packs the weights and says what they come back as. One layer is left out, as `ignore` does."""
-    scheme, tensors, restored = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**arguments)), {}, {}
-    compressor = PackedQuantizationCompressor if format_name == "pack-quantized" else NaiveQuantizationCompressor
-    top, pick = (
-        {"int": 2 ** (scheme.weights.num_bits - 1), "float": 448}[scheme.weights.type],
-        torch.Generator().manual_seed(0),
-    )
-    for name, weight in weights_of(model, folder).items():
-        rows, columns = weight.shape
-        shapes = {
-            "tensor": (1,),
-            "channel": (rows, 1),
-            "group": (rows, columns // 32),
-            "block": (-(-rows // 64), -(-columns // 64)),
-        }
-        scale = (0.4 + torch.rand(shapes[scheme.weights.strategy], generator=pick) / 4) / top
-        given = {"weight": weight, "weight_scale": scale}
-        if not scheme.weights.symmetric:
-            given["weight_zero_point"] = torch.randint(-3, 4, scale.shape, generator=pick, dtype=torch.int8)
-        packed = compressor.compress(given, scheme)
-        tensors |= {f"{name}.{part}": one for part, one in packed.items()}
-        restored[f"{name}.weight"] = compressor.decompress(packed, scheme)["weight"].float().contiguous()
-    config = QuantizationConfig(config_groups={"group_0": scheme}, format=format_name, quantization_status="compressed")
-    return save_both(folder, model, tensors, restored, config.model_dump(mode="json"))
 
 
 def save_block_fp8(folder):
@@ -204,7 +161,7 @@ def test_the_8b_shape_in_awq_allocates_under_six_and_a_half_gigabytes(monkeypatc
         ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin layout"),
         ({"quant_method": "gptq", "bits": "four"}, "quantization_config: bits"),
-        ({"quant_method": "compressed-tensors", "config_groups": {}, "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "compressed-tensors", "config_groups": {}, "format": "mxfp6-pack-quantized"}, "mxfp6"),
     ],
 )
 def test_another_layout_is_refused_by_name_before_the_weights_are_needed(config, cause, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from octavo.worker.graphs import cuda
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.accuracy import Comparison, RandomInputs
 from octavo.worker.kernels.interface import (
+    FP4_GROUPS,
     FP8,
     Activation,
     AttentionParams,
@@ -22,6 +24,7 @@ from octavo.worker.kernels.interface import (
     LoraTargets,
     Norm,
     Packed,
+    PackedFormat,
     Routing,
 )
 from octavo.worker.kernels.reference import nibbles
@@ -38,7 +41,7 @@ _ROWS = ((1, 5), (3, 700), (37, 37), (18, 83))
 _LONG_PREFILL = ((200, 1500),)
 # A step of one token, one of several tiles, and one that takes a GPU's largest tile.
 MATMUL_TOKENS = (1, 70, 260)
-CODES = {"int4": (4, True), "int8": (8, True), "fp8": (8, False)}
+CODES: tuple[PackedFormat, ...] = get_args(PackedFormat)
 
 
 def against_reference(name: str, case: Case, kernels: Kernels, rounding: float = 0.0) -> Comparison:
@@ -97,17 +100,20 @@ def _attend_as_encoder(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return attend(replace(_SMALL, causal=False, bias=rand.float32(_SMALL.heads, 41)), kernels, rand)
 
 
-def random_packed(rand: RandomInputs, codes: str, outputs: int, inputs: int) -> Packed:
-    (bits, has_zeros), group = CODES[codes], 128
-    values = rand.below(256, outputs, inputs * bits // 8).byte()
-    zeros = rand.below(1 << bits, inputs // group, outputs).byte() if has_zeros else None
-    scales = ((1 + rand.float32(inputs // group, outputs).abs()) / (16 << bits)).half()
-    if not has_zeros:  # two codes are NaN
+def random_packed(rand: RandomInputs, codes: PackedFormat, outputs: int, inputs: int) -> Packed:
+    bits, group = 8 if codes in ("int8", "fp8") else 4, FP4_GROUPS.get(codes, 128)
+    values, shape = rand.below(256, outputs, inputs * bits // 8).byte(), (inputs // group, outputs)
+    if codes in FP4_GROUPS:
+        row_scales = (1 + rand.float32(outputs).abs()) / 4096 if codes == "nvfp4" else None
+        return Packed(values.view(torch.int32), (119 + rand.below(4, *shape)).byte(), None, bits, group, row_scales)
+    zeros = None if codes == "fp8" else rand.below(1 << bits, *shape).byte()
+    scales = ((1 + rand.float32(*shape).abs()) / (16 << bits)).half()
+    if codes == "fp8":  # two codes are NaN
         values = values.masked_fill(values % 128 == 127, 1)
     return Packed(values.view(torch.int32), scales, zeros, bits, group)
 
 
-def _multiply_packed(codes: str, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+def _multiply_packed(codes: PackedFormat, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     packed, bias = random_packed(rand, codes, 70, 384), rand.floats(70)
     return [kernels.multiply_packed(rand.floats(tokens, 384), packed, bias) for tokens in MATMUL_TOKENS]
 
@@ -118,7 +124,7 @@ def _unpack_nibbles(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [kernels.unpack_nibbles(nibbles.repack(packed, None, dtype)).float() for dtype in types]
 
 
-def _mix_experts(codes: str | None, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+def _mix_experts(codes: PackedFormat | None, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     count, width = 5, 128
     up, down = (
         random_packed(rand, codes, outputs, width) if codes else rand.floats(outputs, width, scale=0.1)
@@ -193,5 +199,6 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("route",), "routing", _route),
     (("mix_experts",), "experts", partial(_mix_experts, None)),
     (("mix_experts",), "experts, int4", partial(_mix_experts, "int4")),
+    (("mix_experts",), "experts, mxfp4", partial(_mix_experts, "mxfp4")),
     (("plan_adapters",), "adapters", _apply_lora),
 ]

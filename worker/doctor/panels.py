@@ -37,6 +37,7 @@ def _matmul(library: Library, panels: Panels, weight: Tensor, rounding: float = 
         return products
 
     name = Format(panels.format).name.lower().replace("_", " ") + " with zero points" * (panels.offsets is not None)
+    name += f" with {Format(panels.scale_format).name.lower()} scales" * (panels.format == Format.FLOAT4)
     return Comparison(f"matmul, {name}", partial(run, True), partial(run, False), rounding)
 
 

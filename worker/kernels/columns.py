@@ -2,8 +2,11 @@
 
 import enum
 
-# How weights are stored. The last two also narrow the inputs, for the processor's dot products.
-Format = enum.IntEnum("Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT4 FLOAT8 INT8_BY_INT8 BFLOAT16_BY_BFLOAT16", start=0)
+# How weights and their scales are stored. The two with BY also narrow the inputs, for the processor's dot products.
+# The last is for scales alone.
+Format = enum.IntEnum(
+    "Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT4 FLOAT8 FLOAT4 INT8_BY_INT8 BFLOAT16_BY_BFLOAT16 E8M0", start=0
+)
 # The CPU's elementwise functions.
 Function = enum.IntEnum("Function", "SILU GELU GELU_TANH RELU RELU2 SIGMOID IDENTITY ADD", start=0)
 

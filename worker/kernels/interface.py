@@ -18,6 +18,7 @@ Float32s = Annotated[Tensor, torch.float32]
 Int32s = Annotated[Tensor, torch.int32]
 Int64s = Annotated[Tensor, torch.int64]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+PackedFormat = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
 GateActivation = Activation | Literal["sigmoid", "identity"]
 
 PAGE_TOKENS = 16
@@ -26,6 +27,8 @@ MOST_GATHERED_KEYS = 1 << 17
 # The lengths to which cuDNN's rows are padded.
 CUDNN_LENGTHS = range(1024, 8193, 512)
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+# The inputs that share a scale, in each format of 4-bit floats.
+FP4_GROUPS: dict[PackedFormat, int] = {"mxfp4": 32, "nvfp4": 16}
 # Nibbles are 4-bit weights, four to a 16-bit word. In each run of inputs, the words' low bits hold the first quarter.
 NIBBLES, NIBBLE_RUN, NIBBLE_GROUP = torch.int16, 256, 128
 
@@ -93,10 +96,23 @@ class Packed:
     """A quantised matrix. A weight is (code - zero) * scale, with a zero and a scale for each `group` of inputs."""
 
     codes: Tensor  # [outputs, inputs * bits / 32] in int32, the first input in the lowest bits
-    scales: Tensor  # [groups, outputs]
-    zeros: Tensor | None  # [groups, outputs] in uint8. None where the codes are 8-bit floats (e4m3)
+    # [groups, outputs]. Those of 4-bit floats are bytes: e4m3 in NVFP4, and powers of two (e8m0) in MXFP4.
+    scales: Tensor
+    zeros: Tensor | None  # [groups, outputs] in uint8. None where the codes are floats: e4m3 or e2m1
     bits: int
     group: int
+    # [outputs] in float32: NVFP4's second scale. Each of the layers that a matrix merges has its own.
+    row_scales: Tensor | None = None
+
+    @property
+    def format(self) -> PackedFormat:
+        if self.zeros is not None:
+            return "int4" if self.bits == 4 else "int8"
+        return "fp8" if self.bits == 8 else "mxfp4" if self.row_scales is None else "nvfp4"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.codes, self.scales, self.zeros, self.row_scales) if part is not None)
 
 
 @dataclass(frozen=True)
@@ -107,13 +123,16 @@ class Panels:
     outputs: int
     words: Tensor  # [panels, words, a panel's outputs]
     # [panels, groups, a panel's outputs]. A weight is its code times the first, plus the second.
-    scales: Float32s | None = None
+    scales: Tensor | None = None
     offsets: Float32s | None = None
     group: int = 0
+    scale_format: int = 0
+    # [panels, 1, a panel's outputs]. They multiply the products.
+    row_scales: Float32s | None = None
 
     @property
     def size_bytes(self) -> int:
-        return sum(part.nbytes for part in (self.words, self.scales, self.offsets) if part is not None)
+        return sum(part.nbytes for part in (self.words, self.scales, self.offsets, self.row_scales) if part is not None)
 
 
 @dataclass(frozen=True)

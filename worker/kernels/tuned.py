@@ -4,16 +4,11 @@ import bisect
 from collections.abc import Iterable
 
 from octavo.protocol.config.tuning import STEP_SIZES, Choice, Shape, TileSizes
-from octavo.worker.kernels.interface import Packed
 
 
 def step_size(tokens: int) -> int:
     """The one of `STEP_SIZES` whose tiles serve a step of that many tokens."""
     return STEP_SIZES[bisect.bisect_left(STEP_SIZES, min(tokens, STEP_SIZES[-1]))]
-
-
-def codes_name(packed: Packed) -> str:
-    return "fp8" if packed.zeros is None else f"int{packed.bits}"
 
 
 class TunedTiles:

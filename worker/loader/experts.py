@@ -35,7 +35,7 @@ class StoredExperts:
 
     def load(self, loader: Loader, activation: Activation | ClampedSwiGLU) -> Experts:
         share, gated = loader.shard.features(self.inner_size), len(self.names) == 3
-        is_stacked = loader.has(self.stacked_names[0])
+        is_stacked = any(loader.has(self.stacked_names[0] + ending) for ending in ("", "_blocks", "_packed"))
         layers = self._stacked if is_stacked else self._separate
         each = [layers(loader.prefix, index, share) for index in range(self.count)]
         ups, downs = [part for *own, _ in each for part in own], [own[-1] for own in each]

@@ -56,7 +56,7 @@ class Layout:
         return self._count(weights) if isinstance(weights, Packed) else self.place(weights)
 
     def _count(self, packed: Packed) -> Packed:
-        self.placed_bytes += sum(one.nbytes for one in (packed.codes, packed.scales, packed.zeros) if one is not None)
+        self.placed_bytes += packed.size_bytes
         return packed
 
 

@@ -15,7 +15,8 @@ _BUFFERS = (
 )
 # Activations are never quantised with a checkpoint's scales, so leaving these out only avoids a rounding.
 _ACTIVATION_SCALES = (
-    *("input_scale", "activation_scale", "input_zero_point", "output_scale"),
+    *("input_scale", "activation_scale", "input_zero_point", "output_scale", "input_global_scale"),
+    *("k_proj.k_bias", "v_proj.v_bias"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
 )
 # A head that is tied to the embedding runs, though no tensor of its name is read.

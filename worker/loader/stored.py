@@ -36,8 +36,9 @@ class StoredLinear:
         columns: range,
     ) -> Tensor | Codes:
         """Those outputs and inputs of its weights. Floats are a view of the checkpoint, and codes are on `device`."""
-        if quant_config and not self.stacked and not (self.sensitive and isinstance(source, RandomWeights)):
-            reader = QuantizedReader(source, quant_config, device, self.name, self.inputs, self.outputs)
+        if quant_config and not (self.sensitive and isinstance(source, RandomWeights)):
+            layer = (self.name, self.inputs, self.outputs, self.stacked, self.transposed)
+            reader = QuantizedReader(source, quant_config, device, *layer)
             if codes := reader.read(rows, columns):
                 return codes
         if self.stacked:

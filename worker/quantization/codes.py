@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import Packed
+from octavo.worker.kernels.reference.packed import float_codes, float_scales
 
 _GROUP_SIZES = (128, 64, 32, 16)
 _MOST_PADDING = 1.15
@@ -18,19 +19,27 @@ class Codes:
 
     values: Tensor  # [outputs, inputs] in uint8
     scales: Tensor  # [outputs, groups]
-    zeros: Tensor | None  # [outputs, groups] in uint8. None where the values are 8-bit floats
+    zeros: Tensor | None  # [outputs, groups] in uint8. None where the values are floats
     groups: Tensor  # [inputs] on the host: the group of each
     bits: int
+    # As in `Packed`, which also says what scales of one byte mean.
+    row_scales: Tensor | None = None
 
     def is_compatible(self, other: "Codes") -> bool:
         """Whether the two can be rows of one matrix."""
-        kinds = [(one.bits, one.zeros is None, one.scales.shape[1], one.scales.dtype) for one in (self, other)]
+        kinds = [
+            (one.bits, one.zeros is None, one.row_scales is None, one.scales.shape[1], one.scales.dtype)
+            for one in (self, other)
+        ]
         return kinds[0] == kinds[1] and torch.equal(self.groups, other.groups)
 
     def weights(self) -> Tensor:
-        if self.zeros is None:
-            return self.values.view(torch.float8_e4m3fn).float() * self.scales.float()[:, self.groups]
-        return (self.values.float() - self.zeros[:, self.groups]) * self.scales.float()[:, self.groups]
+        values = (
+            float_codes(self.values, self.bits)
+            if self.zeros is None
+            else self.values.float() - self.zeros[:, self.groups]
+        )
+        return values * float_scales(self.scales, self.row_scales)[:, self.groups]
 
 
 def pack(parts: Sequence[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor | None]:
@@ -43,7 +52,7 @@ def pack(parts: Sequence[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor |
     size, groups, order, real = _regroup(first.groups)
 
     def stack(tensors: list[Tensor]) -> Tensor:
-        padding = tensors[0].new_zeros(max(padded_rows - sum(map(len, tensors)), 0), tensors[0].shape[1])
+        padding = tensors[0].new_zeros(max(padded_rows - sum(map(len, tensors)), 0), *tensors[0].shape[1:])
         return torch.cat([*tensors, padding])
 
     def words(part: Codes) -> Tensor:
@@ -56,7 +65,9 @@ def pack(parts: Sequence[Codes], padded_rows: int = 0) -> tuple[Packed, Tensor |
     scales = stack([part.scales[:, groups] for part in parts]).T.contiguous()
     zeros = [part.zeros[:, groups] for part in parts if part.zeros is not None]
     all_zeros = stack(zeros).T.contiguous() if zeros else None
-    packed = Packed(stack(list(map(words, parts))), scales, all_zeros, first.bits, size)
+    row_scales = [part.row_scales for part in parts if part.row_scales is not None]
+    all_row_scales = stack(row_scales) if row_scales else None
+    packed = Packed(stack(list(map(words, parts))), scales, all_zeros, first.bits, size, all_row_scales)
     return packed, None if order is None else order.to(device)
 
 

@@ -1,28 +1,56 @@
-"""Reads `quantization_config`. A layer's own tensors say whether it is quantised, and to how many bits."""
+"""Reads `quantization_config`. A layer's own tensors say whether it is quantised, and in which format."""
 
 import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
 
+from octavo.protocol.config.nested import with_text_defaults
 from octavo.protocol.errors import StartupError, blame_field
+from octavo.protocol.storage.model_files import ModelFiles
+from octavo.worker.kernels.interface import FP4_GROUPS, PackedFormat
 
 log = logging.getLogger(__name__)
 
-_SUPPORTED = "AWQ (GEMM), GPTQ (4 and 8 bits), compressed-tensors (4- and 8-bit integers, FP8) and fp8"
-_COMPRESSED_FORMATS = {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision"}
+_SUPPORTED = (
+    "AWQ (GEMM), GPTQ (4 and 8 bits), compressed-tensors (4- and 8-bit integers, FP8, MXFP4, NVFP4), "
+    "ModelOpt (FP8, MXFP4, NVFP4), fp8 and mxfp4"
+)
+_COMPRESSED_FORMATS = {
+    *("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision"),
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
+}
+# By ModelOpt's `quant_algo`. Those of one format differ in their scales' shapes, or in how they round activations.
+_MODELOPT_FORMATS: dict[str, PackedFormat] = {
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"), "fp8"),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), "nvfp4"),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), "mxfp4"),
+}
+_NESTING = re.compile(r"^((model|language_model|backbone)\.)+")
+_EXPERT_LAYER = re.compile(r"(.*experts)\.\d+\.(\w+)")
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    method: Literal["awq", "gptq", "compressed-tensors", "fp8"]
-    # The bits to give random weights, or None for FP8.
-    integer_bits: int | None
+    method: Literal["awq", "gptq", "compressed-tensors", "fp8", "modelopt", "mxfp4"]
+    # The format to give random weights, unless `layer_formats` has one for the module or `ignored` matches its name.
+    usual_format: PackedFormat | None
     # The sizes that blocks of outputs and groups of inputs may have. They are needed where the last one is short.
     block_sizes: tuple[int, ...] = ()
     # GPTQ's first version stores each zero point less one.
     lowers_zeros: bool = False
+    layer_formats: dict[str, PackedFormat] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+
+
+class _Exclusions(msgspec.Struct):
+    """Each quantiser has its own key for the modules that it left alone."""
+
+    modules_to_not_convert: list[str] | None = None
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None
 
 
 class _AwqOrGptqConfig(msgspec.Struct):
@@ -43,6 +71,7 @@ class _AwqOrGptqConfig(msgspec.Struct):
 class _Weights(msgspec.Struct):
     num_bits: int = 8
     type: str = "int"
+    symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
     block_structure: list[int] | None = None
@@ -65,25 +94,56 @@ class _CompressedTensorsConfig(msgspec.Struct):
 class _Fp8Config(msgspec.Struct):
     weight_block_size: list[int] | None = None
     fmt: str = "e4m3"
+    expert_dtype: str = "fp8"
     # GPTQModel sets it, for scales that divide.
     weight_scale_semantics: str | None = None
+
+
+class _ModelOptLayer(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: int | None = None
+
+
+class _ModelOptConfig(_ModelOptLayer):
+    quantized_layers: dict[str, _ModelOptLayer] | None = None
+
+
+def with_modelopt_file(config: dict[str, Any], files: ModelFiles, overrides: dict[str, Any]) -> dict[str, Any]:
+    """config.json, with the `quantization_config` that older releases of ModelOpt write only to a file of their own."""
+    if "quantization_config" in overrides or with_text_defaults(config).get("quantization_config"):
+        return config
+    if not (stored := files.read_json("hf_quant_config.json", required=False)):
+        return config
+    if not isinstance(given := stored.get("quantization", stored), dict):
+        raise StartupError("hf_quant_config.json: quantization must be an object")
+    return config | {"quantization_config": given | {"quant_method": "modelopt"}}
 
 
 def read_quantization_config(config: dict[str, Any]) -> QuantizationConfig | None:
     if not (given := config.get("quantization_config")):
         return None
-    method = given.get("quant_method") if isinstance(given, dict) else given
+    if not isinstance(given, dict):
+        raise _refusal(str(given))
     try:
-        if method in ("awq", "gptq"):
-            return _awq_or_gptq(method, msgspec.convert(given, _AwqOrGptqConfig))
-        if method == "compressed-tensors":
-            return _compressed(msgspec.convert(given, _CompressedTensorsConfig))
-        if method == "fp8":
-            return _fp8(msgspec.convert(given, _Fp8Config))
+        found, lists = _read(given), msgspec.structs.astuple(msgspec.convert(given, _Exclusions))
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json, quantization_config: {blame_field(error)}") from None
-    unnamed = "bitsandbytes" if isinstance(given, dict) and "load_in_8bit" in given else "no quant_method"
-    raise _refusal(str(method or unnamed))
+    return replace(found, ignored=tuple(name for names in lists for name in names or ()))
+
+
+def _read(given: dict[str, Any]) -> QuantizationConfig:
+    method: Any = given.get("quant_method") or ("modelopt" if "quant_algo" in given else None)
+    if method in ("awq", "gptq"):
+        return _awq_or_gptq(method, msgspec.convert(given, _AwqOrGptqConfig))
+    if method == "compressed-tensors":
+        return _compressed(msgspec.convert(given, _CompressedTensorsConfig))
+    if method == "fp8":
+        return _fp8(msgspec.convert(given, _Fp8Config))
+    if method == "modelopt":
+        return _modelopt(msgspec.convert(given, _ModelOptConfig))
+    if method == "mxfp4":
+        return QuantizationConfig("mxfp4", "mxfp4")
+    raise _refusal(str(method or ("bitsandbytes" if "load_in_8bit" in given else "no quant_method")))
 
 
 def _refusal(what: str) -> StartupError:
@@ -103,7 +163,8 @@ def _awq_or_gptq(method: Literal["awq", "gptq"], given: _AwqOrGptqConfig) -> Qua
         raise _refusal(f"{method} with a {given.rotation} rotation")
     if given.adapter:
         raise _refusal(f"{method} with an adapter in its quantization_config")
-    return QuantizationConfig(method, bits, (given.group_size or given.q_group_size,), lowers_zeros=layout == "gptq")
+    sizes = (given.group_size or given.q_group_size,)
+    return QuantizationConfig(method, "int4" if bits == 4 else "int8", sizes, lowers_zeros=layout == "gptq")
 
 
 def _compressed(given: _CompressedTensorsConfig) -> QuantizationConfig:
@@ -116,23 +177,67 @@ def _compressed(given: _CompressedTensorsConfig) -> QuantizationConfig:
     if (given.sparsity_config or {}).get("format", "dense") != "dense":
         raise _refusal("compressed-tensors with a sparsity_config")
     weights = [scheme.weights for scheme in schemes if scheme.weights]
-    for one in weights:
-        if (one.type, one.num_bits) not in (("int", 4), ("int", 8), ("float", 8)) or one.strategy == "tensor_group":
-            raise _refusal(f"compressed-tensors of type {one.type}{one.num_bits} and strategy {one.strategy}")
+    formats = list(map(_compressed_format, weights))
     if given.kv_cache_scheme or any(scheme.input_activations for scheme in schemes):
         _say_weights_only()
     sizes = tuple(size for one in weights for size in one.block_structure or [one.group_size or 0])
-    integer_bits = next((one.num_bits for one in weights if one.type == "int"), None)
-    return QuantizationConfig("compressed-tensors", integer_bits, sizes)
+    return QuantizationConfig("compressed-tensors", formats[0] if formats else None, sizes)
+
+
+def _compressed_format(weights: _Weights) -> PackedFormat:
+    match weights.type, weights.num_bits, weights.strategy == "tensor_group", weights.group_size, weights.symmetric:
+        case "int", 4, False, _, _:
+            return "int4"
+        case "int", 8, False, _, _:
+            return "int8"
+        case "float", 8, False, _, _:
+            return "fp8"
+        case "float", 4, False, 32, True:
+            return "mxfp4"
+        case "float", 4, True, 16, True:
+            return "nvfp4"
+    kind = f"{weights.type}{weights.num_bits}" + " with zero points" * (not weights.symmetric)
+    raise _refusal(
+        f"compressed-tensors of type {kind}, strategy {weights.strategy} and group size {weights.group_size}"
+    )
 
 
 def _fp8(given: _Fp8Config) -> QuantizationConfig:
-    if given.fmt != "e4m3":
+    if given.fmt not in ("e4m3", "float8_e4m3fn"):
         raise _refusal(f"fp8 of type {given.fmt}")
+    if given.expert_dtype != "fp8":
+        raise _refusal(f"fp8 with experts in {given.expert_dtype}")
     if given.weight_scale_semantics:
         raise _refusal(f"fp8 with {given.weight_scale_semantics} weight_scale_semantics")
     _say_weights_only()
-    return QuantizationConfig("fp8", None, tuple(given.weight_block_size or ()))
+    return QuantizationConfig("fp8", "fp8", tuple(given.weight_block_size or ()))
+
+
+def _modelopt(given: _ModelOptConfig) -> QuantizationConfig:
+    def format_of(layer: _ModelOptLayer) -> PackedFormat:
+        if not (found := _MODELOPT_FORMATS.get(str(layer.quant_algo))):
+            raise _refusal(f"ModelOpt's {layer.quant_algo}")
+        if found in FP4_GROUPS and layer.group_size not in (None, *FP4_GROUPS.values()):
+            raise _refusal(f"ModelOpt's {layer.quant_algo} in groups of {layer.group_size}")
+        return found
+
+    layers = given.quantized_layers or {}
+    # No algorithm at all means that only the KV cache was calibrated.
+    usual = None if given.quant_algo in (None, "MIXED_PRECISION") else format_of(given)
+    formats = {module_key(name): format_of(layer) for name, layer in layers.items()}
+    stacks: dict[tuple[str, bool], PackedFormat] = {}
+    for name, own in formats.items():  # a layer's experts are stacked into one up matrix and one down matrix
+        found = _EXPERT_LAYER.fullmatch(name)
+        if found and stacks.setdefault((found[1], found[2] in ("down_proj", "w2")), own) != own:
+            raise _refusal(f"ModelOpt in several formats within {found[1]}")
+    _say_weights_only()
+    sizes = {one.group_size for one in (given, *layers.values()) if one.quant_algo == "FP8_PB_WO"}
+    return QuantizationConfig("modelopt", usual, tuple(size or 128 for size in sizes), layer_formats=formats)
+
+
+def module_key(name: str) -> str:
+    """A module's name without the prefixes that depend on how the model was nested."""
+    return _NESTING.sub("", name)
 
 
 def _say_weights_only() -> None:

@@ -16,7 +16,7 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.models.base import Model
 from octavo.worker.models.config import FAMILIES, ModelConfig
-from octavo.worker.quantization.formats import QuantizationConfig, read_quantization_config
+from octavo.worker.quantization.formats import QuantizationConfig, read_quantization_config, with_modelopt_file
 from octavo.worker.startup.wrappers import REFUSED_WRAPPERS, ignored_by_head, text_config
 
 _NAMES_OF_THE_MODEL = ("model_type", "architectures")
@@ -36,7 +36,8 @@ class ModelSource(NamedTuple):
     @classmethod
     def read(cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Self:
         files = ModelFiles(model, revision)
-        stored, config = read_with_overrides(files.read_json("config.json"), overrides or {})
+        original = with_modelopt_file(files.read_json("config.json"), files, overrides or {})
+        stored, config = read_with_overrides(original, overrides or {})
         return cls(files, stored, config, read_quantization_config(stored))
 
     def open_weights(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Checkpoint:

@@ -13,7 +13,7 @@ from octavo.worker.kernels.triton.grids import ceil_div
 from octavo.worker.kernels.triton.packed import PackedTile
 from octavo.worker.kernels.triton.tiles import Tile
 
-WEIGHT_BYTES = {"floats": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5, "nibbles": 0.5}
+WEIGHT_BYTES = {"floats": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5, "nibbles": 0.5, "mxfp4": 0.5, "nvfp4": 0.5}
 _TOKEN_BLOCKS = (16, 32, 64, 128, 256)
 # More programs than this fill any card, so splitting further only adds work.
 _MOST_SPLIT_PROGRAMS = 900

@@ -13,6 +13,7 @@ from octavo.protocol.config.tuning import Shape
 from octavo.worker.distributed import TensorParallel
 from octavo.worker.kernels.columns import NO_VECTORS
 from octavo.worker.kernels.interface import (
+    FP4_GROUPS,
     FP8,
     NIBBLE_GROUP,
     Experts,
@@ -66,6 +67,14 @@ class RandomLayers:
         return torch.randint(end, size, dtype=torch.uint8, device=self._device, generator=self._random)
 
     def _packed(self, weights: str, rows: int, inputs: int, group: int) -> Packed:
+        if weights in FP4_GROUPS:
+            pairs, row_scales = (
+                self._bytes(256, rows, inputs // 2),
+                self._floats(rows).float() / 4e4 if weights == "nvfp4" else None,
+            )
+            return Packed(
+                pairs.view(torch.int32), 118 + self._bytes(4, inputs // group, rows), None, 4, group, row_scales
+            )
         bits, is_fp8 = (4 if weights == "int4" else 8), weights == "fp8"
         codes = self._floats(rows, inputs).to(FP8) if is_fp8 else self._bytes(256, rows, inputs * bits // 8)
         scales = (1 + self._floats(inputs // group, rows).abs()) * (0.02 if is_fp8 else 0.04 / (1 << bits))

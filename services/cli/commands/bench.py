@@ -62,7 +62,9 @@ def bench(
     adapters: Annotated[int, Option(min=0, help="Make this many random adapters, and give each request one.")] = 0,
     adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
     adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
-    random_layout: Annotated[str | None, Option(help="Quantise the random weights: awq, gptq8 or fp8.")] = None,
+    random_layout: Annotated[
+        str | None, Option(help="Quantise the random weights: awq, gptq8, fp8, mxfp4 or nvfp4.")
+    ] = None,
     rate: Annotated[list[float] | None, Option(help="Send this many requests a second. May be repeated.")] = None,
     duration_s: Annotated[float | None, Option(help="How long each rate lasts. By default 30.")] = None,
     url: Annotated[str | None, Option(help="Load this OpenAI-style server, and start none.")] = None,

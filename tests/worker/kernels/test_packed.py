@@ -5,31 +5,19 @@ import pytest
 import torch
 
 from octavo.worker.kernels import reference
-from octavo.worker.kernels.interface import Experts, LoraMapping, LoraTables, LoraTargets, Routing
+from octavo.worker.kernels.interface import FP4_GROUPS, Experts, LoraMapping, LoraTables, LoraTargets, Routing
 from octavo.worker.loader.matrices import PackedMatrix
 from octavo.worker.lora.slots import tile_tokens
-from octavo.worker.quantization.codes import Codes, pack
+from octavo.worker.quantization.codes import pack
 from support.back_ends import FAST_TYPED, kernels_named
+from support.codes import KINDS, random_codes
 from support.triton_kernels import DEVICE, HALF_TYPES, triton_kernels
-
-KINDS = {"4 bits": (4, False), "8 bits": (8, False), "fp8": (8, True)}
 
 
 @pytest.fixture(params=["reference", "triton"])
 def kernels(request):
     torch.manual_seed(0)
     return reference.KERNELS if request.param == "reference" else triton_kernels()
-
-
-def random_codes(kind, outputs, groups):
-    (bits, is_float), count = KINDS[kind], int(groups.max()) + 1
-    values, zeros = (
-        torch.randint(1 << bits, (outputs, size), dtype=torch.uint8, device=DEVICE) for size in (len(groups), count)
-    )
-    scales = ((1 + torch.rand(outputs, count, device=DEVICE)) / (8 << bits)).half()
-    if is_float:  # all but the two codes of NaN
-        values, zeros = torch.where(values % 128 == 127, 1, values), None
-    return Codes(values, scales, zeros, groups, bits)
 
 
 def assert_close(actual, expected):
@@ -41,7 +29,7 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("tokens", [1, 70, 260], ids=["one token", "two tiles", "large tiles"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_multiply(kernels, kind, tokens, dtype):
-    codes = random_codes(kind, 70, torch.arange(384) // 128)
+    codes = random_codes(kind, 70, torch.arange(384) // FP4_GROUPS.get(kind, 128))
     x, bias = torch.randn(tokens, 384, device=DEVICE).to(dtype), torch.randn(70, device=DEVICE).to(dtype)
     assert_close(PackedMatrix(*pack([codes]), bias).multiply(kernels, x), x.float() @ codes.weights().T + bias)
 
@@ -65,7 +53,7 @@ def test_any_grouping_of_inputs_is_packed_without_loss(kernels, kind, groups, si
     assert_close(PackedMatrix(packed, order, None).multiply(kernels, x), expected)
 
 
-@pytest.mark.parametrize("kind", ["4 bits", "fp8"])
+@pytest.mark.parametrize("kind", ["4 bits", "fp8", "mxfp4", "nvfp4"])
 def test_packed_experts(kernels, kind):
     up, down = random_codes(kind, 3 * 64, torch.arange(64) // 32), random_codes(kind, 3 * 64, torch.arange(32) // 32)
     x, routes = torch.randn(5, 64, device=DEVICE), kernels.route(torch.randn(5, 3, device=DEVICE), Routing(2))

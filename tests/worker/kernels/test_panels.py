@@ -1,5 +1,7 @@
 """The CPU's matmul against torch's, for each format of weights and under each instruction set."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from octavo.worker.kernels.cpu.panels import Format, Packer
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.rounding import round_to_int8
 from support.back_ends import BUILDS, threaded_library
+from support.codes import random_codes
 
 CPU = torch.device("cpu")
 # Every height of tile, and several blocks.
@@ -49,6 +52,16 @@ def test_codes_are_widened_exactly(library, bits, has_zeros, group):
         values, zeros = torch.where(values % 128 == 127, 1, values), None
     codes = Codes(values, scales, zeros, torch.arange(384) // group, bits)
     check(library, Packer(library).codes(pack([codes])[0]), codes.weights())
+
+
+@pytest.mark.parametrize(("kind", "group", "bits"), [("mxfp4", 32, 4.25), ("nvfp4", 16, 4.6), ("4 bits", 32, 4.5)])
+def test_scales_stay_as_narrow_as_they_were_stored(library, kind, group, bits):
+    codes = random_codes(kind, 64, torch.arange(384) // group, CPU)
+    if codes.zeros is not None:  # symmetric, as in Kimi K2 Thinking
+        codes = replace(codes, zeros=torch.full_like(codes.zeros, 8), scales=codes.scales.bfloat16())
+    panels = Packer(library).codes(pack([codes])[0])
+    assert 8 * panels.size_bytes <= bits * codes.values.numel()
+    check(library, panels, codes.weights())
 
 
 def test_int8_inputs_are_used_where_the_processor_has_dot_products(library):

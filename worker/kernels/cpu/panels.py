@@ -17,6 +17,14 @@ _SLAB_BYTES, _LINE_BYTES, _PIECE_ROWS = 64 << 20, 64, 2048
 _Stack = list[list[Tensor]]
 
 FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+# The format of the codes, and that of the scales unless they are floats.
+_PACKED_FORMATS = {
+    "int4": (Format.INT4, None),
+    "int8": (Format.INT8, None),
+    "fp8": (Format.FLOAT8, None),
+    "mxfp4": (Format.FLOAT4, Format.E8M0),
+    "nvfp4": (Format.FLOAT4, Format.FLOAT8),
+}
 
 
 class Packer:
@@ -42,13 +50,19 @@ class Packer:
         def lay_out(rows: Tensor, dtype: torch.dtype) -> Tensor:
             return self._transpose([[own] for own in rows.chunk(experts)], outputs, dtype)
 
-        kind = Format.FLOAT8 if zeros is None else Format.INT4 if packed.bits == 4 else Format.INT8
-        words, scales, offsets = lay_out(packed.codes, torch.int32), lay_out(packed.scales.T, torch.float32), None
-        if zeros is not None and (kind == Format.INT4 or bool((zeros != 128).any())):
-            offsets = lay_out(-(packed.scales.float() * zeros).T, torch.float32)
+        kind, scale_format = _PACKED_FORMATS[packed.format]
+        # Without offsets, the matmul takes the middle code as zero.
+        offsets, scales = None, packed.scales
+        if zeros is not None and bool((zeros != 1 << (packed.bits - 1)).any()):
+            offsets = lay_out(-(scales.float() * zeros).T, torch.float32)
         elif narrow_inputs and kind == Format.INT8 and packed.group == DOT_GROUP and self._library.has_int8_dots:
-            kind = Format.INT8_BY_INT8
-        return Panels(kind, outputs, words, scales, offsets, packed.group)
+            kind, scales = Format.INT8_BY_INT8, scales.float()
+        if scale_format is None:
+            scales = scales if scales.dtype in FLOAT_FORMATS else scales.float()
+            scale_format = FLOAT_FORMATS[scales.dtype]
+        words, scales = lay_out(packed.codes, torch.int32), lay_out(scales.T, scales.dtype)
+        row_scales = None if packed.row_scales is None else lay_out(packed.row_scales[:, None], torch.float32)
+        return Panels(kind, outputs, words, scales, offsets, packed.group, scale_format, row_scales)
 
     def _transpose(
         self, stack: _Stack, outputs: int, dtype: torch.dtype, word: torch.dtype | None = None, padding: int = 0

@@ -8,7 +8,7 @@ from octavo.worker.kernels.interface import NIBBLE_GROUP, NIBBLE_RUN, NIBBLES, P
 
 def suits(packed: Packed, dtype: torch.dtype) -> bool:
     whole_runs = 8 * packed.codes.shape[1] % NIBBLE_RUN == 0
-    return (packed.bits, packed.group, dtype.itemsize) == (4, NIBBLE_GROUP, 2) and whole_runs
+    return (packed.format, packed.group, dtype.itemsize) == ("int4", NIBBLE_GROUP, 2) and whole_runs
 
 
 def repack(packed: Packed, bias: Tensor | None, dtype: torch.dtype) -> Weights:

@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.protocol.config.tuning import Shape
-from octavo.worker.kernels.interface import ClampedSwiGLU, Experts, Packed, Stacked
+from octavo.worker.kernels.interface import ClampedSwiGLU, Experts, Packed, Panels, Stacked
 from octavo.worker.kernels.triton.epilogue import matrix_rows
 from octavo.worker.kernels.triton.grids import ceil_div, power_of_two
-from octavo.worker.kernels.triton.packed import load_group
+from octavo.worker.kernels.triton.packed import kernel_arguments, load_block
 from octavo.worker.kernels.triton.pointwise import activated
-from octavo.worker.kernels.tuned import UNTUNED, TunedTiles, codes_name
+from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 
 _FEW_PAIRS, _MANY_PAIRS = 16, 64
 
@@ -26,7 +26,7 @@ _FEW_PAIRS, _MANY_PAIRS = 16, 64
 class ExpertTile(NamedTuple):
     pairs: int
     outputs: int
-    # The bytes of each row of floats to read at a time. Quantised weights are read a group at a time.
+    # The bytes of each row of floats to read at a time. Quantised weights have blocks of their own.
     input_bytes: int
     warps: int
     stages: int
@@ -86,8 +86,9 @@ def _activate(product, alpha, limit, KIND: tl.constexpr, PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, matrices, scales, zeros, bias, out, routes, lists, counts, tokens, alpha, limit,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
+    x, matrices, scales, zeros, row_scales, bias, out, routes, lists, counts, tokens, alpha, limit,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr,
     KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -109,12 +110,15 @@ def _multiply(
         if scales is None:
             right = tl.load(matrices + (own * INPUTS + block)[None, :] + inputs[:, None], inside[:, None], 0.0)
             product = tl.dot(left, right, product, input_precision="ieee")
-        else:  # a block of inputs is one group
+        else:
             ROWS: tl.constexpr = EXPERTS * PARTS * WIDTH
-            group = block // INPUT_BLOCK
-            codes = load_group(matrices, zeros, own, own >= 0, group, ROWS, INPUTS // INPUT_BLOCK, BITS, INPUT_BLOCK)
-            scale = tl.load(scales + group * ROWS + own).to(tl.float32)
-            product += tl.dot(left, tl.trans(codes.to(left.dtype)), input_precision="ieee") * scale[None, :]
+            BLOCKS: tl.constexpr = INPUTS // INPUT_BLOCK
+            right, scale = load_block(
+                matrices, scales, zeros, own, own >= 0, block // INPUT_BLOCK, ROWS, BLOCKS, FORMAT, GROUP, INPUT_BLOCK
+            )
+            product += tl.dot(left, tl.trans(right.to(left.dtype)), input_precision="ieee") * scale[None, :]
+    if row_scales is not None:
+        product *= tl.load(row_scales + own)[None, :]
     if bias is not None:
         product += tl.load(bias + own).to(tl.float32)[None, :]
     if KIND is None:
@@ -142,11 +146,15 @@ def _sum_pairs(
     tl.store(out + token * WIDTH + columns, total, live)
 
 
+def _rows(matrices: Stacked) -> int:
+    assert not isinstance(matrices, Panels)
+    return len(matrices.codes if isinstance(matrices, Packed) else matrices)
+
+
 def _choose_tile(x: Tensor, top_k: int, experts: Experts, tiles: TunedTiles) -> ExpertTile:
     (tokens, width), up, count = x.shape, experts.up, experts.count
-    assert isinstance(up, Tensor | Packed)
-    name, rows, group = (codes_name(up), len(up.codes), up.group) if isinstance(up, Packed) else ("floats", len(up), 0)
-    if tuned := tiles.find(Shape("experts", name, rows // count, width, (count, top_k, group)), tokens):
+    name, group = (up.format, up.group) if isinstance(up, Packed) else ("floats", 0)
+    if tuned := tiles.find(Shape("experts", name, _rows(up) // count, width, (count, top_k, group)), tokens):
         return ExpertTile._make(tuned)
     is_few = tokens * top_k <= _FEW_PAIRS * count
     return ExpertTile(_FEW_PAIRS if is_few else _MANY_PAIRS, 64, 128, 4, 8 // x.element_size())
@@ -174,16 +182,17 @@ def mix(
     )
 
     def through(rows: Tensor, matrices: Stacked, bias: Tensor | None, kind: object, parts: int) -> Tensor:
-        if isinstance(matrices, Packed):
-            tables, bits, block = (matrices.codes, matrices.scales, matrices.zeros), matrices.bits, matrices.group
-        else:
-            tables, bits, block = (matrices, None, None), 0, tile.input_bytes // x.element_size()  # type: ignore[assignment]
-        out = x.new_empty(pairs, len(tables[0]) // count // parts)
+        floats = (
+            (matrices, None, None, None),
+            {"FORMAT": None, "GROUP": 0, "INPUT_BLOCK": tile.input_bytes // x.element_size()},
+        )
+        tables, layout = kernel_arguments(matrices) if isinstance(matrices, Packed) else floats
+        out = x.new_empty(pairs, _rows(matrices) // count // parts)
         _multiply[(programs, ceil_div(out.shape[1], tile.outputs // parts))](
             rows, *tables, bias, out, routes, lists, counts, tokens, *clamp,
-            EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], BITS=bits, KIND=kind, PARTS=parts,
+            EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], KIND=kind, PARTS=parts, **layout,
             EXPERT_BLOCK=power_of_two(count), RANK_BLOCK=power_of_two(top_k),
-            PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs, INPUT_BLOCK=block,
+            PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out

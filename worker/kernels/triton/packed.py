@@ -1,6 +1,7 @@
 """Matmuls with quantised weights. They read the codes in place, whatever the size of the step."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.protocol.config.tuning import Shape
-from octavo.worker.kernels.interface import Packed
+from octavo.worker.kernels.interface import FP4_GROUPS, Packed
 from octavo.worker.kernels.triton.grids import ceil_div
-from octavo.worker.kernels.tuned import UNTUNED, TunedTiles, codes_name
+from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 
 # Too few output blocks leave the card idle, so the inputs are split as well, to make about this many programs.
 _WANTED_PROGRAMS, _MOST_SPLITS = 512, 8
@@ -33,45 +34,74 @@ def default_tile(tokens: int, element_bytes: int) -> PackedTile:
     return PackedTile(16 if tokens <= 16 else 32 if tokens <= 32 else 64, 64, 4, 8 // element_bytes)
 
 
+def kernel_arguments(packed: Packed) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
+    """A matrix as kernels take it. They read a group at a time, but 4-bit floats' groups are too short for that."""
+    block = math.gcd(len(packed.scales) * packed.group, 128) if packed.format in FP4_GROUPS else packed.group
+    sizes = {"FORMAT": packed.format, "GROUP": packed.group, "INPUT_BLOCK": block}
+    return (packed.codes, packed.scales, packed.zeros, packed.row_scales), sizes
+
+
 @triton.jit
-def load_group(
-    codes, zeros, rows, live, group, ROWS: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
-):
-    """[rows, GROUP] of weights in float32, before their scale. Each is exact in either 16-bit type too."""
+def _from_e4m3(codes):
+    """The fields are moved into float16's, whose exponent is biased by 8 more. Ampere has no such type."""
+    halves = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.uint16)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def load_block(
+    codes, scales, zeros, rows, live, block,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """[rows, BLOCK] of weights in float32, and each row's scale. The weights are exact in the 16-bit types too.
+
+    4-bit floats stay exact when they are scaled, so they come scaled, and their rows' scales are 1.
+    """
+    BITS: tl.constexpr = 8 if FORMAT == "int8" or FORMAT == "fp8" else 4
     PER_WORD: tl.constexpr = 32 // BITS
-    WORDS: tl.constexpr = GROUP // PER_WORD
-    words = tl.load(codes + ((rows * GROUPS + group) * WORDS)[:, None] + tl.arange(0, WORDS)[None, :], live[:, None], 0)
+    WORDS: tl.constexpr = BLOCK // PER_WORD
+    words = tl.load(codes + ((rows * BLOCKS + block) * WORDS)[:, None] + tl.arange(0, WORDS)[None, :], live[:, None], 0)
     spread = (words[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]) & ((1 << BITS) - 1)
-    values = tl.reshape(spread, [rows.shape[0], GROUP])
-    if zeros is None:  # e4m3 moved into float16's fields, whose exponent is biased by 8 more. Ampere has no such type
-        halves = (((values & 0x80) << 8) | ((values & 0x7F) << 7)).to(tl.uint16)
-        weights = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    else:  # a small integer in the mantissa of 2 ** 23, which is quicker than converting it
-        zero = tl.load(zeros + group * ROWS + rows, live, 0).to(tl.float32) + 8388608.0
-        weights = (values | 0x4B000000).to(tl.float32, bitcast=True) - zero[:, None]
-    return weights
+    if BITS == 4 and zeros is None:
+        groups = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+        stored = tl.load(scales + rows[:, None] + groups.to(tl.int64)[None, :] * ROWS, live[:, None], 0).to(tl.int32)
+        factors = _from_e4m3(stored) if FORMAT == "nvfp4" else (stored << 23).to(tl.float32, bitcast=True)
+        # e2m1 is moved into float16's fields too, whose exponent is biased by 14 more.
+        halves = (((spread & 8) << 12) | ((spread & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True)
+        weights = halves.to(tl.float32).reshape(rows.shape[0], BLOCK // GROUP, GROUP) * (factors * 16384.0)[:, :, None]
+        scale = tl.full(rows.shape, 1.0, tl.float32)
+    else:
+        scale = tl.load(scales + block * ROWS + rows, live, 0.0).to(tl.float32)
+        if zeros is None:
+            weights = _from_e4m3(spread)
+        else:  # a small integer in the mantissa of 2 ** 23, which is quicker than converting it
+            zero = tl.load(zeros + block * ROWS + rows, live, 0).to(tl.float32) + 8388608.0
+            weights = (spread | 0x4B000000).to(tl.float32, bitcast=True) - zero[:, None, None]
+    return weights.reshape(rows.shape[0], BLOCK), scale
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, codes, scales, zeros, bias, out, tokens,
-    OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    x, codes, scales, zeros, row_scales, bias, out, tokens,
+    OUTPUTS: tl.constexpr, BLOCKS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUT_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Computes one tile of the matmul. With several splits, `out` is [splits, tokens, outputs] in float32."""
     ids = (tl.program_id(0) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)).to(tl.int64)
     rows = (tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)).to(tl.int64)
-    split, share = tl.program_id(2), tl.cdiv(GROUPS, tl.num_programs(2))
+    split, share = tl.program_id(2), tl.cdiv(BLOCKS, tl.num_programs(2))
     live, present = rows < OUTPUTS, ids < tokens
     # The weights are the left operand, which tensor cores take straight from registers.
     product = tl.zeros([OUTPUT_BLOCK, TOKEN_BLOCK], tl.float32)
-    for group in range(split * share, tl.minimum((split + 1) * share, GROUPS)):
-        inputs = tl.load(
-            x + ((ids * GROUPS + group) * GROUP)[None, :] + tl.arange(0, GROUP)[:, None], present[None, :], 0.0
+    for block in range(split * share, tl.minimum((split + 1) * share, BLOCKS)):
+        starts = x + (ids * BLOCKS + block) * INPUT_BLOCK
+        inputs = tl.load(starts[None, :] + tl.arange(0, INPUT_BLOCK)[:, None], present[None, :], 0.0)
+        weights, scale = load_block(
+            codes, scales, zeros, rows, live, block, OUTPUTS, BLOCKS, FORMAT, GROUP, INPUT_BLOCK
         )
-        weights = load_group(codes, zeros, rows, live, group, OUTPUTS, GROUPS, BITS, GROUP).to(inputs.dtype)
-        scale = tl.load(scales + group * OUTPUTS + rows, live, 0.0).to(tl.float32)
-        product += tl.dot(weights, inputs, input_precision="ieee") * scale[:, None]
+        product += tl.dot(weights.to(inputs.dtype), inputs, input_precision="ieee") * scale[:, None]
+    if row_scales is not None:
+        product *= tl.load(row_scales + rows, live, 0.0)[:, None]
     if bias is not None:
         product += tl.load(bias + rows, live, 0.0).to(tl.float32)[:, None] * tl.where(split == 0, 1.0, 0.0)
     places = ((split * tokens + ids) * OUTPUTS)[None, :] + rows[:, None]
@@ -89,28 +119,30 @@ def _sum_splits(partials, out, size, splits, BLOCK: tl.constexpr):
 
 @triton.jit
 def _unpack(
-    codes, scales, zeros, out,
-    OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, OUTPUT_BLOCK: tl.constexpr,
+    codes, scales, zeros, row_scales, out,
+    OUTPUTS: tl.constexpr, BLOCKS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUT_BLOCK: tl.constexpr,
+    OUTPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    group, rows = tl.program_id(0), (tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)).to(tl.int64)
+    block, rows = tl.program_id(0), (tl.program_id(1) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)).to(tl.int64)
     live = rows < OUTPUTS
-    scale = tl.load(scales + group * OUTPUTS + rows, live, 0.0).to(tl.float32)
-    weights = load_group(codes, zeros, rows, live, group, OUTPUTS, GROUPS, BITS, GROUP) * scale[:, None]
-    tl.store(out + ((rows * GROUPS + group) * GROUP)[:, None] + tl.arange(0, GROUP)[None, :], weights, live[:, None])
+    weights, scale = load_block(codes, scales, zeros, rows, live, block, OUTPUTS, BLOCKS, FORMAT, GROUP, INPUT_BLOCK)
+    if row_scales is not None:
+        scale *= tl.load(row_scales + rows, live, 0.0)
+    starts = out + (rows * BLOCKS + block) * INPUT_BLOCK
+    tl.store(starts[:, None] + tl.arange(0, INPUT_BLOCK)[None, :], weights * scale[:, None], live[:, None])
 
 
 def multiply(x: Tensor, packed: Packed, bias: Tensor | None, tiles: TunedTiles = UNTUNED) -> Tensor:
-    (groups, outputs), (tokens, inputs) = packed.scales.shape, x.shape
-    tables = (packed.codes, packed.scales, packed.zeros)
-    layout = {"OUTPUTS": outputs, "GROUPS": groups, "BITS": packed.bits, "GROUP": packed.group}
-    tuned = tiles.find(Shape("packed", codes_name(packed), outputs, inputs, (packed.group,)), tokens)
+    outputs, (tokens, inputs), (tables, layout) = len(packed.codes), x.shape, kernel_arguments(packed)
+    layout |= {"OUTPUTS": outputs, "BLOCKS": (blocks := inputs // layout["INPUT_BLOCK"])}
+    tuned = tiles.find(Shape("packed", packed.format, outputs, inputs, (packed.group,)), tokens)
     if tuned == ():  # unpacking the layer for cuBLAS was measured to be quicker
         weights = x.new_empty(outputs, inputs)
-        _unpack[(groups, ceil_div(outputs, 64))](*tables, weights, **layout, OUTPUT_BLOCK=64)
+        _unpack[(blocks, ceil_div(outputs, 64))](*tables, weights, **layout, OUTPUT_BLOCK=64)
         return functional.linear(x, weights, bias)
     tile = PackedTile._make(tuned) if tuned else default_tile(tokens, x.element_size())
     grid = (ceil_div(tokens, tile.tokens), ceil_div(outputs, tile.rows))
-    splits = max(min(tile.splits or _WANTED_PROGRAMS // (grid[0] * grid[1]), _MOST_SPLITS, groups), 1)
+    splits = max(min(tile.splits or _WANTED_PROGRAMS // (grid[0] * grid[1]), _MOST_SPLITS, blocks), 1)
     out = x.new_empty(tokens, outputs)
     partials = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
     _multiply[(*grid, splits)](

@@ -1,6 +1,8 @@
 // y = x @ weights.T + bias, optionally added to y. Threads divide the work by blocks of tokens and runs of panels.
 #pragma once
 
+#include <array>
+
 #include "tiles.h"
 
 constexpr int MOST_ROWS = REGISTERS == 32 ? 12 : 6, MOST_DOT_ROWS = 6, MOST_QUANTISED_ROWS = 4;
@@ -18,17 +20,30 @@ constexpr TileKernel kernel_of() {
     if constexpr (FORMAT == INT8_BY_INT8 && ROWS <= MOST_DOT_ROWS) return multiply_int8_tile<ROWS>;
     if constexpr (FORMAT == BFLOAT16_BY_BFLOAT16) return multiply_bfloat16_tile<ROWS>;
 #endif
-    if constexpr (FORMAT <= FLOAT8 && ROWS <= (has_scales(FORMAT) ? MOST_QUANTISED_ROWS : MOST_ROWS))
+    if constexpr (FORMAT < INT8_BY_INT8 && ROWS <= (has_scales(FORMAT) ? MOST_QUANTISED_ROWS : MOST_ROWS))
         return multiply_tile<FORMAT, ROWS>;
     return nullptr;
 }
 
+struct FormatKernels {
+    TileKernel by_rows[13];
+    void (*widen_panel)(const Tile&, float*);
+};
+
 template <int F>
-constexpr TileKernel BY_ROWS[13] = {
-    nullptr, kernel_of<F, 1>(), kernel_of<F, 2>(), kernel_of<F, 3>(), kernel_of<F, 4>(), nullptr, kernel_of<F, 6>(),
-    nullptr, kernel_of<F, 8>(), nullptr,           nullptr,           nullptr,           kernel_of<F, 12>()};
-constexpr const TileKernel* TILE_KERNELS[] = {BY_ROWS<0>, BY_ROWS<1>, BY_ROWS<2>, BY_ROWS<3>,
-                                              BY_ROWS<4>, BY_ROWS<5>, BY_ROWS<6>, BY_ROWS<7>};
+constexpr FormatKernels kernels_of() {
+    FormatKernels own = {{nullptr, kernel_of<F, 1>(), kernel_of<F, 2>(), kernel_of<F, 3>(), kernel_of<F, 4>(), nullptr,
+                          kernel_of<F, 6>(), nullptr, kernel_of<F, 8>(), nullptr, nullptr, nullptr, kernel_of<F, 12>()}};
+    if constexpr (has_scales(F)) own.widen_panel = widen_panel<F>;
+    return own;
+}
+
+template <int... F>
+constexpr std::array<FormatKernels, sizeof...(F)> kernels_of_all(std::integer_sequence<int, F...>) {
+    return {kernels_of<F>()...};
+}
+
+constexpr auto FORMAT_KERNELS = kernels_of_all(std::make_integer_sequence<int, E8M0>());
 
 // How one matmul is divided into tiles, blocks of tokens and runs of panels.
 struct Tiling {
@@ -57,8 +72,8 @@ struct Tiling {
 
 // The same weights, from that panel on.
 INLINE Panels panels_from(Panels panels, int64_t first) {
-    panels.words.data = panels.words.row(first);
-    panels.scales.data = panels.scales.row(first), panels.offsets.data = panels.offsets.row(first);
+    panels.words.data = panels.words.row(first), panels.scales.data = panels.scales.row(first);
+    panels.offsets.data = panels.offsets.row(first), panels.row_scales.data = panels.row_scales.row(first);
     return panels;
 }
 
@@ -85,9 +100,10 @@ static void write_tile(const Step& step, const Matmul& op, int64_t token, int64_
     for (int half = 0; half < 2; half++) {
         int64_t column = panel * PANEL + half * LANES, left = op.y.width - column;
         Floats bias = op.bias ? load(op.bias + column, left) : Floats{};
+        Floats scales = op.panels.row_scales ? load(op.panels.row_scales + column) : splat(1);
         float* y = row_of(step, op.y, token) + column;
         for (int64_t row = 0; row < rows; row++, y += op.y.stride)
-            store(y, sums[row][half] + bias + (op.accumulates ? load(y, left) : Floats{}), left);
+            store(y, sums[row][half] * scales + bias + (op.accumulates ? load(y, left) : Floats{}), left);
     }
 }
 
@@ -96,12 +112,12 @@ static void multiply_panel(
     int64_t panel, bool is_last
 ) {
     const char* weights = op.panels.words.row(panel);
-    int64_t group_at = panel * op.panels.scales.stride, format = op.panels.format;
-    Tile tile = {inputs, weights, op.panels.scales ? op.panels.scales + group_at : nullptr, op.panels.offsets ? op.panels.offsets + group_at : nullptr,
+    int64_t format = op.panels.format;
+    Tile tile = {inputs, weights, op.panels.scales.row(panel), op.panels.offsets.row(panel), op.panels.scale_format,
                  tiling.cells, op.panels.group / CELL, weights + FETCH_AHEAD_BYTES, STRIDE_BYTES};
     if (has_scales(format) && tiling.rows > MOST_QUANTISED_ROWS) {
         float* wide = scratch<1>(tiling.cells * CELL * PANEL);
-        (format == INT8 ? widen_panel<INT8> : format == INT4 ? widen_panel<INT4> : widen_panel<FLOAT8>)(tile, wide);
+        FORMAT_KERNELS[format].widen_panel(tile, wide);
         tile.weights = tile.ahead = reinterpret_cast<char*>(wide), tile.ahead_bytes = 0, format = FLOAT32;
     }
     Floats sums[MOST_ROWS][2];
@@ -112,7 +128,7 @@ static void multiply_panel(
             tile.ahead_bytes = ceil_div(STRIDE_BYTES, tiles);
         }
         tile.inputs = inputs + place * tiling.tile_bytes();
-        TILE_KERNELS[format][tiling.rows](tile, sums);
+        FORMAT_KERNELS[format].by_rows[tiling.rows](tile, sums);
         int64_t token = first_token + place * tiling.rows;
         write_tile(step, op, token, std::min(tiling.rows, step.tokens - token), panel, sums);
     }

@@ -2,6 +2,8 @@
 //
 // A panel is two vectors' worth of outputs. It is stored input by input, in 32-bit words that each hold one output's
 // weights for as many inputs as fit. So it is read straight through, and widened only in registers.
+//
+// A new format needs a name in ../../columns.py, and a case in `inputs_per_word`, `has_scales` and `widen`.
 #pragma once
 
 #include "step.h"
@@ -15,18 +17,54 @@ struct Tile {
     const void* inputs;
     const char* weights;
     // For each group of inputs, a panel's worth of each. A weight is its code times the first, plus the second.
-    const float *scales, *offsets;
-    int64_t cells, group_cells;
+    const char* scales;
+    const float* offsets;
+    int64_t scale_format, cells, group_cells;
     // The address to prefetch next, and how far it moves each time.
     const char* ahead;
     int64_t ahead_bytes;
 };
 
 constexpr int inputs_per_word(int format) {
-    return format == FLOAT32 ? 1 : format == INT4 ? 8 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4;
+    return format == FLOAT32 ? 1 : format == INT4 || format == FLOAT4 ? 8 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4;
 }
 
-constexpr bool has_scales(int format) { return format == INT8 || format == INT4 || format == FLOAT8; }
+constexpr bool has_scales(int format) { return format == INT8 || format == INT4 || format == FLOAT8 || format == FLOAT4; }
+
+// These two read the low bits of each word, and ignore the rest.
+INLINE Floats from_e4m3(Words codes) {
+    Words size = (codes & 127) << 20, sign = codes >> 7 << 31;
+    Floats normal = (Floats)(size + (120 << 23)), tiny = to_floats(size) * 0x1p-29f;
+    return (Floats)((Words)(size < 8 << 20 ? tiny : normal) | sign);
+}
+
+INLINE Floats from_e2m1(Words codes) {
+#ifdef __AVX2__
+    static const float numbers[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+#ifdef __AVX512F__
+    return _mm512_permutexvar_ps((__m512i)codes, load(numbers));
+#else
+    // The sign comes in with the whole code, so the table cancels the code's other bits.
+    Words table = load<Words>(numbers) ^ lane_numbers() << 28;
+    return (Floats)((Words)_mm256_permutevar8x32_ps((__m256)table, (__m256i)codes) ^ codes << 28);
+#endif
+#else
+    Words size = (codes & 7) << 22, sign = codes >> 3 << 31;
+    Floats normal = (Floats)(size + (126 << 23)), tiny = to_floats(size) * 0x1p-23f;
+    return (Floats)((Words)(size < 2 << 22 ? tiny : normal) | sign);
+#endif
+}
+
+// Scales stay as narrow as the checkpoint has them, since small groups make them a large part of the weights.
+INLINE Floats load_scales(const Tile& tile, int64_t at) {
+    switch (tile.scale_format) {
+        case FLOAT32: return load(tile.scales + 4 * at);
+        case FLOAT16: return from_halves(load<Halves>(tile.scales + 2 * at));
+        case BFLOAT16: return (Floats)(__builtin_convertvector(load<Halves>(tile.scales + 2 * at), Words) << 16);
+        case E8M0: return (Floats)(load_bytes(tile.scales + at) << 23);
+        default: return from_e4m3(load_bytes(tile.scales + at));
+    }
+}
 
 template <int FORMAT>
 INLINE Floats widen(const char* stride, int half, int input) {
@@ -36,9 +74,7 @@ INLINE Floats widen(const char* stride, int half, int input) {
     if (FORMAT == BFLOAT16) return (Floats)(input ? word & 0xFFFF0000 : word << 16);
     if (FORMAT == INT4) return to_floats(word >> 4 * input & 15);
     if (FORMAT == INT8) return to_floats(word >> 8 * input & 255);
-    Words size = (word >> 8 * input & 127) << 20, sign = word >> 8 * input >> 7 << 31;
-    Floats normal = (Floats)(size + (120 << 23)), tiny = to_floats(size) * 0x1p-29f;
-    return (Floats)((Words)(size < 8 << 20 ? tiny : normal) | sign);
+    return FORMAT == FLOAT4 ? from_e2m1(word >> 4 * input) : from_e4m3(word >> 8 * input);
 }
 
 INLINE void fetch_ahead(const char*& ahead, int64_t ahead_bytes) {
@@ -56,8 +92,8 @@ INLINE void each_weight(const Tile& tile, const Use& use) {
     for (int64_t cell = 0, group = 0, cells_left = 0; cell < tile.cells; cell++) {
         if (has_scales(FORMAT) && !cells_left--) {
             for (int half = 0; half < 2; half++) {
-                scales[half] = load(tile.scales + group * PANEL + half * LANES);
-                Floats usual = scales[half] * (FORMAT == INT8 ? -128.0f : 0.0f);
+                scales[half] = load_scales(tile, group * PANEL + half * LANES);
+                Floats usual = scales[half] * (FORMAT == INT8 ? -128.0f : -8.0f);
                 offsets[half] = tile.offsets ? load(tile.offsets + group * PANEL + half * LANES) : usual;
             }
             group++, cells_left = tile.group_cells - 1;
@@ -68,7 +104,8 @@ INLINE void each_weight(const Tile& tile, const Use& use) {
                 Floats pair[2];
                 UNROLLED for (int half = 0; half < 2; half++) {
                     pair[half] = widen<FORMAT>(weights, half, unrolled % PER_WORD);
-                    if (has_scales(FORMAT)) pair[half] = pair[half] * scales[half] + offsets[half];
+                    if (FORMAT == INT8 || FORMAT == INT4) pair[half] = pair[half] * scales[half] + offsets[half];
+                    else if (has_scales(FORMAT)) pair[half] *= scales[half];
                 }
                 use(cell, first + unrolled, unrolled, pair);
                 if ((unrolled + 1) % PER_WORD == 0) weights += STRIDE_BYTES, fetch_ahead(ahead, tile.ahead_bytes);
@@ -137,8 +174,8 @@ static void multiply_int8_tile(const Tile& tile, Floats (*sums)[2]) {
             if (fetches) fetch_ahead(ahead, tile.ahead_bytes);
         }
         UNROLLED for (int half = 0; half < 2; half++) {
-            Floats scales = load(tile.scales + group * PANEL + half * LANES);
-            __builtin_prefetch(tile.scales + (group + 8) * PANEL + half * LANES);
+            Floats scales = load(tile.scales + 4 * (group * PANEL + half * LANES));
+            __builtin_prefetch(tile.scales + 4 * ((group + 8) * PANEL + half * LANES));
             UNROLLED for (int row = 0; row < ROWS; row++)
                 own[row][half] += to_floats((Words)dots[row][half]) * (scales * cells[row].scale);
         }

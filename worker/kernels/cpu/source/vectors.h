@@ -62,6 +62,18 @@ INLINE Words lane_numbers() {
     return load<Words>(numbers);
 }
 
+// A byte for each lane.
+INLINE Words load_bytes(const char* from) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Bytes>(from), Words);
+#endif
+}
+
 INLINE float sum(Floats x) {
     typedef float Four __attribute__((vector_size(16)));
     Four parts[LANES / 4];
