@@ -11,7 +11,7 @@ from octavo.worker.kernels import reference
 from octavo.worker.kernels.accuracy import compare
 from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.kernels.cpu.panels import Format
-from octavo.worker.kernels.interface import Inputs, Kernels
+from octavo.worker.kernels.interface import Inputs, Kernels, StatePlan
 from support.servers import command
 from support.triton_kernels import DEVICE, IS_HOPPER, triton_kernels
 
@@ -38,6 +38,8 @@ def spoiled(kernel):
         result = kernel(*copy.deepcopy(arguments))
         if isinstance(result, Inputs):
             result.slot_mapping[-1] += 1
+        elif isinstance(result, StatePlan):
+            result.moves[-1] += 1
         elif isinstance(result, torch.Tensor):
             (result := kernel(*arguments))[-1] *= 1.01
         return spoiled(result) if callable(result) else result

@@ -16,7 +16,7 @@ from octavo.protocol.config.settings import parse_settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.diagnosis import GRAPHS, TRITON, Answer, Check, Device, Examine, Fault, Trying, Versions
 from octavo.worker.device import choose_device, choose_dtype
-from octavo.worker.doctor import layers, optional, panels, selection
+from octavo.worker.doctor import layers, optional, panels, recurrent, selection
 from octavo.worker.kernels import cards, reference
 from octavo.worker.kernels.accuracy import CheckError, Comparison, compare
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
@@ -54,7 +54,7 @@ def examine(question: Examine) -> Iterator[Answer]:
 
 def kernel_comparisons(kernels: Kernels) -> Iterator[Comparison]:
     """A comparison for each case in which the back end has a kernel of its own."""
-    for fields, name, case in (*layers.CASES, *selection.CASES):
+    for fields, name, case in (*layers.CASES, *recurrent.CASES, *selection.CASES):
         if any(getattr(kernels, field) is not getattr(reference.KERNELS, field) for field in fields):
             yield layers.against_reference(name, case, kernels)
 

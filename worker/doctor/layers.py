@@ -18,6 +18,7 @@ from octavo.worker.kernels.interface import (
     Activation,
     AttentionParams,
     Experts,
+    GatedNorm,
     Kernels,
     LoraMapping,
     LoraTables,
@@ -70,6 +71,12 @@ def _rescale(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
 
 def _activate(activation: Activation, gated: bool, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [kernels.activate(rand.floats(3, 2200, scale=2), activation, gated)]
+
+
+def _gate(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    (x, gates), weight = rand.floats(3, 2304).chunk(2, dim=1), rand.float32(1152)
+    norms = (GatedNorm(weight, 128, 1e-6, True), GatedNorm(weight, 576, 1e-5, False))
+    return [kernels.gate(x, gates, "sigmoid", None), *(kernels.gate(x, gates, "silu", norm) for norm in norms)]
 
 
 def _rotate(params: AttentionParams, rotated: int, normed: bool, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
@@ -186,6 +193,7 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("activate",), "gated gelu_tanh", partial(_activate, "gelu_tanh", True)),
     (("activate",), "gelu", partial(_activate, "gelu", False)),
     (("activate",), "relu", partial(_activate, "relu", False)),
+    (("gate",), "gates and gated RMSNorms", _gate),
     (("rotate_and_store",), "QK norm, RoPE and the KV write", partial(_rotate, GROUPED, 128, True)),
     (("rotate_and_store",), "partial RoPE", partial(_rotate, _SMALL, 16, False)),
     (("plan_attention",), "attention", partial(attend, GROUPED)),

@@ -63,7 +63,8 @@ class Plan:
         attentions = (batch.attend, batch.attend_encoder)
         decoder, encoder = (one.sequences if isinstance(one, CpuAttention) else None for one in attentions)
         lora_slots = batch.apply_lora.slots if isinstance(batch.apply_lora, CpuLora) else None
-        step = Step(tokens, arena, batch.token_ids, batch.positions, batch.slot_mapping, lora_slots, decoder, encoder)
+        by_token = (batch.token_ids, batch.positions, batch.slot_mapping, lora_slots)
+        step = Step(tokens, arena, *by_token, decoder, encoder, batch.states)
         packed_step = pack(step)
         for part in self._parts:
             if isinstance(part, bytearray):

@@ -40,3 +40,5 @@ NO_VECTORS = -1
 # and as SAVED_STATE after SAVED tokens. A count of 0 stores nothing, and a source of NO_STATE is all zeros.
 SOURCE, LIVE_STATE, KEPT, SAVED_STATE, SAVED = range(MOVE_COLUMNS := 5)
 NO_STATE = -1
+# Columns of `StateTables.positions`, which are the values of `StateRole`.
+LIVE, SECOND_LIVE, INITIAL, CHECKPOINT = range(4)

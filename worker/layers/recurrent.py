@@ -40,6 +40,7 @@ class RecurrentLayer(Layer):
 
     def replay(self, kernels: Kernels, plan: StatePlan, tokens: int) -> None:
         """Updates the state from the inputs that were kept."""
+        assert tokens <= len(self._draft_inputs[0])
         self.mix(kernels, plan, *(buffer[:tokens] for buffer in self._draft_inputs))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.columns import Function
-from octavo.worker.kernels.cpu import structs
+from octavo.worker.kernels.cpu import recurrent, structs
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS
 from octavo.worker.kernels.cpu.structs import Selection, Sequences
@@ -197,6 +197,10 @@ def cpu_kernels(on: Launcher) -> Kernels:
         gate=partial(_gate, on),
         rotate_and_store=partial(_rotate_and_store, on),
         plan_attention=lambda rows, keys: CpuAttention(on, Sequences(rows, keys)),
+        plan_states=partial(recurrent.plan, on),
+        keep_draft_inputs=partial(recurrent.keep_draft_inputs, on),
+        convolve=partial(recurrent.convolve, on),
+        scan=partial(recurrent.scan, on),
         plan_adapters=lambda tables, mapping: CpuLora(on, tables, torch.from_numpy(mapping.slots)),
         route=partial(_route, on),
         mix_experts=partial(_mix_experts, on),

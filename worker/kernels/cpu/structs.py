@@ -23,7 +23,11 @@ from octavo.worker.kernels.interface import (
     Routing,
     Rows,
     SamplingTables,
+    ScanParams,
     SlotTables,
+    StateMemory,
+    StatePlan,
+    StateTables,
 )
 
 
@@ -53,6 +57,7 @@ class Step(NamedTuple):
     lora_slots: Int32s | None = None
     decoder: Sequences | None = None
     encoder: Sequences | None = None
+    states: StatePlan | None = None
 
 
 class Embed(NamedTuple):
@@ -155,6 +160,28 @@ class Attend(NamedTuple):
     params: AttentionParams
 
 
+class KeepDraftInputs(NamedTuple):
+    x: Span
+    buffer: Float32s
+
+
+class Convolve(NamedTuple):
+    x: Span
+    y: Span
+    weight: Float32s
+    bias: Float32s | None
+    function: int
+    memory: StateMemory
+
+
+class Scan(NamedTuple):
+    x: Span
+    gates: Span
+    y: Span
+    params: ScanParams
+    memory: StateMemory
+
+
 class ApplyLora(NamedTuple):
     # An embedding has no `x`, and its A is [ids, rank].
     x: Span | None
@@ -168,6 +195,14 @@ class Instruction(NamedTuple):
 
     kernel: int
     arguments: int
+
+
+class PlanStates(NamedTuple):
+    tables: SlotTables
+    states: StateTables
+    rows: Rows
+    kept: Int32s | None
+    moves: Int32s
 
 
 class Selection(NamedTuple):

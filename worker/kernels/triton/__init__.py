@@ -8,8 +8,8 @@ warm-up compiles every variant there will ever be.
 from functools import partial
 
 from octavo.worker.kernels.interface import Kernels
-from octavo.worker.kernels.reference import recurrent
 from octavo.worker.kernels.reference.pointwise import embed
+from octavo.worker.kernels.reference.recurrent import keep_draft_inputs
 from octavo.worker.kernels.triton import (
     adapters,
     attention,
@@ -24,6 +24,7 @@ from octavo.worker.kernels.triton import (
     sampling,
     slots,
 )
+from octavo.worker.kernels.triton.recurrent import convolution, scan, states
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 
 
@@ -40,10 +41,10 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         gate=partial(pointwise.gate, overlap=overlap),
         rotate_and_store=partial(pointwise.rotate_and_store, overlap=overlap),
         plan_attention=partial(attention.PagedAttention, overlap=overlap),
-        plan_states=recurrent.plan,
-        keep_draft_inputs=recurrent.keep_draft_inputs,
-        convolve=recurrent.convolve,
-        scan=recurrent.scan,
+        plan_states=states.plan,
+        keep_draft_inputs=keep_draft_inputs,
+        convolve=partial(convolution.convolve, overlap=overlap),
+        scan=partial(scan.scan, overlap=overlap),
         multiply_packed=partial(packed.multiply, tiles=tiles),
         multiply_scaled=partial(fp8.multiply_scaled, overlap=overlap),
         unpack_nibbles=nibbles.unpack,

@@ -121,7 +121,7 @@ def tuning_target(settings: Settings, config: dict[str, Any], device: torch.devi
         "kv_cache_dtype": settings.kv_cache_dtype,
         "tensor_parallel": settings.tensor_parallel,
     }
-    sources = sorted(Path(kernels.__file__).with_name("triton").glob("*.py"))
+    sources = sorted(Path(kernels.__file__).with_name("triton").rglob("*.py"))
     versions = {
         "torch": str(torch.__version__),
         "triton": importlib.metadata.version("triton"),

@@ -8,6 +8,7 @@
 #include "matmul.h"
 #include "pointwise.h"
 #include "sampling.h"
+#include "scan.h"
 #include "slots.h"
 
 // Runs recorded kernels in order, until an instruction with a null kernel.
