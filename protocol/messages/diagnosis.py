@@ -95,6 +95,8 @@ class Costs(_Line):
     attention: list[AttentionCosts]
     # For each pair of an encoder's tokens. 0 for a model without one.
     encoder_pair_flops: int = 0
+    # One sequence's recurrent state, which each decode step reads and writes.
+    state_bytes: int = 0
 
 
 class Attempt(msgspec.Struct):

@@ -21,7 +21,8 @@ def _pairs(lengths: NDArray[np.float64], window: int) -> float:
 
 def roofline_time_s(requests: list[Request], costs: Costs, rates: Rates) -> float:
     """The least time that the requests could take. Prefill is compute-bound. Each decode step serves all unfinished
-    requests: it reads the weights or multiplies by them, whichever is slower, and then reads the KV cache."""
+    requests: it reads the weights or multiplies by them, whichever is slower, and then reads the KV cache, and reads
+    and writes any recurrent states."""
     prompts, outputs, beams = np.array([(len(one.prompt), one.new_tokens, one.beams) for one in requests], float).T
     has_encoder = costs.encoder_pair_flops > 0
     pair_flops = sum(layers.pair_flops * _pairs(prompts, layers.window) for layers in costs.attention)
@@ -36,7 +37,7 @@ def roofline_time_s(requests: list[Request], costs: Costs, rates: Rates) -> floa
     rows = (live * beams).sum(axis=1)
     weight_bytes = costs.dense_bytes + costs.expert_bytes * (1 - (1 - costs.expert_share) ** rows)
     linear_s = np.maximum(weight_bytes / rates.bytes_per_s, 2 * costs.decode_weights * rows / rates.matmul_flops_per_s)
-    kv_bytes = 0.0
+    kv_bytes = 2.0 * costs.state_bytes * rows.sum()
     for layers in costs.attention:  # beams share their prompt's KV
         own = np.minimum(generated, window := layers.window or np.inf)
         kv_bytes += layers.kv_bytes * (live * (np.minimum(prompts, window - own) + beams * own)).sum()

@@ -66,6 +66,12 @@ def test_limits_allow_for_experts_encoders_windows_beams_and_slow_multiplying():
     assert roofline_time_s([beams], windowed, Rates("", 1e30, 1, 1e30)) == pytest.approx(flops)
 
 
+def test_a_hybrids_limit_counts_its_states_and_only_its_attention_layers_kv():
+    costs, state_bytes = costs_of("qwen3.5-0.8b", 752_393_024), 18 * 4 * (16 * 128 * 128 + 3 * 6144)
+    read_bytes = roofline_time_s([Request([0] * 99, 2, 0, 1)] * 8, costs, Rates("", 1, 1e30, 1e30))
+    assert read_bytes == pytest.approx(2 * 752_393_024 + 8 * (2 * state_bytes + 100 * 6 * 2 * 2 * 256 * 2), abs=100)
+
+
 def test_arrivals_have_exponential_gaps():
     times_s = arrivals.arrival_times_s(50, 200)
     gaps_s = [later - earlier for earlier, later in itertools.pairwise(times_s)]

@@ -1,5 +1,6 @@
 """Counts the bytes that a model reads and the FLOPs that it computes, by loading it on the meta device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from octavo.worker.doctor.examination import device_name
 from octavo.worker.kernels.choice import choose_library, multiplies_in_fp8
 from octavo.worker.layers import Attention, CrossAttention, EncoderAttention, FusedMoE, Layer, Linear
 from octavo.worker.layers.attention import CachingLayer
+from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
@@ -81,7 +83,8 @@ def count_costs(
     decode = dense + round(experts * share)
     encoder_pair_flops = sum(one.pair_flops for one in _attention(model.find(EncoderAttention), kv_item_bytes))
     sizes = (round(each_bytes * dense), round(each_bytes * experts), share, encoder_only or decode - head, decode)
-    return Costs(*sizes, _attention(model.find(Attention), kv_item_bytes), encoder_pair_flops)
+    state_bytes = sum(math.prod(one.state_shape) for one in model.find(RecurrentLayer)) * torch.float32.itemsize
+    return Costs(*sizes, _attention(model.find(Attention), kv_item_bytes), encoder_pair_flops, state_bytes)
 
 
 def _weights(layer: Layer) -> int:

@@ -105,13 +105,17 @@ def _scan_chunk(
     return y, since_start[:, -1:] * state + (k * between[:, -1, :, None]).mT @ written
 
 
+def pages_of(memory: StateMemory, plan: StatePlan, size: int) -> Tensor:
+    """For every state, the pages of a layer that keeps `size` values."""
+    return plan.pages[:, memory.first_page : memory.first_page - (-size // memory.pages.shape[1])]
+
+
 def _each_row(
     run: Callable[[Tensor, slice], tuple[Tensor, Tensor]], shape: tuple[int, ...], memory: StateMemory, plan: StatePlan
 ) -> Tensor:
     """`run` takes a state and some of a row's tokens, and returns their outputs and the next state."""
     size, page_floats = torch.Size(shape).numel(), memory.pages.shape[1]
-    pages = plan.pages[:, memory.first_page : memory.first_page - (-size // page_floats)]
-    outputs, start = [], 0
+    pages, outputs, start = pages_of(memory, plan, size), [], 0
     for count, (source, *stores) in zip(plan.rows.counts.tolist(), plan.moves.tolist(), strict=True):
         if source == NO_STATE:
             state = memory.pages.new_zeros(shape)

@@ -5,20 +5,27 @@ for a fault: over many layers, and through a router's choice of experts, small d
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from octavo.protocol.messages.steps import SCRATCH_PAGE
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.accuracy import CheckError, describe_error, worst_row_error
+from octavo.worker.kernels.columns import KEPT, LIVE_STATE
 from octavo.worker.kernels.interface import (
     FP8,
     Activation,
     ApplyLora,
     Attend,
     AttentionParams,
+    ConvParams,
     Experts,
+    GateActivation,
+    GatedNorm,
     Inputs,
     Kernels,
     LoraMapping,
@@ -29,16 +36,23 @@ from octavo.worker.kernels.interface import (
     PageTables,
     Routing,
     Rows,
+    ScanParams,
     SlotTables,
+    StateMemory,
+    StatePlan,
+    StateTables,
     Weights,
 )
 from octavo.worker.kernels.reference import linear
+from octavo.worker.kernels.reference.recurrent import pages_of
 
 _REFERENCE = reference.KERNELS
 # By the size of the type that results are rounded to. These are several times what rounding alone costs.
 _MOST_ERRORS = {4: 0.002, 2: 0.05, 1: 0.15}
 # Most layers are alike, so only this many of a kind are checked.
 _CHECKS_OF_A_KIND = 2
+# A recurrent state takes megabytes in each layer.
+_MOST_CHECKED_STATES = 8
 
 
 class CheckedKernels:
@@ -54,8 +68,12 @@ class CheckedKernels:
             add_normalized=self._add_normalized,
             rescale=self._rescale,
             activate=self._activate,
+            gate=self._gate,
             rotate_and_store=self._rotate_and_store,
             plan_attention=self._plan_attention,
+            plan_states=self._plan_states,
+            convolve=self._convolve,
+            scan=self._scan,
             multiply_packed=self._multiply_packed,
             multiply_scaled=self._multiply_scaled,
             unpack_nibbles=self._unpack_nibbles,
@@ -101,6 +119,11 @@ class CheckedKernels:
         expected = _REFERENCE.activate(x.float(), activation, gated) if self._is_due(activation, x.shape) else None
         return _compare("activation", self._fast.activate(x, activation, gated), expected)
 
+    def _gate(self, x: Tensor, gates: Tensor, activation: GateActivation, norm: GatedNorm | None) -> Tensor:
+        is_due = self._is_due("gate", x.shape, activation, norm is None)
+        expected = _REFERENCE.gate(x.float(), gates, activation, norm) if is_due else None
+        return _compare("gate", self._fast.gate(x, gates, activation, norm), expected)
+
     def _rotate_and_store(
         self,
         qkv: Tensor,
@@ -132,6 +155,23 @@ class CheckedKernels:
             return _compare("attention", fast(queries, cache, params), expected)
 
         return attend
+
+    def _plan_states(self, slots: SlotTables, states: StateTables, rows: Rows, kept: Tensor | None) -> StatePlan:
+        plan = self._fast.plan_states(slots, states, rows, kept)
+        _compare("state planning", plan.moves, _REFERENCE.plan_states(slots, states, rows, kept).moves)
+        return plan
+
+    def _convolve(self, x: Tensor, params: ConvParams, memory: StateMemory, plan: StatePlan) -> Tensor:
+        if not self._is_due("convolution", x.shape, plan.rows.decode_rows):
+            return self._fast.convolve(x, params, memory, plan)
+        both = partial(self._fast.convolve, x, params), partial(_REFERENCE.convolve, x.float(), params)
+        return _compare_recurrent("convolution", *both, memory, plan, params.weight[1:].numel())
+
+    def _scan(self, x: Tensor, gates: Tensor, params: ScanParams, memory: StateMemory, plan: StatePlan) -> Tensor:
+        if not self._is_due("scan", x.shape, plan.rows.decode_rows):
+            return self._fast.scan(x, gates, params, memory, plan)
+        both = partial(self._fast.scan, x, gates, params), partial(_REFERENCE.scan, x.float(), gates, params)
+        return _compare_recurrent("scan", *both, memory, plan, params.heads * params.key_dim * params.value_dim)
 
     def _multiply_packed(self, x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
         is_due = self._is_due("packed", x.shape, packed.codes.shape)
@@ -210,6 +250,25 @@ def _by_expert(routes: Tensor, count: int) -> Tensor:
 def _rows_of(weights: Weights, rows: slice) -> Weights:
     scales, bias = (None if one is None else one[rows] for one in (weights.scales, weights.bias))
     return Weights(weights.values[rows], scales, bias, None if weights.groups is None else weights.groups[:, rows])
+
+
+def _compare_recurrent(
+    name: str,
+    fast: Callable[[StateMemory, StatePlan], Tensor],
+    plain: Callable[[StateMemory, StatePlan], Tensor],
+    memory: StateMemory,
+    plan: StatePlan,
+    state_floats: int,
+) -> Tensor:
+    """Compares the outputs, and the first rows' new states. A dummy step never writes the states that it reads."""
+    pages = pages_of(memory, plan, state_floats)[plan.moves[plan.moves[:, KEPT] > 0, LIVE_STATE]]
+    pages = pages[(pages != SCRATCH_PAGE).all(dim=1)][:_MOST_CHECKED_STATES]
+    expected, expected_states = plain(memory, plan), memory.pages[pages].flatten(1)[:, :state_floats]
+    memory.pages[pages] = torch.nan
+    ours = _compare(name, fast(memory, plan), expected)
+    # A state is float32, but is no more exact than the activations that went into it.
+    _compare(f"{name} state", memory.pages[pages].flatten(1)[:, :state_floats].to(ours.dtype), expected_states)
+    return ours
 
 
 def _compare(name: str, ours: Tensor, expected: Tensor | None, in_fp8: bool = False) -> Tensor:

@@ -37,7 +37,9 @@ class Prompt(NamedTuple):
     # An encoder reads the same tokens into these.
     encoder_pages: list[int]
     is_sampled: bool
+    # Its recurrent state, and the one after decoding. Without pages, that goes to the scratch page.
     state_pages: bytes = b""
+    next_state_pages: bytes = b""
 
 
 class DummyRequests:
@@ -57,8 +59,11 @@ class DummyRequests:
             self.prompts.append(Prompt(token_ids, own[: runner.kv_cache.page_tables], own[-1], is_sampled=row % 2 == 1))
         # The prompts lie in this many of the cache's first tokens.
         self.cache_tokens = (first_free := next(pages)) * page_tokens
-        states = np.arange(count * capacity.state_pages, dtype=np.int32).reshape(count, -1) + np.int32(first_free)
-        self.prompts = [one._replace(state_pages=own.tobytes()) for one, own in zip(self.prompts, states, strict=True)]
+        if size := capacity.state_pages:
+            free_pages = range(first_free, capacity.pages + 1)
+            states = [codec.pack(free_pages[end - size : end]) for end in range(size, len(free_pages) + 1, size)]
+            for row, (own, following) in enumerate(itertools.zip_longest(states[:count], states[count : 2 * count])):
+                self.prompts[row] = self.prompts[row]._replace(state_pages=own, next_state_pages=following or b"")
 
     def batches(self, most_tokens: int) -> Iterator[list[Prompt]]:
         """Every prompt of up to that many tokens, in batches of up to that many."""
@@ -119,8 +124,8 @@ class DummyRequests:
 
 
 def _state_updates(slot: int, prompt: Prompt, decode: bool) -> list[StateUpdate]:
-    """A prefill writes the prompt's state. Decoding reads it and writes to the scratch page, so it can be repeated."""
+    """A prefill writes the prompt's state. Decoding reads it and writes another, so it can be repeated."""
     return [
-        StateUpdate(slot, StateRole.LIVE, 0, b"" if decode else prompt.state_pages),
+        StateUpdate(slot, StateRole.LIVE, 0, prompt.next_state_pages if decode else prompt.state_pages),
         StateUpdate(slot, StateRole.INITIAL, len(prompt.token_ids) - 1 if decode else NO_POSITION, prompt.state_pages),
     ]

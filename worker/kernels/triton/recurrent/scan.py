@@ -104,7 +104,7 @@ def _find_chunk(query_starts, first_row, end_row, CHUNK: tl.constexpr):
 
 @triton.jit
 def _invert(lower, PRECISION: tl.constexpr):
-    """The inverse of the identity plus the part of `lower` below its diagonal. Blocks on the diagonal double in size."""
+    """Inverts the identity plus what `lower` has below its diagonal, in diagonal blocks that double in size."""
     places = tl.arange(0, lower.shape[0])
     apart = places[:, None] ^ places[None, :]
     lower = tl.where(places[:, None] > places[None, :], lower, 0.0)
