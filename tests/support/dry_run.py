@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.messages.adapters import AdapterFetched
 from octavo.protocol.messages.grammars import TokenBytes
+from octavo.protocol.transport import codec
 from octavo.services.bench.variations import Variation
 from octavo.worker import distributed
 from octavo.worker.graphs import cuda
@@ -30,6 +31,7 @@ from octavo.worker.kernels.triton import cudnn, wgmma
 from octavo.worker.kernels.triton import kernels as triton_kernels
 from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.sharding import Shard
+from octavo.worker.model_runner import ModelRunner
 from octavo.worker.startup import startup
 from octavo.worker.startup.gpu import checks, dummy_requests, paths
 from octavo.worker.step_loop import StepLoop
@@ -84,6 +86,17 @@ def fetch_blank_adapter(engine, message):
     engine.scheduler.handle(WORKER, AdapterFetched(message.digest, 1))
 
 
+def launch_without_early_beams(runner, step, launch=ModelRunner.launch):
+    """A beam gains no token until its prefill ends, since the scheduler then looks for all its request's rows."""
+    ends = vars(runner).setdefault("beam_prefill_ends", np.zeros(runner.input_batch.size, np.int32))
+    for new in step.admissions:
+        for seq in new.seqs:
+            ends[seq.slot] = new.length(seq) * new.beams
+    pending, slots = launch(runner, step), codec.unpack(step.slots)
+    pending.chosen.numpy()[runner.input_batch.length_bounds[slots] < ends[slots]] = 0
+    return pending
+
+
 def move_to_meta(compiled, checked):
     """Every token that comes back is 1, and every beam's pick is 0. The start-up checks launch, and compare nothing."""
 
@@ -103,6 +116,7 @@ def move_to_meta(compiled, checked):
     paths.check_triton = lambda _: mock.Mock()
     cuda.cuda_capture = lambda: lambda work: work() or work
     RandomWeights.view = lambda _, name, shape: torch.empty(shape, device=META)
+    ModelRunner.launch = launch_without_early_beams
     Engine._move_adapter = fetch_blank_adapter
     choice._mismatch = launch_only
     checks.CheckedKernels = lambda fast, _: mock.Mock(kernels=fast)
