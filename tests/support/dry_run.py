@@ -10,6 +10,7 @@ import re
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -41,7 +42,8 @@ META = torch.device("meta")
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
-def compile_instead_of_launching(capability):
+def compile_instead_of_launching(capability, is_wanted=lambda name: True):
+    """Kernels that are not wanted are only listed, by all that Triton would specialise them on."""
     compiled, launch = {}, JITFunction.run
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
     driver.get_current_device = driver.get_current_stream = lambda *_: 0
@@ -49,7 +51,11 @@ def compile_instead_of_launching(capability):
 
     def run(self, *arguments, grid, warmup, **options):
         assert min(grid) >= 1 and max(grid[1:], default=1) <= 65535, grid
-        kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
+        if is_wanted(self.fn.__name__):
+            kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
+        else:
+            _, *specialization = self.device_caches[0][-1](*arguments, **options)
+            kernel = SimpleNamespace(name=self.fn.__name__, hash=f"{self.fn}{specialization}", asm=None)
         compiled[kernel.hash] = kernel
 
     JITFunction.run, cards.capability = run, lambda _: capability
@@ -144,10 +150,10 @@ def follow(runner, first_rank):
         list(loop.replies(may_wait=True))
 
 
-def serve_varied_requests(engine):
+def serve_varied_requests(engine, count):
     pick, longest = random.Random(0), min(engine.capacity.max_length - 40, 9000)
     engine.scheduler.handle(CLIENT, TokenBytes([b"", b"a"] + [b""] * (engine.capacity.vocab_size - 2)))
-    for _ in range(60):
+    for _ in range(count):
         prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
         params = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
         search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
@@ -156,7 +162,7 @@ def serve_varied_requests(engine):
         engine.submit(
             prompt,
             pick.randint(1, 30),
-            seqs=pick.choice([1, 2, 19]),
+            seqs=pick.choice([1, 2, min(19, engine.capacity.slots)]),
             adapter=pick.choice([None, None, "a", "b", "c"]),
             **params,
             **search,
@@ -193,32 +199,48 @@ def check_overlap(kernel):
 
 
 def check_binary(kernel, capability):
-    print(kernel.name, kernel.metadata.shared, "bytes of shared memory")
     assert kernel.asm["cubin"]
-    assert kernel.metadata.shared <= SHARED_BYTES[capability]
+    assert kernel.metadata.shared <= SHARED_BYTES[capability], (
+        f"{kernel.name}: {kernel.metadata.shared} bytes are shared"
+    )
     check_overlap(kernel)
     if "wgmma" in kernel.asm["ptx"]:
         assert not (race := wgmma.find_race(wgmma.disassemble(kernel.asm["cubin"]))), f"{kernel.name}: {race}"
 
 
-def check_model(compiled, checked, capability, folder, dtype, layout, options):
+def serve(compiled, checked, capability, folder, dtype, layout, options, requests=60):
+    """Starts the model, serves requests, and returns its capacity and the kernels that it launched."""
     compiled.clear(), checked.clear()
     (first, *others), (started, *followers) = start_ranks(folder, dtype, layout, options)
     warm, engine = dict(compiled), Engine(*started)
     compiled.clear()
-    serve_varied_requests(engine)
+    serve_varied_requests(engine, requests)
     for own, follower in zip(others, followers, strict=True):
         follow(follower.runner, engine)
         assert own.collectives == first.collectives
         assert {one[0] for one in own.collectives} == {"all_reduce", "broadcast", "gather", "least"}
     assert not (late := [compiled[key].name for key in compiled.keys() - warm]), f"compiled while serving: {late}"
-    if not engine.capacity.has_encoder:  # its other kinds of attention are left to the check on the loaded model
-        attentions = [{key for key, kernel in one.items() if kernel.name == "_attend"} for one in (compiled, checked)]
-        assert attentions[0] == attentions[1] != set(), "the attention check ran other binaries than are served"
+    # An encoder's other kinds of attention are left to the check on the loaded model.
+    is_checked = engine.capacity.has_encoder or _attentions(compiled) <= _attentions(checked)
+    assert is_checked, "the attention check ran other binaries than are served"
+    for kernel in warm.values():
+        if kernel.asm:
+            check_binary(kernel, capability)
+    return engine.capacity, warm
+
+
+def _attentions(kernels):
+    return {key for key, kernel in kernels.items() if kernel.name == "_attend"}
+
+
+def check_model(compiled, checked, capability, folder, dtype, layout, options):
+    capacity, kernels = serve(compiled, checked, capability, folder, dtype, layout, options)
+    assert capacity.has_encoder or _attentions(compiled) == _attentions(checked) != set()
+    assert len({kernel.name for kernel in kernels.values()}) >= 17
+    compiled.clear()
     attend_with_every_option(getattr(torch, dtype), 128 if dtype != "float16" else 256)
-    for kernel in (every := compiled | warm).values():
+    for kernel in compiled.values():
         check_binary(kernel, capability)
-    assert len({kernel.name for kernel in every.values()}) >= 17
 
 
 def main(capability, *models):

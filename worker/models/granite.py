@@ -7,9 +7,8 @@ the embedding. Only RMSNorms read the stream, and with their epsilon scaled to m
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
-from torch import Tensor
 
-from octavo.worker.layers import MLP, Attention, Batch, FusedMoE, Layer, RMSNorm, Router
+from octavo.worker.layers import MLP, Attention, FusedMoE, Layer, RMSNorm, Router
 from octavo.worker.layers.mamba2 import Mamba2, StepLimits
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads, Shard
@@ -100,6 +99,3 @@ class GraniteHybridForCausalLM(LlamaForCausalLM):
 
     def final_norm(self, config: GraniteHybridConfig, loader: Loader) -> RMSNorm:
         return _norm(config, loader, "model.norm", scale=1 / config.logits_scaling)
-
-    def embed(self, batch: Batch) -> Tensor:
-        return self.embed_tokens(batch).mul_(self.embedding_scale)

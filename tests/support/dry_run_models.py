@@ -1,0 +1,141 @@
+"""Gives any model's config.json the GPU dry run at full width, and reports the size of its KV cache.
+
+No weights are read. The cache is sized at full depth, and requests run through one layer of each kind.
+"""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from octavo.protocol.errors import OctavoError
+from octavo.protocol.messages.capacity import SlidingWindowSpec
+from octavo.protocol.storage.model_files import ModelFiles
+from octavo.worker.kernels.interface import PAGE_TOKENS
+from octavo.worker.kv_cache import KVCache
+from octavo.worker.layers.attention import CachingLayer
+from octavo.worker.layers.recurrent import RecurrentLayer
+from octavo.worker.loader.checkpoint import Checkpoint
+from octavo.worker.loader.experts import StoredExperts
+from octavo.worker.loader.layouts import Layout
+from octavo.worker.loader.loader import Loader
+from octavo.worker.loader.sharding import Shard
+from octavo.worker.startup.model_config import read_with_overrides
+from support import dry_run
+from support.dry_run import META
+from support.published import PUBLISHED
+
+# Keys that count the first layers, or the last, or that make every n-th layer differ.
+_FIRST, _LAST, _EVERY = ("first_k_dense_replace", "num_dense_layers"), "num_kv_shared_layers", "full_attention_interval"
+
+
+class CacheSize(NamedTuple):
+    """In bytes, with 16-bit KV: a token in the layers without a window and with one, and a recurrent state."""
+
+    kv: int
+    window_kv: int
+    state: int
+
+
+def cache_size(stored):
+    """What the pool gives up on one rank, including any part of a page that no layer uses."""
+    config, shapes = read_with_overrides(stored, {})[1], Checkpoint("shapes", [])
+    shapes.view = lambda _, shape: torch.empty(shape, device=META)
+    with mock.patch.object(StoredExperts, "load"):  # thousands of experts take a while, and keep no KV
+        model = config.load(Loader(shapes, Shard(), Layout(META, torch.bfloat16), None))
+    cache = KVCache(model.find(CachingLayer), [], False, torch.bfloat16, config.context, 8192, lambda own: own)
+    windows, token_bytes = (
+        sum(isinstance(one, SlidingWindowSpec) for one in cache.groups),
+        cache.page_bytes // PAGE_TOKENS,
+    )
+    state_bytes = cache.place_states(model.find(RecurrentLayer)) * cache.page_bytes
+    return CacheSize((len(cache.groups) - windows) * token_bytes, windows * token_bytes, state_bytes)
+
+
+def with_few_layers(stored):
+    """The config with only the first layer of each kind."""
+    if "text_config" in stored:
+        return stored | {"text_config": with_few_layers(stored["text_config"])}
+    if not (count := stored.get("num_hidden_layers") or len(stored.get("layers_block_type", ()))):
+        return stored
+    if attending := stored.get("full_attn_idxs"):
+        stored = {"layer_types": ["full_attention" if at in attending else "conv" for at in range(count)]} | stored
+    lists = [key for key, value in stored.items() if isinstance(value, list) or key == "hybrid_override_pattern"]
+    lists = [key for key in lists if len(stored[key]) == count]
+    first_shared = count - stored.get(_LAST, 0)
+
+    def kind(layer):
+        counted = [layer < stored.get(key, 0) for key in _FIRST]
+        return str(
+            [
+                *counted,
+                layer < first_shared,
+                (layer + 1) % stored.get(_EVERY, 1) > 0,
+                *(stored[key][layer] for key in lists),
+            ]
+        )
+
+    kept = sorted({kind(layer): layer for layer in reversed(range(count))}.values())
+    few = {key: [stored[key][layer] for layer in kept] for key in lists}
+    few |= {key: "".join(few[key]) for key in lists if isinstance(stored[key], str)}
+    few |= {key: sum(layer < stored[key] for layer in kept) for key in _FIRST if key in stored}
+    few |= {
+        key: value for key, value in ((_LAST, sum(one >= first_shared for one in kept)), (_EVERY, 2)) if key in stored
+    }
+    return stored | few | {"num_hidden_layers": len(kept)}
+
+
+def read_files(model):
+    """config.json, and ModelOpt's hf_quant_config.json or nothing."""
+    if model in PUBLISHED:
+        return PUBLISHED[model].config, {}
+    files = ModelFiles(model)
+    return files.read_json("config.json"), files.read_json("hf_quant_config.json", required=False)
+
+
+def check(model, compiled, checked, arguments):
+    stored, exported = read_files(model)
+    if not read_with_overrides(stored, {})[1].is_native:
+        return "it runs through the transformers back end, which has no dry run"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(with_few_layers(stored)))
+        if exported:
+            Path(folder, "hf_quant_config.json").write_text(json.dumps(exported))
+        options = json.dumps({"hf_overrides": {}} | arguments.settings)
+        dry_run.serve(compiled, checked, arguments.capability, folder, "bfloat16", "", options, arguments.requests)
+    kv, window_kv, state = cache_size(stored)
+    return f"passed. A token takes {kv} bytes, and {window_kv} more within the window. A state takes {state}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, a hub id or a name in published.py")
+    parser.add_argument("--capability", type=int, default=90, choices=dry_run.SHARED_BYTES)
+    parser.add_argument("--compile", metavar="PATTERN", help="the kernels to compile, by name. By default, all")
+    parser.add_argument("--requests", type=int, default=60)
+    parser.add_argument("--settings", type=json.loads, default={}, help="such as '{\"tensor_parallel\": 2}'")
+    arguments, failures = parser.parse_args(), 0
+    compiled = dry_run.compile_instead_of_launching(arguments.capability, lambda name: re.fullmatch(pattern, name))
+    dry_run.move_to_meta(compiled, checked := {})
+    for model in arguments.models:
+        own = PUBLISHED[model].compiled if model in PUBLISHED else None
+        pattern = next(one for one in (arguments.compile, own, ".*") if one is not None)
+        try:
+            verdict = check(model, compiled, checked, arguments)
+        except OctavoError as error:
+            verdict, failures = f"refused: {error}", failures + 1
+        except Exception:
+            verdict, failures = f"FAILED\n{traceback.format_exc()}", failures + 1
+        print(f"{model}: {verdict}", flush=True)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
