@@ -60,7 +60,8 @@ class Packer:
         if scale_format is None:
             scales = scales if scales.dtype in FLOAT_FORMATS else scales.float()
             scale_format = FLOAT_FORMATS[scales.dtype]
-        words, scales = lay_out(packed.codes, torch.int32), lay_out(scales.T, scales.dtype)
+        codes = packed.codes.view(torch.uint8) if kind == Format.FLOAT8 else packed.codes
+        words, scales = lay_out(codes, codes.dtype), lay_out(scales.T, scales.dtype)
         row_scales = None if packed.row_scales is None else lay_out(packed.row_scales[:, None], torch.float32)
         return Panels(kind, outputs, words, scales, offsets, packed.group, scale_format, row_scales)
 

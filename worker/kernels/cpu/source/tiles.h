@@ -2,6 +2,7 @@
 //
 // A panel is two vectors' worth of outputs. It is stored input by input, in 32-bit words that each hold one output's
 // weights for as many inputs as fit. So it is read straight through, and widened only in registers.
+// Float16 and FP8 are not gathered into words, since the processor converts them from a run of outputs.
 //
 // A new format needs a name in ../../columns.py, and a case in `inputs_per_word`, `has_scales` and `widen`.
 #pragma once
@@ -31,25 +32,29 @@ constexpr int inputs_per_word(int format) {
 
 constexpr bool has_scales(int format) { return format == INT8 || format == INT4 || format == FLOAT8 || format == FLOAT4; }
 
-// These two read the low bits of each word, and ignore the rest.
-INLINE Floats from_e4m3(Words codes) {
-    Words size = (codes & 127) << 20, sign = codes >> 7 << 31;
-    Floats normal = (Floats)(size + (120 << 23)), tiny = to_floats(size) * 0x1p-29f;
-    return (Floats)((Words)(size < 8 << 20 ? tiny : normal) | sign);
-}
+// A vector's worth of e4m3 numbers, divided by 256. Their fields are moved into float16's, which has a larger bias.
+INLINE Floats from_e4m3(const char* bytes) { return from_halves(load_signed_bytes(bytes) << 7 & 0xBF80); }
 
-INLINE Floats from_e2m1(Words codes) {
-#ifdef __AVX2__
-    static const float numbers[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-#ifdef __AVX512F__
-    return _mm512_permutexvar_ps((__m512i)codes, load(numbers));
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr float E2M1_UNIT = 0x1p-25f;
 #else
-    // The sign comes in with the whole code, so the table cancels the code's other bits.
-    Words table = load<Words>(numbers) ^ lane_numbers() << 28;
-    return (Floats)((Words)_mm256_permutevar8x32_ps((__m256)table, (__m256i)codes) ^ codes << 28);
+constexpr float E2M1_UNIT = 1;
 #endif
+
+// One of the eight e2m1 numbers in each word, divided by `E2M1_UNIT`.
+INLINE Floats from_e2m1(Words word, int input) {
+#if defined(__AVX512F__)
+    static const float numbers[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)(word >> 4 * input), load(numbers));
+#elif defined(__AVX2__)
+    // One lookup serves four inputs. Then this input's byte becomes the top of its word, with zeros below.
+    static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    __m256i codes = (__m256i)(word >> 4 * (input % 2) & 0x0F0F0F0F);
+    __m256i bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(doubled)), codes);
+    Words to_top = (lane_numbers() % 4 * 4 + input / 2) << 24 | 0x808080;
+    return to_floats((Words)_mm256_shuffle_epi8(bytes, (__m256i)to_top));
 #else
-    Words size = (codes & 7) << 22, sign = codes >> 3 << 31;
+    Words size = (word >> 4 * input & 7) << 22, sign = word >> 4 * input >> 3 << 31;
     Floats normal = (Floats)(size + (126 << 23)), tiny = to_floats(size) * 0x1p-23f;
     return (Floats)((Words)(size < 2 << 22 ? tiny : normal) | sign);
 #endif
@@ -61,20 +66,21 @@ INLINE Floats load_scales(const Tile& tile, int64_t at) {
         case FLOAT32: return load(tile.scales + 4 * at);
         case FLOAT16: return from_halves(load<Halves>(tile.scales + 2 * at));
         case BFLOAT16: return (Floats)(__builtin_convertvector(load<Halves>(tile.scales + 2 * at), Words) << 16);
-        case E8M0: return (Floats)(load_bytes(tile.scales + at) << 23);
-        default: return from_e4m3(load_bytes(tile.scales + at));
+        case E8M0: return (Floats)(__builtin_convertvector(load_signed_bytes(tile.scales + at) & 255, Words) << 23);
+        default: return from_e4m3(tile.scales + at) * 256.0f;
     }
 }
 
 template <int FORMAT>
 INLINE Floats widen(const char* stride, int half, int input) {
     if (FORMAT == FLOAT16) return from_halves(load<Halves>(stride + (2 * input + half) * 2 * LANES));
+    if (FORMAT == FLOAT8) return from_e4m3(stride + (2 * input + half) * LANES);
     Words word = load<Words>(stride + half * 4 * LANES);
     if (FORMAT == FLOAT32) return (Floats)word;
     if (FORMAT == BFLOAT16) return (Floats)(input ? word & 0xFFFF0000 : word << 16);
     if (FORMAT == INT4) return to_floats(word >> 4 * input & 15);
     if (FORMAT == INT8) return to_floats(word >> 8 * input & 255);
-    return FORMAT == FLOAT4 ? from_e2m1(word >> 4 * input) : from_e4m3(word >> 8 * input);
+    return from_e2m1(word, input);
 }
 
 INLINE void fetch_ahead(const char*& ahead, int64_t ahead_bytes) {
@@ -93,6 +99,7 @@ INLINE void each_weight(const Tile& tile, const Use& use) {
         if (has_scales(FORMAT) && !cells_left--) {
             for (int half = 0; half < 2; half++) {
                 scales[half] = load_scales(tile, group * PANEL + half * LANES);
+                if (FORMAT == FLOAT8 || FORMAT == FLOAT4) scales[half] *= FORMAT == FLOAT8 ? 256.0f : E2M1_UNIT;
                 Floats usual = scales[half] * (FORMAT == INT8 ? -128.0f : -8.0f);
                 offsets[half] = tile.offsets ? load(tile.offsets + group * PANEL + half * LANES) : usual;
             }

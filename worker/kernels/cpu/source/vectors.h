@@ -62,15 +62,15 @@ INLINE Words lane_numbers() {
     return load<Words>(numbers);
 }
 
-// A byte for each lane.
-INLINE Words load_bytes(const char* from) {
+// A byte for each lane, with its sign extended.
+INLINE Halves load_signed_bytes(const char* from) {
 #if defined(__AVX512F__)
-    return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
+    return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #elif defined(__AVX2__)
-    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+    return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
-    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Bytes>(from), Words);
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Bytes>(from), Halves);
 #endif
 }
 
