@@ -15,7 +15,7 @@ from octavo.services.tokenizer.tools.formats import GEMMA, GLM, HARMONY, HERMES,
 from octavo.services.tokenizer.tools.formats import HARMONY_CHANNELS as CHANNELS
 from octavo.services.tokenizer.tools.parser import OutputParser
 from octavo.services.tokenizer.tools.writer import Call, write_calls
-from support.grammars import SCHEMAS, accepts, closed, wander
+from support.grammars import SCHEMAS, accepts, byte_matchers, closed, wander
 from support.parsing import call_grammar, in_every_split, output_format, parse, tool
 
 DSML = formats.call_format("", "deepseek_v32")
@@ -140,6 +140,16 @@ def test_a_tool_with_more_arguments_than_the_grammar_can_count_loses_none(form, 
     order = [*names[: required - 1 : -1], *names[:required]] if required else names[::-1]
     assert accepts(grammar, written(form, ("f", dict.fromkeys(order, 1))))
     assert accepts(grammar, written(form, ("f", dict.fromkeys(names[1:], 1)))) == (not required)
+
+
+@each(SYNTAXES)
+def test_a_string_with_a_generous_limit_can_end(form):
+    schema = {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 100_000}, {"type": "object"}]}
+    grammar = call_grammar(form, None, [tool("f", {"a": schema})], tool_choice="required")
+    text = written(form, ("f", {"a": "<b>"}))
+    matcher = byte_matchers().compile(grammar)
+    assert all(matcher.compute_logit_bias()[byte] and matcher.consume_token(byte) for byte in text.encode())
+    assert matcher.is_accepting()
 
 
 def test_what_tags_cannot_enforce_is_refused_only_for_a_strict_tool():

@@ -34,6 +34,8 @@ class CallParser:
         self._deltas: list[tuple[ToolCallDelta, list[str]]] = []
 
     def take_deltas(self) -> list[ToolCallDelta]:
+        if not self._deltas:
+            return []
         deltas, self._deltas = self._deltas, []
         for delta, pieces in deltas:
             delta.arguments = "".join(pieces)

@@ -49,9 +49,12 @@ class _Text:
 
     def write(self, text: str = "") -> None:
         """Adds text, and holds nothing back."""
-        self._pieces += (*self._space, text)
-        self._space.clear()
-        self.is_empty = self.is_empty and not text
+        if self._space:
+            self._pieces += self._space
+            self._space.clear()
+        if text:
+            self._pieces.append(text)
+            self.is_empty = False
 
     def drop_space(self) -> None:
         self._space.clear()
@@ -60,6 +63,8 @@ class _Text:
         self._space = [] if self.is_empty else ["\n"]
 
     def take(self) -> str:
+        if not self._pieces:
+            return ""
         text, self._pieces = "".join(self._pieces), []
         return text
 

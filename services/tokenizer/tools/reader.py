@@ -137,18 +137,17 @@ class Reader:
 
         At the end it returns "". What may have been the start of a marker is left unread if the text was cut.
         """
-        whole, partial, longest = _patterns(markers)
+        whole, or_start = _patterns(markers)
         while True:
             text, at = self._text, self._at
-            if found := whole.search(text, at):
-                self._at = found.start()
-            else:
-                begun = (self.cut or not self.ended) and partial.search(text, max(len(text) - longest, at))
-                self._at = begun.start() if begun else len(text)
-            if self._at > at:
-                sink(text[at : self._at])
-            if found or self.ended:
-                return found[0] if found else ""
+            found = (whole if self.ended and not self.cut else or_start).search(text, at)
+            self._at = stop = found.start() if found else len(text)
+            if stop > at:
+                sink(text[at:stop])
+            if found and found[0] in markers:
+                return found[0]
+            if self.ended:
+                return ""
             yield
 
     def skip_to(self, markers: tuple[str, ...]) -> Waits[None]:
@@ -157,8 +156,8 @@ class Reader:
 
 
 @functools.cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """Patterns for any of the markers, and for the start of one at the end of a text, and the longest's length."""
-    whole = "|".join(map(re.escape, markers)) or "(?!)"
-    partial = "|".join(re.escape(one[:end]) for one in markers for end in range(1, len(one))) or "(?!)"
-    return re.compile(whole), re.compile(rf"(?:{partial})\Z"), max(map(len, markers), default=0)
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """A pattern for any of the markers, and one that also matches the start of a marker at the end of the text."""
+    whole = [re.escape(one) for one in markers] or [r"\Z."]
+    starts = [rf"{re.escape(one[:end])}\Z" for one in markers for end in range(1, len(one))]
+    return re.compile("|".join(whole)), re.compile("|".join(whole + starts))

@@ -16,7 +16,7 @@ from octavo.services.tokenizer.grammar.schemas.document import (
 )
 from octavo.services.tokenizer.grammar.schemas.grammar import JsonWriter, Node, convert_schema, inline, schema_options
 from octavo.services.tokenizer.grammar.schemas.lark import any_of, markup, without
-from octavo.services.tokenizer.grammar.schemas.members import in_any_order
+from octavo.services.tokenizer.grammar.schemas.members import Member, in_any_order
 from octavo.services.tokenizer.grammar.schemas.texts import ANY_TEXT, Texts
 from octavo.services.tokenizer.tools.literals import SCALARS
 from octavo.services.tokenizer.tools.schema_types import COMBINERS, TYPES, ArgumentTypes, own_types
@@ -149,26 +149,35 @@ class _ArgumentWriter(_LiteralWriter):
             if not (_is_tag_key(name) if self._tags else _is_bare(name)):
                 raise UnenforceableError(f"this model's format of calls cannot hold the key {name[:100]!r}")
             if member := self._member(any_of([name]), inner, self._types.of(name)):
-                members.append((member, name in required))
+                members.append(Member(*member, name in required))
             elif name in required:
                 return None
         key = f"(/{TAG_KEY}+/{_none_of([*named])})" if self._tags else f"({_BARE_KEY}{_none_of([*named])})"
         other = self._member(key, additional, self._types.of(None))
-        return in_any_order(self._lark, members, other, separator="" if self._tags else '","')
+        colon, comma = ("", "") if self._tags else ('"="', '","')
+        rule = self._lark.rule(f" {colon} ".join(other)) if other else None
+        return in_any_order(self._lark, members, rule, colon, comma)
 
-    def _member(self, key: str, schema: Schema, types: frozenset[str]) -> str | None:
-        """One argument. `types` are those that the parser tells apart."""
+    def _member(self, key: str, schema: Schema, types: frozenset[str]) -> tuple[str, str] | None:
+        """One argument's key, and what follows that. `types` are those that the parser tells apart."""
+        if self._tags:
+            before = markup(f"\n{self._tags[0].before_key}")
+            head, value = self._lark.terminal(f"{before} {key}"), self._tagged(schema, types)
+        else:
+            head, value = self._lark.terminal(key), None if schema is False else self._value(schema)
+        return (head, value) if value else None
+
+    def _tagged(self, schema: Schema, types: frozenset[str]) -> str | None:
+        """The rest of the opening tag, a value, and the closing tag."""
         lark = self._lark
-        if not self._tags:
-            value = None if schema is False else self._value(schema)
-            return value and lark.rule(f'{lark.terminal(key)} "=" {value}')
         options, string_tag, json_tag = [*self._alternatives(schema)], self._tags[0], self._tags[-1]
         if string_tag is not json_tag:
             types = frozenset()
         elif self._document.resolve(schema) in (True, {}):  # whatever the parser makes of the text is valid
             options, types = [{"type": "string"}], frozenset()
         # A string may not look like a value of another type, as which the parser would read it.
-        others = {kind: SCALARS.get(kind) or rf"\{CONTAINERS[kind]}(?s:.*)" for kind in sorted(types - {"string"})}
+        unlike = {kind: f" & ~/{pattern}/" for kind, pattern in SCALARS.items() if kind in types}
+        unlike |= {kind: rf" & /([^\{opener}](?s:.*))?/" for kind, opener in CONTAINERS.items() if kind in types}
         values, closer = [], json_tag.padding + json_tag.closer
         for option in options:
             if (kind := option["type"]) == "string" or not (value := self._json(option, "string" in types)):
@@ -178,15 +187,14 @@ class _ArgumentWriter(_LiteralWriter):
                 values.append((json_tag, lark.terminal(f"{value} {json.dumps(closer)}")))
             else:
                 values.append((json_tag, f"{value} {json.dumps(closer)}"))
-                if kind in others and kind in SCALARS:
-                    others[kind] = rf"({SCALARS[kind]})([<\n](?s:.*))?"
-        texts = (self._text(one, string_tag, [*others.values()]) for one in options if one["type"] == "string")
+                if kind in unlike and kind in SCALARS:
+                    unlike[kind] = rf" & ~/({SCALARS[kind]})([<\n](?s:.*))?/"
+        texts = (self._text(one, string_tag, "".join(unlike.values())) for one in options if one["type"] == "string")
         values += [(string_tag, text) for text in texts if text]
-        return lark.either([lark.rule(f"{self._opening(tag, key)} {value}") for tag, value in values])
+        return lark.either([lark.rule(f"{self._after_key(tag)} {value}") for tag, value in values])
 
-    def _opening(self, tag: Tag, key: str) -> str:
-        before = markup(f"\n{tag.before_key}")
-        return self._lark.terminal(f"{before} {key} {markup(tag.after_key)} {json.dumps(tag.padding)}")
+    def _after_key(self, tag: Tag) -> str:
+        return self._lark.terminal(f"{markup(tag.after_key)} {json.dumps(tag.padding)}")
 
     def _json(self, schema: dict[str, Any], may_be_string: bool) -> str | None:
         """A value that is no string. An object or an array is a grammar of its own, which ignores white space."""
@@ -196,8 +204,8 @@ class _ArgumentWriter(_LiteralWriter):
         writer = JsonWriter(self._document, any_order=True) if may_be_string else _LiteralWriter(self._document)
         return self._lark.rule(inline(writer.convert(schema)))
 
-    def _text(self, schema: dict[str, Any], tag: Tag, others: list[str]) -> str | None:
-        """A string that matches none of the patterns in `others`, and its closing tag."""
+    def _text(self, schema: dict[str, Any], tag: Tag, conditions: str) -> str | None:
+        """A string that meets the further conditions, and its closing tag."""
         if (listed := schema.get("enum", [schema["const"]] if "const" in schema else None)) is not None:
             texts = [value for value in listed if isinstance(value, str)]
             if schema.keys() - {"type", "enum", "const"}:
@@ -208,9 +216,8 @@ class _ArgumentWriter(_LiteralWriter):
             text = ANY_TEXT
         if text is None:
             return None
-        conditions = without(tag.closer) + "".join(f" & ~/{other}/" for other in others)
-        padding = json.dumps(tag.padding) + ("?" if text == ANY_TEXT and not others else "")
-        return self._lark.terminal(f"({text}{conditions}) {padding} {json.dumps(tag.closer)}")
+        padding = json.dumps(tag.padding) + ("?" if text == ANY_TEXT and not conditions else "")
+        return self._lark.terminal(f"({text}{without(tag.closer)}{conditions}) {padding} {json.dumps(tag.closer)}")
 
 
 def _is_bare(name: str) -> bool:

@@ -291,8 +291,7 @@ class JsonWriter:
             elif name in required:
                 return None
         if self._any_order:
-            rules = [(self._lark.rule(f'{one.key} ":" {one.value}'), one.required) for one in members]
-            listed = in_any_order(self._lark, rules, other, separator='","')
+            listed = in_any_order(self._lark, members, other, colon='":"', comma='","')
             return self._lark.rule(f'"{{" {listed} "}}"')
         return in_order(self._lark, members, other)
 

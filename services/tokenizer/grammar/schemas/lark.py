@@ -88,5 +88,16 @@ def escape(marker: str) -> str:
 
 
 def without(*markers: str) -> str:
-    """Conditions on a terminal: that it holds none of the markers."""
-    return "".join(f" & ~/(?s:.*){escape(marker)}(?s:.*)/" for marker in markers)
+    """Conditions on a terminal: that it holds none of the markers, in each of which the first character comes once.
+
+    `~` would be shorter, but beside a `maxLength` of some hundreds it exhausts llguidance's lexer.
+    """
+    conditions = []
+    for marker in markers:
+        first, *others = (rf"\x{{{ord(char):X}}}" for char in marker)
+        # What may follow the first character, up to the next one like it: anything but all the rest of the marker.
+        rest = ""
+        for char in reversed(others):
+            rest = f"([^{first}{char}][^{first}]*{f'|{char}{rest}' if rest else ''})?"
+        conditions.append(f" & /[^{first}]*({first}{rest})*/")
+    return "".join(conditions)

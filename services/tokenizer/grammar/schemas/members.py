@@ -43,27 +43,33 @@ def _run(lark: Lark, members: list[Member], ending: str | None, may_close: bool 
     return onward
 
 
-def in_any_order(lark: Lark, members: list[tuple[str, bool]], other: str | None, separator: str = "") -> str:
-    """Each member, given with whether it is required, at most once, and any number of `other` among them.
+def in_any_order(lark: Lark, members: list[Member], other: str | None, colon: str, comma: str) -> str:
+    """Each of the members at most once, and any number of `other` among them.
 
     The rule's parameter has a bit for each member that has been written. Optional members beyond its size may repeat,
     and required ones beyond it make all required members come in order.
     """
-    required = [rule for rule, is_required in members if is_required]
-    optional = [rule for rule, is_required in members if not is_required]
+    required = [one for one in members if one.required]
     fits = len(required) <= _PARAMETER_BITS
-    tracked = (required + optional)[:_PARAMETER_BITS] if fits else []
-    free = lark.either([*optional[max(len(tracked) - len(required), 0) :], other])
-    after_free = f"({separator} {free})*" if free else ""
-    before_free = f"({free} {separator})*" if free else ""
+    optional = [one for one in members if not one.required]
+    counted = (required + optional)[:_PARAMETER_BITS] if fits else required
+    tracked = [lark.rule(f"{key} {colon} {value}") for key, value, _ in counted]
+    # Keys with the same value share a terminal, since each that may come next costs the parser an item.
+    keys_by_value: dict[str, list[str | None]] = {}
+    for key, value, _ in optional[len(counted) - len(required) :]:
+        keys_by_value.setdefault(value, []).append(key)
+    untracked = (lark.rule(f"{lark.either(keys)} {colon} {value}") for value, keys in keys_by_value.items())
+    free = lark.either([*untracked, other])
+    after_free = f"({comma} {free})*" if free else ""
+    before_free = f"({free} {comma})*" if free else ""
     if not fits:
-        return lark.rule(f"{before_free} " + f" {separator} ".join(f"{rule} {after_free}" for rule in required))
+        return lark.rule(f"{before_free} " + f" {comma} ".join(f"{rule} {after_free}" for rule in tracked))
     options = [] if required else ['""', *([f"{free} {after_free}"] if free else [])]
     if tracked:
         name, more = f"m{len(lark.lines)}", lark.rule(after_free) if free else ""
         branches = ['""' + (f" %if is_ones([0:{len(required)}])" if required else "")]
         for bit, rule in enumerate(tracked):
-            branches.append(f"{separator} {rule} {more} {name}::set_bit({bit}) %if bit_clear({bit})")
+            branches.append(f"{comma} {rule} {more} {name}::set_bit({bit}) %if bit_clear({bit})")
         lark.lines.append(f"{name}::_ : {' | '.join(branches)}")
         firsts = " | ".join(f"{rule} {more} {name}::{1 << bit:#x}" for bit, rule in enumerate(tracked))
         options.append(f"{before_free} {lark.rule(firsts)}")
