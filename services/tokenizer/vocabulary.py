@@ -175,6 +175,10 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
         raise StartupError(f"{type(tokenizer).__name__} is not built on `tokenizers`. Name another with --tokenizer")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
+    elif not tokenizer.chat_template:  # a multimodal model may have only its processor's
+        tokenizer.chat_template = files.read_json("chat_template.json", required=False).get("chat_template")
+        if not isinstance(tokenizer.chat_template, str | None):
+            raise StartupError(f"the chat_template in chat_template.json of {files.model} must be a string")
     return Vocabulary(tokenizer, parsers)
 
 

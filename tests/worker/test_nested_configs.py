@@ -10,8 +10,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
+from octavo.protocol.messages.requests import Chat, Options
 from octavo.protocol.storage.model_files import ModelFiles
+from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.params.defaults import read_defaults
+from octavo.services.tokenizer.vocabulary import load_vocabulary
 from octavo.worker.layers.rope import read_rope
 from octavo.worker.loader.names import decoder_name, is_in_tower
 from octavo.worker.startup.model_config import read_with_overrides
@@ -99,6 +102,15 @@ def test_the_top_level_wins_where_both_may_hold_a_key(outer, dtype, ends, tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(stored))
     assert read_with_overrides(stored, {})[0]["dtype"] == dtype
     assert read_defaults(Settings(model=str(tmp_path)), ModelFiles(str(tmp_path))).eos_token_ids == ends
+
+
+def test_a_processors_chat_template_serves_a_tokenizer_that_has_none(tmp_path):
+    """Like many of them, it reads a message's content only as a list of parts."""
+    folder, parts = save_wrapper(tmp_path), "{% for part in one.content %}{{ part.text }}{% endfor %}"
+    template = "{% for one in messages %}<{{ one.role }}>" + parts + "{% endfor %}<assistant>"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    vocabulary = load_vocabulary(Settings(model=folder), ModelFiles(folder))
+    assert Conversation(Chat([{"role": "user", "content": "hi"}]), Options(), vocabulary).text == "<user>hi<assistant>"
 
 
 @pytest.mark.parametrize(
