@@ -134,9 +134,7 @@ class KVCache:
             )
             self.tensors.append(tensor := memory.view(self._dtype))
             for layer in layers:
-                layer.kv_cache = tensor.view(-1, 2, layer.params.kv_heads, layer.params.head_dim)[
-                    self._parts[layer] * PAGE_TOKENS :
-                ]
+                layer.kv_cache = tensor.view(-1, *layer.token_shape)[self._parts[layer] * PAGE_TOKENS :]
             floats = memory.view(torch.float32).view(pages + 1, -1)
             for recurrent, first_page in self._recurrent[values, place].items():
                 width = recurrent.state_shape[1]
@@ -165,4 +163,4 @@ def _packing(specs: dict[CachingLayer, KVCacheSpec]) -> dict[KVCacheSpec, int]:
 
 
 def _token_values(layer: CachingLayer) -> int:
-    return 2 * layer.params.kv_heads * layer.params.head_dim
+    return math.prod(layer.token_shape)

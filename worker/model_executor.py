@@ -44,7 +44,7 @@ class ModelExecutor:
         self._forward, self._compute_logits = graphs.compile(self._run_model), graphs.compile(model.compute_logits)
         max_length, device = tables.tokens.shape[1], tables.tokens.device
 
-        ropes = dict.fromkeys((layer.rope, layer.params.head_dim) for layer in model.find(Attention) if layer.rope)
+        ropes = dict.fromkeys((layer.rope, layer.rope_dim) for layer in model.find(Attention) if layer.rope)
         self._rope_tables = {(rope, dim): rope.table(dim, max_length, device) for rope, dim in ropes}
         self.rescale_past = next((rope.rescale_past for rope, _ in ropes), None)
         # For LongRoPE: by slot, the row of the RoPE table at which its frequencies begin.
@@ -98,7 +98,7 @@ class ModelExecutor:
     def _run_model(self, batch: Batch) -> Tensor:
         embed, positions = batch.kernels.embed, batch.positions
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
-        return self.model(replace(batch, cos_sin=cos_sin, attended=set()))
+        return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))
 
     def _offset_positions(self, rows: Rows, positions: Tensor) -> Tensor:
         offsets = self._rope_offsets[rows.slots]

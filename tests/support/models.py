@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from support import multimodal
+from support.latent_models import LATENT_SIZES
 from support.observing import VOCAB
 from support.observing import random_ids as random_ids
 
@@ -38,6 +39,7 @@ _GEMMA = _LLAMA | {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window"
 _GEMMA3 = _GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
 _SIZES = {
+    **LATENT_SIZES,
     "bart": _BART | {"decoder_start_token_id": 0},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
     "gemma3": {"text_config": _GEMMA3 | {"eos_token_id": None}, "vision_config": _VISION, "mm_tokens_per_image": 4},
@@ -61,7 +63,7 @@ transformers.logging.disable_progress_bar()
 
 
 def _auto_class(config):
-    if "text_config" in config.sub_configs:
+    if "text_config" in config.sub_configs or config.model_type == "mistral4":
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
@@ -69,7 +71,7 @@ def _auto_class(config):
 def make_model(model_type="llama", spread=0.15, **overrides):
     """A tiny random model. Its attention is sharp, so a wrong page or position moves the logits a lot."""
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    settings = copy.deepcopy(_SIZES.get(model_type, _LLAMA) | no_special_tokens | overrides)
+    settings = copy.deepcopy(no_special_tokens | _SIZES.get(model_type, _LLAMA) | overrides)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = _auto_class(config).from_config(config).eval()
     generator = torch.Generator().manual_seed(0)
@@ -81,6 +83,8 @@ def make_model(model_type="llama", spread=0.15, **overrides):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.0, generator=generator)
+        elif name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.3, generator=generator)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_(generator=generator)
     for name, buffer in model.named_buffers():

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from support import multimodal
+from support.latent_models import LATENT_VARIANTS
 from support.models import reference_beams, reference_logprobs, reference_model
 from support.observing import observe
 
 VARIANTS = {
+    **LATENT_VARIANTS,
     "llama": ("llama", {}),
     "llama, tied, with biases and MHA": (
         "llama",

@@ -41,7 +41,7 @@ def spoiled(kernel):
         elif isinstance(result, StatePlan):
             result.moves[-1] += 1
         elif isinstance(result, torch.Tensor):
-            (result := kernel(*arguments))[-1] *= 1.01
+            (result := kernel(*arguments))[-1] *= 1.01 if result.is_floating_point() else 2
         return spoiled(result) if callable(result) else result
 
     return call

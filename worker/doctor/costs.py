@@ -94,8 +94,9 @@ def _weights(layer: Layer) -> int:
 
 def _attention(layers: Sequence[CachingLayer], kv_item_bytes: int) -> list[AttentionCosts]:
     by_window: dict[int, AttentionCosts] = {}
-    for params in (layer.params for layer in layers):
+    for layer in layers:
+        params = layer.params
         costs = by_window.setdefault(params.window, AttentionCosts(0, 0, params.window))
-        costs.kv_bytes += 2 * params.kv_heads * params.head_dim * kv_item_bytes
+        costs.kv_bytes += math.prod(layer.token_shape) * kv_item_bytes
         costs.pair_flops += 4 * params.heads * params.head_dim
     return list(by_window.values())

@@ -16,13 +16,14 @@ from octavo.protocol.config.settings import parse_settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.diagnosis import GRAPHS, TRITON, Answer, Check, Device, Examine, Fault, Trying, Versions
 from octavo.worker.device import choose_device, choose_dtype
-from octavo.worker.doctor import layers, optional, panels, recurrent, selection
+from octavo.worker.doctor import latent, layers, optional, panels, recurrent, selection
 from octavo.worker.kernels import cards, reference
 from octavo.worker.kernels.accuracy import CheckError, Comparison, compare
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import open_library, runnable_builds
 from octavo.worker.kernels.interface import Kernels
+from octavo.worker.loader.layouts import PanelLayout
 from octavo.worker.startup.gpu.preflight import check_triton
 
 _CPU = torch.device("cpu")
@@ -52,9 +53,9 @@ def examine(question: Examine) -> Iterator[Answer]:
             yield from _examine_triton(_CPU, dtype)
 
 
-def kernel_comparisons(kernels: Kernels) -> Iterator[Comparison]:
+def kernel_comparisons(kernels: Kernels, by_head: latent.ByHead = lambda weights: weights) -> Iterator[Comparison]:
     """A comparison for each case in which the back end has a kernel of its own."""
-    for fields, name, case in (*layers.CASES, *recurrent.CASES, *selection.CASES):
+    for fields, name, case in (*layers.CASES, *latent.cases(by_head), *recurrent.CASES, *selection.CASES):
         if any(getattr(kernels, field) is not getattr(reference.KERNELS, field) for field in fields):
             yield layers.against_reference(name, case, kernels)
 
@@ -102,7 +103,8 @@ def _examine_cpu() -> Iterator[Answer]:
     torch.set_num_threads(1)  # torch's thread pool would compete with the library's
     for library in map(open_library, builds):
         library.use_threads(threads)
-        comparisons = (*kernel_comparisons(cpu_kernels(Launcher(library))), *panels.comparisons(library))
+        by_head = PanelLayout(library, torch.float32, False).by_head
+        comparisons = (*kernel_comparisons(cpu_kernels(Launcher(library)), by_head), *panels.comparisons(library))
         yield from _run(comparisons, _CPU, torch.float32, library.name)
 
 

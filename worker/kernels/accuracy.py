@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels.interface import PAGE_TOKENS, AttentionParams, CacheIndirection, PageTables, Rows, Weights
+from octavo.worker.kernels.interface import (
+    PAGE_TOKENS,
+    AttentionParams,
+    CacheIndirection,
+    PageTables,
+    Rows,
+    Weights,
+)
 from octavo.worker.kernels.reference.fp8 import round_rows
 
 _MOST_ERRORS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -89,6 +97,19 @@ class RandomInputs:
         qkv = self.floats(int(counts.sum()), params.heads + 2 * params.kv_heads, params.head_dim)
         cache = self.floats(pages.numel() * PAGE_TOKENS, 2, params.kv_heads, params.head_dim)
         return rows, keys, qkv[:, : params.heads], cache.to(cache_dtype or cache.dtype)
+
+    def latent_attention(
+        self, params: AttentionParams, shapes: Sequence[tuple[int, int]], beams: bool, cache_dtype: torch.dtype | None
+    ) -> tuple[Rows, PageTables, Tensor, Tensor, Tensor, Tensor]:
+        """The same for MLA, and then the two halves of `kv_b_proj`."""
+        latent = params.latent
+        assert latent
+        one_head = replace(params, heads=1, kv_heads=1, head_dim=latent.rank + latent.rope_dim)
+        rows, keys, queries, cache = self.attention(one_head, shapes, beams, None)
+        halves = ((latent.rank, params.head_dim - latent.rope_dim), (latent.value_dim, latent.rank))
+        up_keys, up_values = (self.floats(params.heads, *shape, scale=latent.rank**-0.5) for shape in halves)
+        queries = self.floats(len(queries), params.heads * params.head_dim)
+        return rows, keys, queries, cache[:, :1].contiguous().to(cache_dtype or cache.dtype), up_keys, up_values
 
 
 class Comparison(NamedTuple):

@@ -18,6 +18,7 @@ from octavo.worker.kernels.interface import (
     AttentionParams,
     Kernels,
     PlanAttention,
+    UpProjection,
 )
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 
@@ -79,6 +80,13 @@ def checked_triton_kernels(
 
     def check(plan: PlanAttention, params: AttentionParams, *more_rows: tuple[int, int]) -> str | None:
         shapes, rand = (*CHECKED_ROWS, *more_rows), RandomInputs(device, dtype)
+        if params.latent:
+            rows, keys, queries, cache, *up = rand.latent_attention(params, shapes, True, cache_dtype)
+            wide = (queries.float(), cache.float(), params, UpProjection(up[0].float(), up[1].float()), None)
+            return _mismatch(
+                lambda: kernels.attend_latent(plan(rows, keys), queries, cache, params, UpProjection(*up), None),
+                lambda: reference.KERNELS.attend_latent(reference.KERNELS.plan_attention(rows, keys), *wide),
+            )
         rows, keys, queries, cache = rand.attention(params, shapes, beams=True, cache_dtype=cache_dtype)
         return _mismatch(
             lambda: plan(rows, keys)(queries, cache, params),

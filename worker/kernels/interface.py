@@ -24,6 +24,8 @@ GateActivation = Activation | Literal["sigmoid", "identity"]
 PAGE_TOKENS = 16
 # The most keys that attention copies out of the pages at once. Start-up reserves memory for them.
 MOST_GATHERED_KEYS = 1 << 17
+# The most float32 scores, or partial sums, that a kernel of latent or sparse attention holds at once.
+MOST_SCORES = 1 << 26
 # The lengths to which cuDNN's rows are padded.
 CUDNN_LENGTHS = range(1024, 8193, 512)
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -53,6 +55,15 @@ class GatedNorm:
 
 
 @dataclass(frozen=True)
+class LatentShape:
+    """In MLA a token keeps `rank` values, from which each head's key and value follow, and then a rotated key."""
+
+    rank: int
+    rope_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
 class AttentionParams:
     """What one layer's attention computes, for this rank's heads."""
 
@@ -73,11 +84,37 @@ class AttentionParams:
     page_table: int = 0
     # Each head's values are RMS-normalised before they are stored, with the QK norms' eps and no gain.
     norms_values: bool = False
+    # Set for MLA, whose cache is [tokens held, 1, 1, rank + rope_dim].
+    latent: LatentShape | None = None
 
     @property
     def plain(self) -> bool:
         """Whether, apart from its window, this is the ordinary causal attention that every library supports."""
-        return self.causal and not self.softcap and self.bias is None and self.sinks is None
+        return self.causal and not self.softcap and self.bias is None and self.sinks is None and not self.latent
+
+
+@dataclass(frozen=True)
+class HeadTransform:
+    """What is done to each head of a query or key: a norm of its first values, and then RoPE from `rope_start` on."""
+
+    dim: int
+    norm: Norm | None = None
+    # Negative for no RoPE.
+    rope_start: int = -1
+    # RoPE mixes neighbours, and not each value of the first half with one of the second.
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class KeyBudget:
+    """Sparse attention sees `tokens` keys, chosen in groups of neighbours, and also the group that is unfinished."""
+
+    tokens: int
+    group: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.tokens + self.group - 1
 
 
 @dataclass(frozen=True)
@@ -151,6 +188,8 @@ class Routing:
     # [experts] each. The first is added to the scores only for choosing, and the second multiplies the weights.
     correction_bias: Float32s | None = None
     expert_scales: Float32s | None = None
+    # A group counts as its one best score instead.
+    groups_by_best: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,6 +216,14 @@ class Experts:
     # One for each row.
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class UpProjection:
+    """MLA's `kv_b_proj`, as a matrix for each head. On a CPU each is in panels."""
+
+    keys: Tensor | list[Panels]  # [heads, rank, head_dim - rope_dim]
+    values: Tensor | list[Panels]  # [heads, value_dim, rank]
 
 
 @dataclass(frozen=True)
@@ -376,6 +423,12 @@ class Kernels:
     keep_draft_inputs: Callable[[Tensor, Tensor, StatePlan], None]
     convolve: Callable[[Tensor, ConvParams, StateMemory, StatePlan], Tensor]
     scan: Callable[[Tensor, Tensor, ScanParams, StateMemory, StatePlan], Tensor]
+    store_latents: Callable[[Tensor, Tensor, HeadTransform, HeadTransform, Tensor, Tensor, Tensor, int], Tensor]
+    # These four take what the same back end's `plan_attention` returned.
+    attend_latent: Callable[[Attend, Tensor, Tensor, AttentionParams, UpProjection, Tensor | None], Tensor]
+    pool_keys: Callable[[Attend, Tensor, Tensor, AttentionParams, HeadTransform, Tensor, int], None]
+    select_keys: Callable[[Attend, Tensor, Tensor | None, Tensor, AttentionParams, KeyBudget], Tensor | None]
+    attend_selected: Callable[[Attend, Tensor, Tensor, AttentionParams, Tensor], Tensor]
     multiply_packed: Callable[[Tensor, Packed, Tensor | None], Tensor]
     multiply_scaled: Callable[[Tensor, Weights], Tensor]
     unpack_nibbles: Callable[[Weights], Tensor]

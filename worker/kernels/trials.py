@@ -25,7 +25,7 @@ def obstacle(trial: Trial, device: torch.device, dtype: torch.dtype, params: Att
     if trial == "cudnn" and dtype == torch.float32:
         return "it needs a 16-bit --dtype"
     if trial == "cudnn" and (not params.plain or params.head_dim % 8 or params.head_dim > 128):
-        return "it takes no soft-capping, sinks or position bias, and only heads of 8, 16 and so on up to 128"
+        return "it takes no MLA, soft-capping, sinks or position bias, and only heads of 8, 16 and so on up to 128"
     return None
 
 

@@ -4,6 +4,8 @@ from octavo.worker.layers.attention import Attention, CrossAttention, EncoderAtt
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.embedding import PositionEmbedding, VocabParallelEmbedding, load_vocabulary
 from octavo.worker.layers.gates import Gate, GatedRMSNorm
+from octavo.worker.layers.indexer import Indexer
+from octavo.worker.layers.latent import LatentAttention
 from octavo.worker.layers.linear import ColumnParallelLinear, Linear, QKVParallelLinear, RowParallelLinear
 from octavo.worker.layers.mlp import MLP
 from octavo.worker.layers.moe import FusedMoE, Router
@@ -21,6 +23,8 @@ __all__ = [
     "FusedMoE",
     "Gate",
     "GatedRMSNorm",
+    "Indexer",
+    "LatentAttention",
     "Layer",
     "LayerNorm",
     "Linear",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from octavo.protocol.messages.capacity import CrossAttentionSpec, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
@@ -19,12 +20,24 @@ class CachingLayer(Layer):
     """A layer that keeps KV in pages. A `cache_spec` of None asks for no pages of its own."""
 
     cache_spec: KVCacheSpec | None
-    # [tokens that the pool holds, 2, KV heads, head size]
+    # [tokens that the pool holds, *token_shape]
     kv_cache: Tensor
 
     def __init__(self, heads: Heads, scale: float | None, **options: object) -> None:
         params = AttentionParams(len(heads.queries), len(heads.kv), heads.dim, scale or heads.dim**-0.5)
         self.params = replace(params, **options)  # type: ignore[arg-type]
+        self.token_shape = (2, params.kv_heads, params.head_dim)
+
+    def claim(self, batch: Batch) -> None:
+        if self in batch.attended:
+            raise ValueError(
+                "an Attention holds one layer's KV, so a model that repeats a layer needs one for each use"
+            )
+        batch.attended.add(self)
+
+    def workspace_bytes(self, step_tokens: int, slots: int, max_length: int, dtype: torch.dtype) -> int:
+        """A bound on the memory that it needs at long contexts, which start-up's largest step does not reach."""
+        return 0
 
     def _store(
         self,
@@ -69,17 +82,21 @@ class Attention(CachingLayer):
         if not all(isinstance(norm, RMSNorm) and norm.size == heads.dim for norm in qk_norms or ()):
             raise ValueError("qk_norms must be RMSNorms of one head's size. Apply any other norm before attention")
         self.rope, self._qk_norms = rope, (qk_norms[0].params, qk_norms[1].params) if qk_norms else None
+        # The size from which RoPE's frequencies follow.
+        self.rope_dim = heads.dim
 
-    def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
-        """Takes the queries, keys and values side by side, and overwrites them. Returns [tokens, heads * head size]."""
+    def forward(self, qkv: Tensor, batch: Batch, selected: Tensor | None = None) -> Tensor:
+        """Takes the queries, keys and values side by side, and overwrites them. Returns [tokens, heads * head size].
+
+        `selected` comes from an `Indexer`, and is for attention without a window, a soft cap, a bias or sinks.
+        """
         assert batch.attend
-        if self in batch.attended:
-            raise ValueError(
-                "an Attention holds one layer's KV, so a model that repeats a layer needs one for each use"
-            )
-        batch.attended.add(self)
-        cos_sin = batch.cos_sin[self.rope, self.params.head_dim] if self.rope else None
+        self.claim(batch)
+        cos_sin = batch.cos_sin[self.rope, self.rope_dim] if self.rope else None
         queries = self._store(qkv, batch, self.params, cos_sin, self._qk_norms)
+        if selected is not None:
+            assert self.params.plain and not self.params.window
+            return batch.kernels.attend_selected(batch.attend, queries, self.kv_cache, self.params, selected).flatten(1)
         return batch.attend(queries, self.kv_cache, self.params).flatten(1)
 
 
@@ -90,9 +107,9 @@ class SharedKVAttention(Attention):
         vars(self).update(vars(source))  # it has the source's heads, window and RoPE
         self.source, self.cache_spec, self._qk_norms = source, None, (q_norm.params, q_norm.params)
 
-    def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
+    def forward(self, qkv: Tensor, batch: Batch, selected: Tensor | None = None) -> Tensor:
         """Takes the queries alone, and overwrites them."""
-        assert batch.attend and self.source in batch.attended
+        assert selected is None and batch.attend and self.source in batch.attended
         params, cache = self.source.params, self.source.kv_cache
         self.check_width(qkv, params.heads * params.head_dim)
         cos_sin = batch.cos_sin[self.rope, params.head_dim] if self.rope else None

@@ -31,6 +31,8 @@ class Batch:
     apply_lora: ApplyLora | None = None
     # For each set of RoPE frequencies and head size, the cosines and sines of every token.
     cos_sin: Mapping[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    # Likewise, those of every position.
+    rope_tables: Mapping[tuple[Rope, int], Tensor] = field(default_factory=dict)
     # The attention and recurrent layers that have run in this pass.
     attended: set["Layer"] = field(default_factory=set)
     # For a chunk of an encoder's input, this replaces the layers' relative position bias.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from octavo.worker.kernels.interface import ScanParams
+from octavo.worker.kernels.interface import GateActivation, ScanParams
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.gates import GatedRMSNorm
 from octavo.worker.layers.linear import Linear, RowParallelLinear, merge
@@ -28,6 +28,7 @@ class GatedDeltaNet(Layer):
         kernel_size: int,
         eps: float,
         norm: NormLayer | None,
+        gate_activation: GateActivation = "silu",
     ) -> None:
         def by_head(name: str) -> Tensor:
             own = loader.view(name, heads.count)[heads.queries.start : heads.queries.stop]
@@ -36,7 +37,9 @@ class GatedDeltaNet(Layer):
         keys, channels = heads.kv_count * key_dim, 2 * heads.kv_count * key_dim + heads.size
         shares = [scaled(heads.kv, key_dim), scaled(heads.kv, key_dim, keys), scaled(heads.share, 1, 2 * keys)]
         self.input_norm = norm
-        self.norm = GatedRMSNorm(loader, "norm", heads.size, heads.dim, heads.share, eps, norm_before_gate=True)
+        self.norm = GatedRMSNorm(
+            loader, "norm", heads.size, heads.dim, heads.share, eps, norm_before_gate=True, activation=gate_activation
+        )
         self.in_proj = Linear(*merge(loader, self.input_parts(loader.prefix, size, heads, key_dim, shares)))
         self.conv = CausalConv(loader, "conv1d", channels, kernel_size, *shares, activation="silu")
         sizes = (len(heads.queries), len(heads.kv), key_dim, heads.dim)

@@ -37,6 +37,7 @@ class Router(Layer):
         scale: float = 1.0,
         groups: int = 1,
         top_groups: int = 1,
+        groups_by_best: bool = False,
         correction_bias: str | None = None,
         expert_scales: str | None = None,
         bias: bool = False,
@@ -44,12 +45,14 @@ class Router(Layer):
         norm: NormLayer | None = None,
     ) -> None:
         stored = StoredLinear(loader.prefix + name, size, count, bias, sensitive=True)
-        vectors = (
+        added, factors = (
             loader.tensor(one, count, dtype=torch.float32) if one else None for one in (correction_bias, expert_scales)
         )
         self.count, self.norm = count, norm
         self.gate = Linear(*merge(loader, [(stored, range(count))], float32=float32))
-        self.routing = Routing(top_k, scoring == "sigmoid", renormalize, eps, scale, groups, top_groups, *vectors)
+        self.routing = Routing(
+            top_k, scoring == "sigmoid", renormalize, eps, scale, groups, top_groups, added, factors, groups_by_best
+        )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, 2 * top_k] in float32: the ids of each token's experts, and then their weights."""

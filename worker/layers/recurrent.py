@@ -56,13 +56,16 @@ class CausalConv(RecurrentLayer):
         *shares: range,
         bias: bool = False,
         activation: Activation | None = None,
+        dilation: int = 1,
     ) -> None:
         def own(values: Tensor) -> Tensor:
             return loader.place([values[one.start : one.stop] for one in shares], dtype=torch.float32)
 
-        weight = own(loader.view(f"{name}.weight", channels, 1, kernel_size)[:, 0]).T.contiguous()
+        taps = own(loader.view(f"{name}.weight", channels, 1, kernel_size)[:, 0]).T
+        weight = taps.new_zeros((kernel_size - 1) * dilation + 1, taps.shape[1])
+        weight[::dilation] = taps
         self.params = ConvParams(weight, own(loader.view(f"{name}.bias", channels)) if bias else None, activation)
-        super().__init__(((kernel_size - 1) * weight.shape[1], 1), [weight.shape[1]])
+        super().__init__(((len(weight) - 1) * weight.shape[1], 1), [weight.shape[1]])
 
     def mix(self, kernels: Kernels, plan: StatePlan, *inputs: Tensor) -> Tensor:
         return kernels.convolve(inputs[0], self.params, self.state, plan)

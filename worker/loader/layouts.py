@@ -55,6 +55,10 @@ class Layout:
     def experts(self, weights: list[Tensor] | Packed, count: int) -> Stacked:
         return self._count(weights) if isinstance(weights, Packed) else self.place(weights)
 
+    def by_head(self, weights: Tensor) -> Tensor | list[Panels]:
+        """A matrix of floats for each attention head, from [heads, outputs, inputs]."""
+        return self.place([weights])
+
     def _count(self, packed: Packed) -> Packed:
         self.placed_bytes += packed.size_bytes
         return packed
@@ -108,6 +112,9 @@ class PanelLayout(Layout):
         return self._floats(
             [weights[first : first + size] for first in range(0, len(weights), size)], 0, self._rounded_to
         )
+
+    def by_head(self, weights: Tensor) -> Tensor | list[Panels]:
+        return [self._floats([[weight]], 0, self._rounded_to) for weight in weights]
 
     def _floats(self, stack: list[list[Tensor]], padded_rows: int, rounded_to: torch.dtype | None) -> Panels:
         stored = reduce(torch.promote_types, (part.dtype for parts in stack for part in parts))

@@ -36,7 +36,8 @@ def decoder_name(name: str) -> str:
     """The name that a multimodal checkpoint's tensor or module would have if its decoder were saved alone."""
     if not (prefix := _NESTED_DECODER.match(name)):
         return name
-    rest = name[prefix.end() :]
+    # `transformers` saves Kimi K2.5's layers as blocks.
+    rest = re.sub(r"\Ablocks\.", "layers.", name[prefix.end() :])
     return rest if rest.startswith("lm_head") else f"model.{rest}"
 
 

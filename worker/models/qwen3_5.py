@@ -49,7 +49,7 @@ def zero_centered_norm(config: DecoderConfig, loader: Loader, name: str, size: i
 class GatedAttention(Layer):
     """The checkpoint's `q_proj` holds each head's query, and then its gate."""
 
-    def __init__(self, config: Qwen35Config, loader: Loader) -> None:
+    def __init__(self, config: Qwen35Config, loader: Loader, norm: RMSNorm | None) -> None:
         size, bias, own = config.hidden_size, config.attention_bias, loader.scope("self_attn")
         heads = loader.shard.heads(*config.heads, config.head_size)
         q_proj = StoredLinear(f"{own.prefix}q_proj", size, 2 * heads.size, bias)
@@ -59,16 +59,19 @@ class GatedAttention(Layer):
             (StoredLinear(f"{own.prefix}{name}_proj", size, heads.kv_size, bias), heads.kv_share) for name in "kv"
         ]
         q_norm, k_norm = (zero_centered_norm(config, own, name, heads.dim) for name in ("q_norm", "k_norm"))
-        self.input_layernorm = zero_centered_norm(config, loader, "input_layernorm")
+        self.input_layernorm = norm
         self.gate_qkv_proj = Linear(*merge(own, parts))
         self.attn = Attention(heads, rope=config.rope, qk_norms=(q_norm, k_norm))
         self.gate = Gate("sigmoid")
         self.o_proj = RowParallelLinear(own, "o_proj", heads.size, size, heads.share, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.mix(x, batch, residual=x)
+
+    def mix(self, x: Tensor, batch: Batch, residual: Tensor | None = None, selected: Tensor | None = None) -> Tensor:
         projected, width = self.gate_qkv_proj(x, batch, norm=self.input_layernorm), self.o_proj.inputs
         gate, qkv = projected[:, :width], projected[:, width:]
-        return self.o_proj(self.gate(self.attn(qkv, batch), gate, batch), batch, residual=x)
+        return self.o_proj(self.gate(self.attn(qkv, batch, selected), gate, batch), batch, residual=residual)
 
 
 @register("qwen3_5_text", Qwen35Config)
@@ -80,11 +83,12 @@ class Qwen35ForCausalLM(LlamaForCausalLM):
         loader.source.skip("mtp")
 
     def decoder_layer(self, config: Qwen35Config, loader: Loader, index: int) -> list[Layer]:
-        mixer = GatedAttention(config, loader) if config.attends(index) else self.delta_net(config, loader)
+        norm = zero_centered_norm(config, loader, "input_layernorm")
+        mixer = GatedAttention(config, loader, norm) if config.attends(index) else self.delta_net(config, loader, norm)
         norm = zero_centered_norm(config, loader, "post_attention_layernorm")
         return [mixer, self.mlp(config, loader.scope("mlp"), norm, index)]
 
-    def delta_net(self, config: Qwen35Config, loader: Loader) -> Layer:
+    def delta_net(self, config: Qwen35Config, loader: Loader, norm: RMSNorm) -> Layer:
         return self.delta_net_class(
             loader.scope("linear_attn"),
             config.hidden_size,
@@ -92,7 +96,7 @@ class Qwen35ForCausalLM(LlamaForCausalLM):
             config.linear_key_head_dim,
             config.linear_conv_kernel_dim,
             config.rms_norm_eps,
-            zero_centered_norm(config, loader, "input_layernorm"),
+            norm,
         )
 
     def mlp(self, config: Any, loader: Loader, norm: RMSNorm, index: int) -> Layer:

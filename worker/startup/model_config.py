@@ -21,6 +21,8 @@ from octavo.worker.startup.wrappers import REFUSED_WRAPPERS, ignored_by_head, te
 
 _NAMES_OF_THE_MODEL = ("model_type", "architectures")
 _READ_FOR_EVERY_FAMILY = {*_NAMES_OF_THE_MODEL, "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
+# Kimi K2's checkpoints give DeepSeek V3's architecture a `model_type` of their own.
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
 _READ_FOR_ENCODERS = {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"}
 
 
@@ -101,7 +103,8 @@ def read_model_config(stored: dict[str, Any]) -> ModelConfig:
     if cause := REFUSED_WRAPPERS.get(str(model_type)):
         raise _refusal(model_type, cause)
     text = text_config(stored)
-    family = FAMILIES.get(str((text or stored).get("model_type")))
+    decoder_type = str((text or stored).get("model_type"))
+    family = FAMILIES.get(_OTHER_NAMES.get(decoder_type, decoder_type))
     suffixes = (family.architecture_suffix,) if family and not text else ("ForCausalLM", "ForConditionalGeneration")
     architectures = stored.get("architectures")
     for architecture in map(str, architectures if isinstance(architectures, list) else [architectures]):

@@ -244,6 +244,10 @@ class _Startup:
         runner, max_length, item_bytes = self.runner, self.limit.tokens, self.layout.dtype.itemsize
         encoder_bytes = self.config.encoder_activations * item_bytes
         gathered_values = min(MOST_GATHERED_KEYS, self.slots * max_length) * runner.kv_cache.widest_layer_values
+        sizes = (self.step_tokens, self.slots, max_length, self.layout.dtype)
+        layers = [layer for model in (self.model, self.draft_model) if model for layer in model.find(CachingLayer)]
+        # A sparse layer has an indexer's and an attention's at once.
+        workspace_bytes = sum(sorted({layer.workspace_bytes(*sizes) for layer in layers})[-2:])
         runner.kv_cache.allocate(0, self.device)
         room_bytes = self.memory.room_bytes(
             partial(warmup.run_largest_step, runner, self.step_tokens, max_length, long_context=not self.paths.triton),
@@ -251,7 +255,7 @@ class _Startup:
             estimated_bytes=self.step_tokens * encoder_bytes + runner.executor.adapters.tables.weights.nbytes,
         )
         # Chunked inputs have under 2 * max_length tokens, and each keeps at most a quarter of its activations.
-        return room_bytes - (max_length * encoder_bytes // 2 if max_length > self.step_tokens else 0)
+        return room_bytes - workspace_bytes - (max_length * encoder_bytes // 2 if max_length > self.step_tokens else 0)
 
     def _describe(self, pages: int) -> Capacity:
         settings, runner, on_cpu = self.settings, self.runner, self.device.type == "cpu"

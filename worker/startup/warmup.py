@@ -95,6 +95,7 @@ def run_each_path(runner: ModelRunner, step_tokens: int, max_length: int, uses_t
     # Few queries over many keys take the paged prefill kernel; a decoding row beside a prompt takes both kernels.
     few = min(2, short)
     _run(runner, [(min(300, max_length - 1) - few, few)])
+    _run(runner, [(max_length - 2, 1)], decode_rows=1)  # only a long row takes sparse attention's kernels
     if runner.input_batch.size > 1 and short > 1:
         _run(runner, [(short - 1, 1), (0, short - 1)], decode_rows=1)
     # Matmuls are picked by the number of tokens, and each is loaded on first use. Draft tokens add to the head's.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.columns import Function
-from octavo.worker.kernels.cpu import recurrent, structs
+from octavo.worker.kernels.cpu import latent, recurrent, structs
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS
 from octavo.worker.kernels.cpu.structs import Selection, Sequences
@@ -201,6 +201,11 @@ def cpu_kernels(on: Launcher) -> Kernels:
         keep_draft_inputs=partial(recurrent.keep_draft_inputs, on),
         convolve=partial(recurrent.convolve, on),
         scan=partial(recurrent.scan, on),
+        store_latents=partial(latent.store, on),
+        attend_latent=partial(latent.attend, on),
+        pool_keys=partial(latent.pool_keys, on),
+        select_keys=partial(latent.select_keys, on),
+        attend_selected=partial(latent.attend_selected, on),
         plan_adapters=lambda tables, mapping: CpuLora(on, tables, torch.from_numpy(mapping.slots)),
         route=partial(_route, on),
         mix_experts=partial(_mix_experts, on),

@@ -14,8 +14,10 @@ from octavo.worker.kernels.interface import (
     ClampedSwiGLU,
     Float32s,
     GatedNorm,
+    HeadTransform,
     Int32s,
     Int64s,
+    KeyBudget,
     LoraTables,
     Norm,
     PageTables,
@@ -158,6 +160,35 @@ class Attend(NamedTuple):
     y: Span
     cache: Float32s
     params: AttentionParams
+    # For sparse attention: the positions that each token sees, and then negative ones.
+    selected: Span | None = None
+
+
+class StoreLatents(NamedTuple):
+    queries: Span
+    keys: Span
+    query_transform: HeadTransform
+    key_transform: HeadTransform
+    cos_sin: Span
+    cache: Float32s
+    page_table: int
+
+
+class PoolKeys(NamedTuple):
+    cache: Float32s
+    page_table: int
+    transform: HeadTransform
+    rope_table: Float32s
+    group: int
+
+
+class SelectKeys(NamedTuple):
+    queries: Span
+    weights: Span | None
+    y: Span
+    cache: Float32s
+    params: AttentionParams
+    budget: KeyBudget
 
 
 class KeepDraftInputs(NamedTuple):

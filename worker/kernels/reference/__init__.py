@@ -7,12 +7,14 @@ from octavo.worker.kernels.reference import (
     beams,
     experts,
     fp8,
+    latent,
     nibbles,
     packed,
     pointwise,
     recurrent,
     sampling,
     slots,
+    sparse,
 )
 
 KERNELS = Kernels(
@@ -30,6 +32,11 @@ KERNELS = Kernels(
     keep_draft_inputs=recurrent.keep_draft_inputs,
     convolve=recurrent.convolve,
     scan=recurrent.scan,
+    store_latents=latent.store,
+    attend_latent=latent.attend,
+    pool_keys=sparse.pool_keys,
+    select_keys=sparse.select_keys,
+    attend_selected=sparse.attend_selected,
     multiply_packed=packed.multiply,
     multiply_scaled=fp8.multiply_scaled,
     unpack_nibbles=nibbles.unpack,

@@ -50,7 +50,8 @@ class _Bucket:
     def attend(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
         """Attention for this bucket's rows. It takes and returns [rows * queries, heads, dim]."""
         gathered = gather_kv(cache, self._kv_indices(params), queries.dtype).unflatten(0, (self.rows, self.keys))
-        k, v = gathered.permute(2, 0, 3, 1, 4)
+        parts = gathered.permute(2, 0, 3, 1, 4)
+        k, v = parts[0], parts[-1]  # in MLA, one vector is both
         q = queries.view(self.rows, self.queries, params.heads, params.head_dim)
         heads_share_values = params.bias is None and params.sinks is None and not params.softcap
         values_per_query = self.rows * self.keys * params.heads // (params.kv_heads if heads_share_values else 1)
@@ -110,18 +111,18 @@ class PlannedAttention:
     """A step's attention, built once and called by each layer. A row's queries are its last positions."""
 
     def __init__(self, rows: Rows, keys: PageTables) -> None:
-        self._rows, self._keys = rows, keys
+        self.rows, self.keys = rows, keys
 
     @cached_property
     def _buckets(self) -> list[_Bucket]:
-        counts, lengths = self._rows.counts, self._rows.length_bounds
+        counts, lengths = self.rows.counts, self.rows.length_bounds
         classes = np.ceil(np.log2(counts)) * 64 + np.ceil(np.log2(np.maximum(lengths, _SHORT_KEYS)))
         buckets = []
         for size_class in np.unique(classes):
             members = np.flatnonzero(classes == size_class)
             most_keys, most_queries = int(lengths[members].max()), int(counts[members].max())
             size = max(1, min(_BUCKET_KEYS, _BUCKET_SCORES // most_queries) // most_keys)
-            buckets += [_Bucket(self._rows, self._keys, members[i : i + size]) for i in range(0, len(members), size)]
+            buckets += [_Bucket(self.rows, self.keys, members[i : i + size]) for i in range(0, len(members), size)]
         return buckets
 
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:

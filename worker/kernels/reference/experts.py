@@ -15,7 +15,7 @@ def route(logits: Tensor, routing: Routing) -> Tensor:
     choice = scores if routing.correction_bias is None else scores + routing.correction_bias
     if routing.top_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))
-        totals = grouped.topk(2).values.sum(dim=2)
+        totals = grouped.topk(1 if routing.groups_by_best else 2).values.sum(dim=2)
         dropped = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
         choice = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
     ids = choice.topk(routing.top_k).indices

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.kernels.interface import Activation, AttentionParams, GateActivation, GatedNorm, Norm
+from octavo.worker.kernels.interface import Activation, AttentionParams, GateActivation, GatedNorm, HeadTransform, Norm
 from octavo.worker.kernels.reference.fp8 import store_kv
 
 _ACTIVATIONS: dict[GateActivation, Callable[[Tensor], Tensor]] = {
@@ -26,7 +26,7 @@ def embed(table: Tensor, ids: Tensor, dtype: torch.dtype, first_id: int | None) 
     if first_id is None:
         return functional.embedding(ids, table).to(dtype)
     own = (ids - first_id).clamp_(0, len(table) - 1)
-    return functional.embedding(own, table).to(dtype).masked_fill_((own + first_id != ids)[:, None], 0)
+    return functional.embedding(own, table).to(dtype).masked_fill_((own + first_id != ids)[..., None], 0)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -98,3 +98,19 @@ def rotate_and_store(
     if params.kv_heads:
         store_kv(cache, slot_mapping[params.page_table], heads[:, params.heads :].unflatten(1, (2, params.kv_heads)))
     return heads[:, : params.heads]
+
+
+def transform_heads(x: Tensor, transform: HeadTransform, cos_sin: Tensor) -> Tensor:
+    """Takes and returns [tokens, heads * dim]."""
+    heads, rotated = x.to(torch.float32, copy=True).view(len(x), -1, transform.dim), cos_sin.shape[1] // 2
+    if norm := transform.norm:
+        part = heads[:, :, : len(norm.weight)]
+        part.copy_(
+            normalize(part, Norm(norm.weight.float(), None if norm.bias is None else norm.bias.float(), norm.eps))
+        )
+    if transform.rope_start >= 0:
+        part = heads[:, :, transform.rope_start : transform.rope_start + rotated]
+        cos, _, _, sin = cos_sin[:, None, : 2 * rotated].chunk(4, dim=2)
+        first, second = (part[:, :, 0::2], part[:, :, 1::2]) if transform.interleaved else part.chunk(2, dim=2)
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    return heads.flatten(1).to(x.dtype)

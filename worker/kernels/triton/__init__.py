@@ -16,6 +16,9 @@ from octavo.worker.kernels.triton import (
     beams,
     experts,
     fp8,
+    indexer,
+    latent,
+    latent_store,
     linear,
     nibbles,
     packed,
@@ -23,6 +26,7 @@ from octavo.worker.kernels.triton import (
     routing,
     sampling,
     slots,
+    sparse,
 )
 from octavo.worker.kernels.triton.recurrent import convolution, scan, states
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
@@ -45,6 +49,11 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         keep_draft_inputs=keep_draft_inputs,
         convolve=partial(convolution.convolve, overlap=overlap),
         scan=partial(scan.scan, overlap=overlap),
+        store_latents=latent_store.store,
+        attend_latent=latent.attend,
+        pool_keys=latent_store.pool_keys,
+        select_keys=indexer.select_keys,
+        attend_selected=sparse.attend_selected,
         multiply_packed=partial(packed.multiply, tiles=tiles),
         multiply_scaled=partial(fp8.multiply_scaled, overlap=overlap),
         unpack_nibbles=nibbles.unpack,

@@ -20,7 +20,7 @@ from octavo.worker.kernels.triton.grids import ceil_div, power_of_two
 from octavo.worker.kernels.triton.overlap import await_inputs, overlapping
 from octavo.worker.kernels.triton.work_list import Work, list_work
 
-_MOST_SPLITS = 32
+MOST_SPLITS = 32
 # Partial results are kept for this many splits of all the tokens together.
 _MOST_TOKEN_SPLITS = 4096
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -160,6 +160,17 @@ def _merge(
         tl.store(out + place * DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
 
 
+def merge_splits(out: Tensor, partials: Tensor, log_sums: Tensor, used_splits: Tensor, overlap: bool = False) -> None:
+    """Fills `out` for the tokens whose keys were split."""
+    tokens, heads, splits, dim = partials.shape
+    if splits > 1:
+        _merge[(tokens * heads,)](
+            out, partials, log_sums, used_splits, splits,
+            HEADS=heads, DIM=dim, DIM_BLOCK=max(power_of_two(dim), 16), SPLIT_BLOCK=MOST_SPLITS,
+            num_warps=2, **overlapping(overlap),
+        )  # fmt: skip
+
+
 class _Tiling(NamedTuple):
     pairs: int
     keys: int
@@ -188,7 +199,7 @@ class PagedAttention:
         self.rows, self.keys, self._overlap = rows, keys, overlap
         self.decode_tokens = int(rows.counts[: rows.decode_rows].sum())
         # A list serves every layer that has the same heads.
-        self._lists: dict[tuple[object, ...], Work] = {}
+        self.work_lists: dict[tuple[object, ...], Work] = {}
 
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
         out = queries.new_empty(queries.shape)
@@ -208,12 +219,12 @@ class PagedAttention:
         """Runs attention for the rows in `span`, whose queries are among the first `tokens`."""
         keys, decoding, dims = self.keys, span.start < self.rows.decode_rows, max(power_of_two(params.head_dim), 16)
         tiling = _tiling(out.device, dims, queries.element_size(), cache.element_size(), decoding)
-        if (key := (decoding, params.heads, params.kv_heads, tiling)) not in self._lists:
+        if (key := (decoding, params.heads, params.kv_heads, tiling)) not in self.work_lists:
             shares = ceil_div(tiling.shares * cards.multiprocessors(out.device), params.kv_heads)
-            splits, group = min(max(_MOST_TOKEN_SPLITS // tokens, 1), _MOST_SPLITS), params.heads // params.kv_heads
+            splits, group = min(max(_MOST_TOKEN_SPLITS // tokens, 1), MOST_SPLITS), params.heads // params.kv_heads
             sizes = (tokens, shares, splits, group, tiling.pairs, tiling.keys)
-            self._lists[key] = list_work(self.rows, keys, span, *sizes)
-        work = self._lists[key]
+            self.work_lists[key] = list_work(self.rows, keys, span, *sizes)
+        work = self.work_lists[key]
         shape = (tokens if work.splits > 1 else 1, params.heads, work.splits, params.head_dim)
         partials, log_sums = (out.new_empty(one, dtype=torch.float32) for one in (shape, shape[:3]))
         pages = keys.pages[params.page_table]
@@ -228,9 +239,4 @@ class PagedAttention:
             PAIR_BLOCK=tiling.pairs, KEY_BLOCK=tiling.keys, DIM_BLOCK=dims,
             num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(self._overlap),
         )  # fmt: skip
-        if work.splits > 1:
-            _merge[(tokens * params.heads,)](
-                out, partials, log_sums, work.used_splits, work.splits,
-                HEADS=params.heads, DIM=params.head_dim, DIM_BLOCK=dims, SPLIT_BLOCK=_MOST_SPLITS,
-                num_warps=2, **overlapping(self._overlap),
-            )  # fmt: skip
+        merge_splits(out, partials, log_sums, work.used_splits, self._overlap)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -46,6 +47,8 @@ def takes(params: AttentionParams, dtype: torch.dtype, most_keys: int) -> bool:
 
 def implementations(params: AttentionParams, dtype: torch.dtype) -> dict[str, Varlen]:
     """The installed FlashAttentions that can run this attention, by name, best first."""
+    if params.latent and params.latent.value_dim <= params.head_dim:  # it is given the latents' expansion
+        params = replace(params, latent=None)
     package = {"the flash-attn package": from_package} if importlib.util.find_spec("flash_attn") else {}
     return {**package, "torch's FlashAttention": from_torch} if takes(params, dtype, most_keys=0) else {}
 
@@ -54,36 +57,36 @@ class FlashPrefill:
     """Gives prefills to FlashAttention. Decoding rows, and prefills that it cannot take, go to the paged kernel."""
 
     def __init__(self, varlen: Varlen, rows: Rows, keys: PageTables, paged: Paged = PagedAttention) -> None:
-        self._varlen, self.rows, self.keys, self._paged = varlen, rows, keys, paged(rows, keys)
+        self.varlen, self.rows, self.keys, self.paged = varlen, rows, keys, paged(rows, keys)
         counts, lengths = rows.counts[rows.decode_rows :], rows.length_bounds[rows.decode_rows :]
         self._total_keys = int(lengths.sum(dtype=np.int64))
-        self._suits = 0 < self._total_keys <= min(MOST_GATHERED_KEYS, _MOST_KEYS_PER_QUERY * int(counts.sum()))
-        self._most_queries, self._most_keys = int(counts.max(initial=0)), int(lengths.max(initial=0))
+        self.suits = 0 < self._total_keys <= min(MOST_GATHERED_KEYS, _MOST_KEYS_PER_QUERY * int(counts.sum()))
+        self.most_queries, self.most_keys = int(counts.max(initial=0)), int(lengths.max(initial=0))
 
     @cached_property
-    def _layout(self) -> tuple[list[Tensor], Tensor, Tensor]:
+    def layout(self) -> tuple[list[Tensor], Tensor, Tensor]:
         """The rows of the cache to gather for each page table, and where each row's queries and keys start."""
         slots = self.rows.slots[self.rows.decode_rows :]
         lengths = self.keys.lengths[slots]
         key_starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         row_of = torch.repeat_interleave(lengths, output_size=self._total_keys)
         positions = torch.arange(self._total_keys, device=slots.device) - key_starts[row_of]
-        query_starts = self.rows.query_starts[self.rows.decode_rows :] - self._paged.decode_tokens
+        query_starts = self.rows.query_starts[self.rows.decode_rows :] - self.paged.decode_tokens
         indices = [kv_indices(self.keys, table, slots[row_of], positions) for table in range(len(self.keys.pages))]
         return indices, query_starts, key_starts
 
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
-        if not (self._suits and takes(params, queries.dtype, self._most_keys)):
-            return self._paged(queries, cache, params)
-        indices, query_starts, key_starts = self._layout
-        first = self._paged.decode_tokens
+        if not (self.suits and takes(params, queries.dtype, self.most_keys)):
+            return self.paged(queries, cache, params)
+        indices, query_starts, key_starts = self.layout
+        first = self.paged.decode_tokens
         k, v = gather_kv(cache, indices[params.page_table], queries.dtype).unbind(1)
-        prefilled = self._varlen(
-            queries[first:], k, v, query_starts, key_starts, self._most_queries, self._most_keys, params.scale
+        prefilled = self.varlen(
+            queries[first:], k, v, query_starts, key_starts, self.most_queries, self.most_keys, params.scale
         )
         if not first:
             return prefilled
         out = queries.new_empty(queries.shape)
-        self._paged.decode(queries, cache, params, out)
+        self.paged.decode(queries, cache, params, out)
         out[first:] = prefilled
         return out

@@ -44,7 +44,9 @@ from octavo.worker.kernels.interface import (
     Weights,
 )
 from octavo.worker.kernels.reference import linear
+from octavo.worker.kernels.reference.attention import PlannedAttention
 from octavo.worker.kernels.reference.recurrent import pages_of
+from octavo.worker.startup.gpu.checked_latent import CheckedLatentKernels, CheckedPlan
 
 _REFERENCE = reference.KERNELS
 # By the size of the type that results are rounded to. These are several times what rounding alone costs.
@@ -60,6 +62,7 @@ class CheckedKernels:
         """Wraps `fast` as `self.kernels`. Attention must read no more than the cache's first `cache_tokens`."""
         self._fast, self._cache_tokens = fast, cache_tokens
         self._calls: Counter[tuple[object, ...]] = Counter()
+        latent = CheckedLatentKernels(fast, cache_tokens, self._is_due, _compare)
         self.kernels = replace(
             fast,
             advance=self._advance,
@@ -74,6 +77,11 @@ class CheckedKernels:
             plan_states=self._plan_states,
             convolve=self._convolve,
             scan=self._scan,
+            store_latents=latent.store_latents,
+            attend_latent=latent.attend_latent,
+            pool_keys=latent.pool_keys,
+            select_keys=latent.select_keys,
+            attend_selected=latent.attend_selected,
             multiply_packed=self._multiply_packed,
             multiply_scaled=self._multiply_scaled,
             unpack_nibbles=self._unpack_nibbles,
@@ -147,14 +155,14 @@ class CheckedKernels:
         return _compare("RoPE", queries, expected)
 
     def _plan_attention(self, rows: Rows, keys: PageTables) -> Attend:
-        fast, plain = self._fast.plan_attention(rows, keys), _REFERENCE.plan_attention(rows, keys)
+        fast, plain = self._fast.plan_attention(rows, keys), PlannedAttention(rows, keys)
 
         def attend(queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
             is_due = self._is_due("attention", queries.shape, rows.decode_rows, params.causal, params.window)
             expected = plain(queries.float(), cache[: self._cache_tokens].float(), params) if is_due else None
             return _compare("attention", fast(queries, cache, params), expected)
 
-        return attend
+        return CheckedPlan(attend, fast, plain)
 
     def _plan_states(self, slots: SlotTables, states: StateTables, rows: Rows, kept: Tensor | None) -> StatePlan:
         plan = self._fast.plan_states(slots, states, rows, kept)

@@ -19,16 +19,21 @@ struct Task {
     const int32_t* pages = all.keys.pages.row(params.page_table);
     int64_t group = params.heads / params.kv_heads, slot = all.rows.slots[row], length = all.keys.lengths[slot];
     int64_t earliest = params.window ? std::max<int64_t>(position(0) - params.window + 1, 0) : 0;
-    int64_t seen = (params.causal ? position(count - 1) + 1 : length) - earliest;
+    // In sparse attention a task has one token, and its keys are numbered by their place in this list.
+    const float* selected = op.selected.width ? row_of(step, op.selected, token(0)) : nullptr;
+    int64_t seen = selected ? count_selected() : (params.causal ? position(count - 1) + 1 : length) - earliest;
     int64_t first_key = earliest + seen * part / parts, end_key = earliest + seen * (part + 1) / parts;
-    int64_t value_offset = params.kv_heads * params.head_dim, reach = params.bias.columns / 2;
+    // In MLA a value is the first part of its key.
+    int64_t value_offset = params.latent.rank ? 0 : params.kv_heads * params.head_dim;
+    int64_t value_dim = params.latent.rank ? params.latent.rank : params.head_dim, reach = params.bias.columns / 2;
 
     int64_t token(int64_t query) const { return all.rows.query_starts[row] + (first + query) / group; }
     int64_t head(int64_t query) const { return kv_head * group + (first + query) % group; }
     int64_t position(int64_t query) const { return length - all.rows.query_starts[row + 1] + token(query); }
     const float* query(int64_t query) const { return row_of(step, op.queries, token(query)) + head(query) * params.head_dim; }
-    float* output(int64_t query) const { return row_of(step, op.y, token(query)) + head(query) * params.head_dim; }
-    const float* key(int64_t at) const { return op.cache + (kv_index(all.keys, pages, slot, at) * 2 * params.kv_heads + kv_head) * params.head_dim; }
+    float* output(int64_t query) const { return row_of(step, op.y, token(query)) + head(query) * value_dim; }
+    const float* key(int64_t at) const { return op.cache.row(kv_index(all.keys, pages, slot, selected ? int32_t(selected[at]) : at)) + kv_head * params.head_dim; }
+    int64_t count_selected() const { return std::partition_point(selected, selected + op.selected.width, [](float at) { return at >= 0; }) - selected; }
     const float* biases(int64_t query) const { return params.bias.row(head(query)) + reach; }
     float sink(int64_t query) const { return params.sinks && !part ? params.sinks[head(query)] : -1e30f; }
 
@@ -88,25 +93,25 @@ static void attend_few(const Task& task, SoftmaxState* states, float* partials) 
         UNROLLED for (int query = 0; query < COUNT; query++) scores[query * stride + i] = sum(dots[query]);
     }
     for (int query = 0; query < COUNT; query++) states[query] = softmax(task, query, scores + query * stride, keys);
-    for (int64_t d = 0; d < dim; d += WIDE * LANES) {
+    for (int64_t d = 0, width = task.value_dim; d < width; d += WIDE * LANES) {
         Floats acc[COUNT][WIDE] = {};
         for (int64_t i = 0; i < keys; i++) {
             UNROLLED for (int part = 0; part < WIDE; part++) {
-                Floats value = load(rows[i] + task.value_offset + d + part * LANES, dim - d - part * LANES);
+                Floats value = load(rows[i] + task.value_offset + d + part * LANES, width - d - part * LANES);
                 UNROLLED for (int query = 0; query < COUNT; query++) acc[query][part] += value * scores[query * stride + i];
             }
         }
         UNROLLED for (int query = 0; query < COUNT; query++) {
-            float* y = task.parts > 1 ? partials + query * dim : task.output(query);
+            float* y = task.parts > 1 ? partials + query * width : task.output(query);
             float factor = task.parts > 1 ? 1 : 1 / states[query].total;
             UNROLLED for (int part = 0; part < WIDE; part++)
-                store(y + d + part * LANES, acc[query][part] * factor, dim - d - part * LANES);
+                store(y + d + part * LANES, acc[query][part] * factor, width - d - part * LANES);
         }
     }
 }
 
 static void merge_parts(const Task& task, const SoftmaxState* states, const float* partials) {
-    const int64_t dim = task.params.head_dim;
+    const int64_t dim = task.value_dim;
     for (int64_t query = 0; query < task.count; query++) {
         float best = -INFINITY, total = 0, *y = task.output(query);
         for (int64_t at = query; at < task.parts * FEW; at += FEW) best = std::max(best, states[at].best);
@@ -149,13 +154,13 @@ struct ManyQueries {
             for (int i = 0; i < keys; i += STRIP) score(i);
             softmax(first, keys);
             int64_t d = 0;
-            for (; d + STRIP <= dim; d += STRIP) mix<STRIP>(d, keys);
-            for (; d < dim; d++) mix<1>(d, keys);
+            for (; d + STRIP <= task.value_dim; d += STRIP) mix<STRIP>(d, keys);
+            for (; d < task.value_dim; d++) mix<1>(d, keys);
         }
-        for (int64_t d = 0; d < dim; d++) acc[d][0] /= total[0], acc[d][1] /= total[1];
+        for (int64_t d = 0; d < task.value_dim; d++) acc[d][0] /= total[0], acc[d][1] /= total[1];
         for (int lane = 0; lane < task.count; lane++) {
             float* y = task.output(lane);
-            for (int64_t d = 0; d < dim; d++) y[d] = reinterpret_cast<float*>(acc[d])[lane];
+            for (int64_t d = 0; d < task.value_dim; d++) y[d] = reinterpret_cast<float*>(acc[d])[lane];
         }
     }
 
@@ -209,11 +214,18 @@ EXPORT void attend(const Step& step, const Attend& op) {
     const AttentionParams& params = op.params;
     const Sequences& all = params.causal ? step.decoder : step.encoder;
     items.clear();
+    const int64_t group = params.heads / params.kv_heads, value_dim = op.y.width / params.heads;
+    // MLA has one KV head, so large items of a small step would leave threads idle.
+    const bool wants_few = params.latent.rank && step.tokens * group < pool.threads * MANY;
     for (int64_t row = 0; row < all.rows.slots.rows; row++) {
-        int64_t queries = (all.rows.query_starts[row + 1] - all.rows.query_starts[row]) * (params.heads / params.kv_heads);
-        int64_t size = queries <= std::max(FEW, LANES / 2) ? FEW : MANY;
+        int64_t queries = (all.rows.query_starts[row + 1] - all.rows.query_starts[row]) * group;
+        // A run of queries shares its keys.
+        int64_t run = op.selected.width ? group : queries, size = wants_few || run <= std::max(FEW, LANES / 2) ? FEW : MANY;
         // The last queries see the most keys, and long items should start first.
-        for (int64_t end = queries; end > 0; end -= size) items.push_back({row, std::max<int64_t>(end - size, 0), std::min(end, size)});
+        for (int64_t end = queries; end > 0; end -= items.back().count) {
+            int64_t count = std::min((end - 1) % run + 1, size);
+            items.push_back({row, end - count, count});
+        }
     }
     auto task = [&](int64_t number, int64_t part, int64_t parts) {
         const Item& item = items[number / params.kv_heads];
@@ -226,13 +238,13 @@ EXPORT void attend(const Step& step, const Attend& op) {
         parts = whole.count > FEW ? 1 : std::clamp<int64_t>(whole.seen / FEWEST_PART_KEYS, 1, parts);
     }
     SoftmaxState* states = scratch<3, SoftmaxState>(tasks * parts * FEW);
-    float* partials = scratch<4>(parts > 1 ? tasks * parts * FEW * params.head_dim : 0);
+    float* partials = scratch<4>(parts > 1 ? tasks * parts * FEW * value_dim : 0);
     pool.each(tasks * parts, [&](int64_t number) {
         constexpr decltype(&attend_few<1>) FOR_FEW[] = {attend_few<1>, attend_few<2>, attend_few<3>, attend_few<4>};
         const Task own = task(number / parts, number % parts, parts);
         if (own.count > FEW) return ManyQueries(own).attend();
-        FOR_FEW[own.count - 1](own, states + number * FEW, parts > 1 ? partials + number * FEW * params.head_dim : nullptr);
+        FOR_FEW[own.count - 1](own, states + number * FEW, parts > 1 ? partials + number * FEW * value_dim : nullptr);
     });
     for (int64_t number = 0, size = parts * FEW; number < tasks && parts > 1; number++)
-        merge_parts(task(number, 0, parts), states + number * size, partials + number * size * params.head_dim);
+        merge_parts(task(number, 0, parts), states + number * size, partials + number * size * value_dim);
 }

@@ -32,7 +32,7 @@ static void keep_best_groups(const Routing& routing, float* choice, int64_t coun
     for (int64_t group = 0; group < routing.groups; group++) {
         const float* own = choice + group * members;
         std::partial_sort_copy(own, own + members, two_best, two_best + 2, std::greater<float>());
-        totals[group] = two_best[0] + two_best[1];
+        totals[group] = two_best[0] + (routing.groups_by_best ? 0 : two_best[1]);
     }
     for (int64_t rank = 0; rank < routing.top_groups; rank++) take_largest(totals, routing.groups);
     for (int64_t group = 0; group < routing.groups; group++)

@@ -5,6 +5,8 @@
 #include "attention.h"
 #include "beams.h"
 #include "experts.h"
+#include "indexer.h"
+#include "latent.h"
 #include "matmul.h"
 #include "pointwise.h"
 #include "sampling.h"
