@@ -43,9 +43,10 @@ class Vocabulary:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.parsers = parsers or Parsers()
-        markers, stops = self.parsers.tokens(filter(None, map(self.template_for, (False, True))))
+        markers, turn_ends, message_ends = self.parsers.tokens(filter(None, map(self.template_for, (False, True))))
         self.marker_ids = {token.content: token_id for token_id, token in added.items() if token.content in markers}
-        self.turn_end_ids = [token_id for token_id, token in added.items() if token.content in stops]
+        self.turn_end_ids = [token_id for token_id, token in added.items() if token.content in turn_ends]
+        self.message_end_ids = {token_id for token_id, token in added.items() if token.content in message_ends}
         self.control_tokens = ControlTokens(self._backend, f"{tokenizer.chat_template} {tokenizer.special_tokens_map}")
         decoder = self._backend.decoder
         types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)

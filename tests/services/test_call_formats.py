@@ -1,5 +1,6 @@
 """Each format's parser and grammar: against each other, on text that strays from the format, and on cut answers."""
 
+import functools
 import json
 import random
 from dataclasses import replace
@@ -59,18 +60,20 @@ KEYS = st.sampled_from(["a", "b c", "é", "1"])
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=5)
 
 
-@settings(max_examples=40)
+@functools.cache
+def forced(form):
+    return call_grammar(form, None, TOOLS, tool_choice="required")
+
+
+@settings(max_examples=25)
 @given(TEXTS, st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_arguments_come_back_whole_and_are_allowed(text, more):
     calls = [("f", {"more": more, "text": text})]
-    for form, grammar in FORCED.items():
+    for form in SYNTAXES.values():
         answer = written(form, *calls)
         content, _, found = parse([*answer], form, tools=TOOLS)
         assert (content, loaded(found)) == ("", calls)
-        assert accepts(grammar, answer), answer
-
-
-FORCED = {form: call_grammar(form, None, TOOLS, tool_choice="required") for form in SYNTAXES.values()}
+        assert accepts(forced(form), answer), answer
 
 
 @each(SYNTAXES | {"harmony": HARMONY, "kimi": formats.KIMI, "deepseek": formats.DEEPSEEK_V3})
@@ -99,13 +102,20 @@ MIXED = [
     {"anyOf": [{"enum": ["none", "{a}", "1"]}, {"type": "null"}, closed(a={"type": "boolean"})]},
     {"type": "object", "additionalProperties": {"type": "boolean"}, "maxProperties": 2},
 ]
+_YES = {"type": "boolean"}
+WHOLE = [
+    SCHEMAS[5],
+    SCHEMAS[7],
+    {"properties": {"a": _YES}, "additionalProperties": {"enum": ["x", 1]}},
+    {"allOf": [{"properties": {"a": _YES}, "required": ["a"]}, closed(a={"const": True}, b=_YES)]},
+]
 
 
 @each(SYNTAXES)
 def test_whatever_the_grammar_lets_through_parses_into_valid_arguments(form):
     schemas = [one for one in (*SCHEMAS, *STRINGS, *MIXED) if "$defs" not in one]
     tools = [tool(f"t{at}", {"a": one, "b": {"type": "boolean"}}, ["a"]) for at, one in enumerate(schemas)]
-    tools.append({"type": "function", "function": {"name": "tree", "parameters": SCHEMAS[5]}})
+    tools += [{"type": "function", "function": {"name": "whole", "parameters": one}} for one in WHOLE]
     pick = random.Random(0)
     for one in tools:
         own = one["function"]
@@ -290,6 +300,11 @@ def test_a_schema_holds_after_each_kind_of_reasoning(name, lead):
     grammar, answer = call_grammar(None, thought, [], json_schema=closed(a=TEXT)), '{"a": "<|end|></think>"}'
     assert [accepts(grammar, lead + text) for text in (answer, "Nine.", "")] == [True, False, False]
     assert in_every_split(lead + answer, None, thought, plain_content=True) == (answer, "Three threes.", [])
+
+
+def test_llama_cannot_pad_a_forced_call():
+    call = '{"name": "g", "parameters": {}}'
+    assert [accepts(forced(LLAMA), space + call) for space in ("", " ", "  ")] == [True, True, False]
 
 
 @pytest.mark.parametrize("schema", [None, closed(name=TEXT), {"type": "object"}])

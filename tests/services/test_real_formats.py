@@ -3,6 +3,7 @@
 import functools
 import json
 
+import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from octavo.services.tokenizer.tools.formats import LFM2, Parsers
@@ -65,7 +66,7 @@ def written_turn(template, calls):
     return None
 
 
-@functools.cache
+@pytest.fixture(scope="module")
 def turns():
     """For each template that writes calls: its text, the calls, the prompt, and the whole conversation."""
     found = {}
@@ -88,19 +89,23 @@ def answer_in(template, prompt, whole):
         answer = answered[len(asked) :]
     else:  # the history differs from the prompt in its reasoning
         answer, thought = answered[answered.index(form.opener) :], None
-    ends = (*ENDS, *parsers.tokens([template])[1], *(() if isinstance(thought, ChannelFormat) else ["\n<|end|>"]))
+    ends = (
+        *ENDS,
+        *parsers.tokens([template]).turn_ends,
+        *(() if isinstance(thought, ChannelFormat) else ["\n<|end|>"]),
+    )
     return answer[: min((answer.index(end) for end in ends if end in answer), default=None)], thought
 
 
-def test_only_the_listed_templates_have_calls_in_an_unknown_format():
-    unknown = [name for name, (template, *_) in turns().items() if Parsers().calls(template) is None]
-    assert unknown == [name for name in turns() if name.startswith(UNKNOWN)]
-    assert len(turns()) - len(unknown) >= 110
+def test_only_the_listed_templates_have_calls_in_an_unknown_format(turns):
+    unknown = [name for name, (template, *_) in turns.items() if Parsers().calls(template) is None]
+    assert unknown == [name for name in turns if name.startswith(UNKNOWN)]
+    assert len(turns) - len(unknown) >= 110
 
 
-def test_each_templates_calls_are_read_back_and_allowed():
+def test_each_templates_calls_are_read_back_and_allowed(turns):
     faults, grammar = [], functools.cache(lambda *forms: call_grammar(*forms, TOOLS, tool_choice=ANY_TOOL))
-    for name, (template, calls, prompt, whole) in turns().items():
+    for name, (template, calls, prompt, whole) in turns.items():
         if (form := Parsers().calls(template)) is None:
             continue
         answer, thought = answer_in(template, prompt, whole)

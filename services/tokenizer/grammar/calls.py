@@ -62,12 +62,13 @@ class CallRules:
         before_arguments = form.parts[1].rstrip("\n") if form.arguments.tags else form.parts[1]
         return f"{head} {markup(before_arguments)}"
 
-    def bare_json(self, beside_json: bool) -> str:
-        """A JSON call without an opener, in any spacing. Until its last key has come, the text may be content too.
+    def bare_json(self, beside_json: bool, beside_prose: bool) -> str:
+        """A JSON call without an opener. Until its last key has come, the text may be content too.
 
         Beside a JSON answer it must be cut into the same lexemes as that, and beside any other it must be one.
+        Prose may have any white space, so a call beside it may too. Elsewhere a model could pad with it for ever.
         """
-        gap, key = '" "?' if beside_json else f"/{SPACE}/", any_of(f'"{key}"' for key in ARGUMENT_KEYS)
+        gap, key = f"/{SPACE}/" if beside_prose else '" "?', any_of(f'"{key}"' for key in ARGUMENT_KEYS)
 
         def spaced(*lexemes: str) -> str:
             return " ".join(f"{json.dumps(lexeme)} {gap}" for lexeme in lexemes)

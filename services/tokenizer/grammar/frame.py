@@ -48,7 +48,7 @@ class Frame:
             self._lines.append("OPENER: " + markup(form.opener if self._content else f"\n{form.opener}"))
             options.append("OPENER calls")
         if form.bare and form.is_json:
-            options.append(calls.bare_json(beside_json=self._content in ("json_schema", "grammar")))
+            options.append(calls.bare_json(self._content in ("json_schema", "grammar"), self._allows_prose))
         return f"({' | '.join(options)})"
 
     def _messages(self, form: ChannelFormat) -> str:

@@ -108,9 +108,9 @@ class InputProcessor:
         model = self.defaults.for_request(options, vocabulary.eos_token_id if vocabulary else None, is_chat)
         if not (is_chat and vocabulary and vocabulary.turn_end_ids):
             return model
-        # The family's format knows which tokens end a turn, and which stand within one, as Harmony's `<|end|>` does.
+        # A checkpoint's own list may lack a token that ends its family's calls, or hold one that stands within a turn.
         ends = dict.fromkeys([*model.eos_token_ids, *vocabulary.turn_end_ids])
-        return replace(model, eos_token_ids=[one for one in ends if one not in vocabulary.marker_ids.values()])
+        return replace(model, eos_token_ids=[one for one in ends if one not in vocabulary.message_end_ids])
 
 
 def as_error_info(error: Exception) -> ErrorInfo:

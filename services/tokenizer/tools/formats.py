@@ -197,6 +197,13 @@ def _reasoning_format(template: str, name: str | None) -> ReasoningFormat | Chan
     return _find(_REASONING, template, name)
 
 
+class FormatTokens(NamedTuple):
+    markers: set[str]
+    turn_ends: set[str]
+    # These end a message within a turn, as Harmony's `<|end|>` does, and so must not stop a chat.
+    message_ends: set[str]
+
+
 class Parsers(NamedTuple):
     """A model's formats. The fields are vLLM's names for those that were chosen by hand."""
 
@@ -226,8 +233,11 @@ class Parsers(NamedTuple):
             return replace(form, begun=True, has_text=not ending.endswith(form.opener))
         return None if prefill.strip() else form
 
-    def tokens(self, templates: Iterable[str]) -> tuple[set[str], set[str]]:
-        """The markers that a model with these templates may write within a turn, and those that end one."""
+    def tokens(self, templates: Iterable[str]) -> FormatTokens:
+        """The markers of a model that has these templates. Any model may be asked for Hermes calls."""
         forms = [HERMES, *(form for one in templates for form in (self.calls(one), self.reasoning(one)) if form)]
-        stops = {stop for form in forms if not isinstance(form, ReasoningFormat) for stop in form.stops}
-        return {marker for form in forms for marker in form.markers}, stops
+        return FormatTokens(
+            markers={marker for form in forms for marker in form.markers},
+            turn_ends={stop for form in forms if not isinstance(form, ReasoningFormat) for stop in form.stops},
+            message_ends={form.end for form in forms if isinstance(form, ChannelFormat)},
+        )
