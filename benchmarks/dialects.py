@@ -1,4 +1,4 @@
-"""Streamed tokens/s of each dialect against fake workers, beside the OpenAI route's in the same run.
+"""Streamed tokens/s of each dialect against fake workers, beside the first one's in the same run.
 
 HTTP clients read bytes and parse nothing, since they share the cores with the server. Tokens are counted by the
 server, and each stream is checked for a proper ending.
@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import grpc
+import psutil
 import uvloop
 from tritonclient.grpc import service_pb2
 
@@ -25,7 +26,7 @@ async def over_http(session, path, body, ending):
     async with session.post(path, json=body) as response:
         async for piece in response.content.iter_any():
             tail = (tail + piece)[-30_000:] if len(piece) < 200 else piece
-    assert response.status == 200 and ending in tail and b'{"error"' not in tail, tail[-300:]
+    assert response.status == 200 and ending in tail and not re.search(rb'{"error"|"error":{', tail), tail[-300:]
 
 
 async def over_grpc(channel, prompt, tokens):
@@ -57,10 +58,18 @@ async def main(arguments):
         grpc.aio.insecure_channel(client.grpc_address) as channel,
     ):
         deepspeed, threads = mii.client(client.name), ThreadPoolExecutor(arguments.streams)
+
+        def chat(path, key, ending):
+            body = {"max_tokens": tokens, "stream": True}
+            return lambda text: over_http(session, path, body | {key: [{"role": "user", "content": text}]}, ending)
+
         senders = {
             "OpenAI": lambda prompt: over_http(
                 session, "/v1/completions", {"prompt": prompt, "max_tokens": tokens, "stream": True}, b"[DONE]"
             ),
+            "Chat": chat("/v1/chat/completions", "messages", b"[DONE]"),
+            "Responses": chat("/v1/responses", "input", b"}}\n\n"),
+            "Messages": chat("/v1/messages", "messages", b"message_stop"),
             "TGI": lambda prompt: over_http(
                 session, "/generate_stream", {"inputs": prompt, "parameters": {"max_new_tokens": tokens}}, b"}\n\n"
             ),
@@ -73,20 +82,28 @@ async def main(arguments):
             "Triton, gRPC": lambda prompt: over_grpc(channel, prompt, tokens),
             "MII": lambda prompt: loop.run_in_executor(threads, lambda: deepspeed(prompt, len, max_new_tokens=tokens)),
         }
-        rates = {name: [] for name in senders}
+        senders = {name: senders[name] for name in arguments.dialects or senders}
+        actors = (await (await session.get("/status")).json())["actors"]
+        gateway = psutil.Process(next(one["pid"] for one in actors if one["role"] == "gateway"))
+        rates, costs_us = {name: [] for name in senders}, {name: [] for name in senders}
         for repeat in range(arguments.repeats):
             for name, send in senders.items():
                 before, began_s = await generated_tokens(session), time.perf_counter()
+                used_s = sum(gateway.cpu_times())
                 await asyncio.gather(*(send(f"{name} {repeat} {number}") for number in range(arguments.streams)))
                 wall_s = time.perf_counter() - began_s
-                rates[name].append((await generated_tokens(session) - before) / wall_s)
+                count = await generated_tokens(session) - before
+                rates[name].append(count / wall_s)
+                costs_us[name].append((sum(gateway.cpu_times()) - used_s) / count * 1e6)
     for name, own in rates.items():
-        share = statistics.median(own) / statistics.median(rates["OpenAI"])
-        print(f"{name:14}{statistics.median(own):10,.0f} tokens/s {share:6.0%}   ({min(own):,.0f} to {max(own):,.0f})")
+        share = statistics.median(own) / statistics.median(next(iter(rates.values())))
+        spread, cost = f"({min(own):,.0f} to {max(own):,.0f})", f"{statistics.median(costs_us[name]):.1f} µs a token"
+        print(f"{name:14}{statistics.median(own):10,.0f} tokens/s {share:6.0%}   {spread}   gateway: {cost}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dialects", nargs="*", help="such as: Chat Responses Messages. By default, all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=1000)
