@@ -50,21 +50,16 @@ class BlockWriter(ABC):
         self.whole: Json = {}
         self._events: list[Json] = []
         self._block: Block | None = None
-        self._blocks = self._silent_tokens = 0
+        self._blocks = self._sent_pieces = 0
 
     def take_events(self) -> list[Json]:
+        self._flush()
         events, self._events = self._events, []
         return events
 
     def feed(self, delta: Delta) -> None:
         outcome, calls = self.outcome, delta.calls
         outcome.output_tokens += len(delta.token_ids)
-        # A token that shows nothing, such as a marker, counts with the next that does.
-        self._silent_tokens += len(delta.token_ids)
-        if delta.reasoning:
-            outcome.reasoning_tokens += self._silent_tokens
-        if delta.reasoning or delta.text or calls:
-            self._silent_tokens = 0
         if calls and not calls[0].name:  # the open call ends before anything else in this delta begins
             self._write("call", calls[0].arguments)
             calls = calls[1:]
@@ -76,6 +71,7 @@ class BlockWriter(ABC):
             self._write("call", call.arguments)
         if delta.finish_reason:
             outcome.finish_reason, outcome.stop_string = delta.finish_reason, delta.stop_string
+            outcome.reasoning_tokens = delta.reasoning_tokens
             self._end_block(is_cut=delta.finish_reason == "length")
 
     async def finish(self, finished: Finished) -> None:
@@ -86,7 +82,12 @@ class BlockWriter(ABC):
         if text:
             block = self._block if self._block and self._block.kind == kind else self._next_block(kind)
             block.pieces.append(text)
-            self._extend(block, text)
+
+    def _flush(self) -> None:
+        """Writes the open block's new pieces. Under load several arrive together, and share an event."""
+        if (block := self._block) and self._sent_pieces < len(block.pieces):
+            self._extend(block, "".join(block.pieces[self._sent_pieces :]))
+            self._sent_pieces = len(block.pieces)
 
     def _next_block(self, kind: Kind, call_id: str = "", name: str = "") -> Block:
         self._end_block(is_cut=False)
@@ -97,18 +98,21 @@ class BlockWriter(ABC):
 
     def _end_block(self, is_cut: bool) -> None:
         if block := self._block:
-            self._block = None
+            self._flush()
+            self._block, self._sent_pieces = None, 0
             self._close(block, is_cut)
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Adds the first events, once the request is accepted."""
 
     @abstractmethod
     def keep_alive(self) -> None:
         """Adds an event that says nothing new. Agents' idle timers count events, and not comments."""
 
     @abstractmethod
-    def fail(self, error: ServingError) -> None: ...
+    def fail(self, error: ServingError) -> None:
+        """Adds the events that end a stream with an error."""
 
     @abstractmethod
     def describe_overflow(self, error: ServingError, max_prompt_tokens: int) -> ServingError:

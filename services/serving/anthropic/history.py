@@ -12,7 +12,7 @@ from octavo.services.serving.json_encoding import Json
 
 CACHE_HINT = frozenset({"cache_control"})
 # Claude Code begins its system prompt with this. It differs in every request, so no prefix would ever be cached.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;?)*+\s*")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]{1,64}=[^;\n]{0,256};?){0,32}+\s{0,8}")
 
 
 class _Message(Fields, kw_only=True):

@@ -71,7 +71,7 @@ class ResponseBuilder:
         self._head = self.id, int(time.time()), model, "octavo", self.chunk_object if body.stream else self.whole_object
         stream_options = body.stream_options or StreamOptions()
         self._final_usage, self._continuous_usage = stream_options.include_usage, stream_options.continuous_usage_stats
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
         self._text_offsets: dict[int, int] = {}
         self._whole_choices: dict[int, Choice | msgspec.Raw] = {}
 
@@ -106,6 +106,7 @@ class ResponseBuilder:
         self._completion_tokens += len(delta.token_ids)
         if delta.finish_reason:
             choice.finish_reason = delta.short_reason
+            self._reasoning_tokens += delta.reasoning_tokens
         if body.return_token_ids:
             choice.token_ids = delta.token_ids
         if delta.score is not None:
@@ -119,12 +120,15 @@ class ResponseBuilder:
         return choice
 
     def _usage(self) -> Json:
-        return {
+        usage: Json = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
+        if self._reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._reasoning_tokens}
+        return usage
 
     def _listed(self, describe: Callable[[TokenLogprobs], object], entries: Logprobs) -> list[object] | LongArray:
         if entries.packed and not self._body.stream:

@@ -92,7 +92,8 @@ class ResponsesRequest:
                 await history.add(item, "previous_response_id")
         given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
         async for item, path in chat.each(given, "input"):
-            if (item.get("type") or ("role" not in item and "item_reference")) == "item_reference":
+            # Both a reference and a message may leave out their type.
+            if (kind := item.get("type")) == "item_reference" or (kind is None and "role" not in item and "id" in item):
                 item = await stored.item(item.get("id"), f"{path}.id")
             self.items.append(item)
             await history.add(item, path)

@@ -1,7 +1,10 @@
 """Presents each kind of Responses tool to the model as a function, and remembers what each function stands for."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import msgspec
+
+from octavo.protocol import limits
 from octavo.services.serving.agents.fields import Fields, skip_hosted_tool, unsupported_type
 from octavo.services.serving.agents.translation import Translation, function_choice
 from octavo.services.serving.json_encoding import Json
@@ -27,7 +30,8 @@ class _Tool(Fields, kw_only=True):
 class _Namespace(Fields, kw_only=True):
     hints: ClassVar = frozenset({"type", "defer_loading"})
 
-    name: str
+    # It is checked at once, since every tool in it repeats it.
+    name: Annotated[str, msgspec.Meta(max_length=limits.TOOL_NAME_CHARS)]
     description: str = ""
     tools: list[Any]
 

@@ -72,10 +72,7 @@ def test_a_failure_in_mid_stream_ends_it_with_each_apis_error(agent_server):
             asked = ask(MESSAGES, "Hi", model="m", max_tokens=9, stream=True, extra_body={"timeout_s": 2})
             list(client.messages.create(**asked))
         *_, error, failed = read_events(response)
-    assert (validate(ResponseStreamEvent, error)["type"], validate(ResponseStreamEvent, failed)["type"]) == (
-        "error",
-        "response.failed",
-    )
+    assert [validate(ResponseStreamEvent, one)["type"] for one in (error, failed)] == ["error", "response.failed"]
     assert "time limit" in failed["response"]["error"]["message"]
     assert agent_server.call(f"{RESPONSES}/{failed['response']['id']}")[0] == 404
 
@@ -184,6 +181,9 @@ def test_chat_completions_take_the_fields_that_agents_send(agent_server):
     hints = {"verbosity": "low", "prompt_cache_retention": "24h", "prediction": {"type": "content", "content": "x"}}
     assert message("Hi", request_id="ours-1", continue_final_message=False, **hints)["content"] == GREETING
     assert message("Weather?", reasoning_effort="high")["reasoning"] == THOUGHT
+    assert (
+        agent_server.call(CHAT, ask(CHAT, "Weather?"))[1]["usage"]["completion_tokens_details"]["reasoning_tokens"] == 1
+    )
     for hiding in ({"reasoning_effort": "none"}, {"include_reasoning": False}):
         assert "reasoning" not in (said := message("Weather?", **hiding)) and said["content"].startswith(PREFACE)
     begun = [{"role": "user", "content": "noon"}, {"role": "assistant", "content": "It is "}]

@@ -128,9 +128,9 @@ def test_input_that_is_cut_or_malformed_is_still_an_object_and_can_be_sent_back(
 
 
 def test_an_eager_tools_input_streams_as_it_is_written(agent_server):
-    events = stream(agent_server, PATH, ask("Weather?", tools=[TOOLS[0] | {"eager_input_streaming": True}, TOOLS[1]]))
+    events = stream(agent_server, PATH, ask("Stumble!", tools=[TOOLS[0] | {"eager_input_streaming": True}]))
     fragments = [event["delta"].get("partial_json") for event in events if event["type"] == "content_block_delta"]
-    assert list(filter(None, fragments)) == ['{"city": "Os', 'lo", "da', 'ys": 2}', "{}"]
+    assert "".join(fragments) == '{"city": "a\nb", "days": two}'
 
 
 def test_tool_choice_and_the_output_format_are_enforced(messages):

@@ -89,10 +89,8 @@ def test_reasoning_text_and_calls_come_as_items_in_the_models_order(agent_server
     reasoning, message, *calls = response["output"]
     assert (reasoning["content"][0]["text"], message["content"][0]["text"]) == (THOUGHT, PREFACE)
     assert [(call["name"], json.loads(call["arguments"])) for call in calls] == CALLS
-    assert (response["usage"]["output_tokens"], response["usage"]["output_tokens_details"]["reasoning_tokens"]) == (
-        8,
-        1,
-    )
+    usage = response["usage"]
+    assert (usage["output_tokens"], usage["output_tokens_details"]["reasoning_tokens"]) == (8, 1)
     kinds = [item["type"] for item in both(agent_server, input="Between!", tools=TOOLS)["output"]]
     assert kinds == ["function_call", "message", "function_call"]
     assert text_of(both(agent_server, input="Hi")) == GREETING
@@ -229,6 +227,7 @@ REFUSED = [
     ({"tools": [{"type": "file_search", "vector_store_ids": ["v"]}]}, "tools[0].type"),
     ({"tools": [*CODEX_TOOLS, {"type": "function", "name": "a b"}]}, "tools[4].name"),
     ({"tools": [{"type": "function", "name": "team__spawn"}, *CODEX_TOOLS]}, "tools[2].tools[0].name"),
+    ({"tools": [CODEX_TOOLS[1] | {"name": "x" * 1000}]}, "tools[0].name"),
     ({"tools": CODEX_TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
     ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "tools": CODEX_TOOLS[:1]}}, "tool_choice"),
 ]
