@@ -6,6 +6,7 @@ import contextlib
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,11 +18,34 @@ import uvloop
 
 import octavo
 from octavo.services.bench.runs import through_http
-from octavo.services.bench.workloads import CPU_BEAM_WORKLOADS, CPU_WORKLOADS
+from octavo.services.bench.workloads import CPU_BEAM_WORKLOADS, CPU_WORKLOADS, Workload
 from octavo.worker.host import usable_cores
 
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+HYBRID_SHAPE = Path(__file__).parent / "shapes" / "qwen3.5-0.8b"
+HYBRID_WORKLOADS = [
+    Workload("prefill 500", 1, (500, 500), (1, 1)),
+    Workload("decode", 1, (1, 1), (64, 64)),
+    Workload("decode 16 at once", 16, (1, 1), (32, 32)),
+]
 THREADS = usable_cores()
+
+
+def make_hybrid(folder, llama_cpp):
+    """Saves a checkpoint with random weights, and converts it. Its tokenizer is one that the converter knows."""
+    if not (folder / "tokenizer.json").exists():
+        import transformers
+
+        transformers.set_seed(0)
+        config = transformers.AutoConfig.from_pretrained(HYBRID_SHAPE)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    [converter] = llama_cpp.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
+    for kind in ("f16", "q8_0"):
+        if not (converted := folder / f"{kind}.gguf").exists():
+            flags = ["--no-mtp", "--outtype", kind, "--outfile", unfinished := converted.with_suffix(".part")]
+            subprocess.run([sys.executable, converter, folder, *flags], check=True)
+            unfinished.rename(converted)
 
 
 def session_at(url):
@@ -44,10 +68,10 @@ async def our_server(model, quantize, cpu_kernels):
 
 
 @contextlib.asynccontextmanager
-async def llama_server(folder, quantize):
+async def llama_server(folder, models, quantize):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    weights = folder / ("q8_0.gguf" if quantize else "f16.gguf")
+    weights = models / ("q8_0.gguf" if quantize else "f16.gguf")
     flags = f"--port {port} --threads {THREADS} --parallel 16 --ctx-size 8192 --cache-ram 0 --log-disable".split()
     process = subprocess.Popen([folder / "bin" / "llama-server", "--model", weights, *flags])
 
@@ -101,8 +125,12 @@ async def tokens_per_s(run, workload, seed):
 
 async def main(arguments):
     model, workloads = (SMOL, CPU_WORKLOADS) if arguments.llama_cpp else (FLAN, CPU_BEAM_WORKLOADS)
+    if arguments.hybrid:
+        make_hybrid(arguments.hybrid, arguments.llama_cpp)
+        model, workloads = str(arguments.hybrid), HYBRID_WORKLOADS
     for quantize in (None, "int8"):
-        peer = llama_server(arguments.llama_cpp, quantize) if arguments.llama_cpp else translator(quantize)
+        ggufs = arguments.hybrid or arguments.llama_cpp
+        peer = llama_server(arguments.llama_cpp, ggufs, quantize) if arguments.llama_cpp else translator(quantize)
         async with our_server(model, quantize, arguments.cpu_kernels) as ours, peer as theirs:
             for workload in workloads:
                 rounds = [
@@ -114,7 +142,7 @@ async def main(arguments):
                     sum(psutil.Process(pid).memory_info().rss for pid in pids) / 1e9 for _, pids in (ours, theirs)
                 ]
                 print(
-                    f"{quantize or 'default':8}{workload.name:17}",
+                    f"{quantize or 'default':8}{workload.name:18}",
                     f"{next(rates):6.1f} against {next(rates):5.1f} tokens/s:",
                     f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f});",
                     " against ".join(f"{size_gb:.2f} GB" for size_gb in sizes_gb if size_gb),
@@ -127,6 +155,11 @@ if __name__ == "__main__":
     peers = parser.add_mutually_exclusive_group(required=True)
     peers.add_argument("--llama-cpp", type=Path, metavar="DIR", help="from benchmarks/build-llama-cpp")
     peers.add_argument("--ctranslate2", action="store_true", help="needs `pip install ctranslate2`")
+    parser.add_argument(
+        "--hybrid", type=Path, metavar="DIR", help="with --llama-cpp: a random 0.8B Qwen3.5, which is kept in DIR"
+    )
     parser.add_argument("--cpu-kernels", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
-    uvloop.run(main(parser.parse_args()))
+    if (given := parser.parse_args()).hybrid and not given.llama_cpp:
+        parser.error("--hybrid needs --llama-cpp")
+    uvloop.run(main(given))

@@ -1,31 +1,32 @@
 // The gated delta rule and Mamba2's scan, as `ScanParams` defines them.
 //
-// A state's columns are independent of each other. So a prompt goes through a few columns at a time, token by token,
-// while they stay in the first-level cache. A decoding row instead streams its state from memory, and back in place.
+// A decoding row streams its state from memory, and back in place. Any other row takes one head's state into the cache,
+// and goes through it a few tokens at a time, as small matmuls.
 #pragma once
 
 #include "states.h"
 
-constexpr int SCAN_VECTORS = LANES > 8 ? 2 : 4, SCAN_COLUMNS = SCAN_VECTORS * LANES, LINE_FLOATS = 16;
+constexpr int CHUNK = 8, SCAN_ROWS = REGISTERS / 4, SCAN_COLUMNS = 2 * LANES, LINE_FLOATS = 16;
 
-// What a token does to one head. Its keys and queries are used as they lie, and their norms are folded in here:
-// S = decay * S + k (write * v - erase * S^T k)^T, and then y = read * S^T q + skip * v.
-struct Factors {
-    float decay, write, erase, read;
-};
-
-INLINE float inverse_length(const float* x, int64_t size) {
-    Floats squares = {};
-    for (int64_t i = 0; i < size; i += LANES) squares += load(x + i, size - i) * load(x + i, size - i);
-    return 1 / std::sqrt(sum(squares) + 1e-6f);
+INLINE float dot_product(const float* x, const float* y, int64_t size) {
+    Floats sums[2] = {};
+    int64_t i = 0;
+    for (; i + 2 * LANES <= size; i += 2 * LANES) sums[0] += load(x + i) * load(y + i), sums[1] += load(x + i + LANES) * load(y + i + LANES);
+    for (; i < size; i += LANES) sums[0] += load(x + i, size - i) * load(y + i, size - i);
+    return sum(sums[0] + sums[1]);
 }
 
-// One head's inputs and outputs at one token.
-struct HeadToken {
+// A smaller decay leaves nothing that rounding would keep, and would make subnormal numbers, which are slow.
+INLINE float flushed(float decay) { return decay < 1e-15f ? 0 : decay; }
+
+// Where one head's inputs and outputs lie at one token.
+struct HeadSpans {
     const float *q, *k, *v;
     float* y;
 
-    HeadToken(const Step& step, const Scan& op, int64_t token, int64_t head) {
+    HeadSpans() = default;
+
+    HeadSpans(const Step& step, const Scan& op, int64_t token, int64_t head) {
         const ScanParams& params = op.params;
         const float* x = row_of(step, op.x, token);
         const int64_t keys = params.key_heads * params.key_dim;
@@ -34,18 +35,25 @@ struct HeadToken {
     }
 };
 
-static Factors factors_of(const Step& step, const Scan& op, int64_t token, int64_t head) {
-    const ScanParams& params = op.params;
-    const float* gates = row_of(step, op.gates, token);
-    const float gate = gates[params.delta_rule * params.heads + head] + params.step_bias[head];
-    const float size = std::clamp<float>(gate > 20 ? gate : std::log1p(std::exp(gate)), params.least_step, params.most_step);
-    // A smaller decay leaves nothing that rounding would keep, and would make subnormal numbers, which are slow.
-    const float exponent = size * params.decay_rates[head], decay = exponent < -40 ? 0 : std::exp(exponent);
-    if (!params.delta_rule) return {decay, size, 0, 1};
-    const HeadToken own(step, op, token, head);
-    const float key_scale = inverse_length(own.k, params.key_dim), write = key_scale / (1 + std::exp(-gates[head]));
-    return {decay, write, write * decay * key_scale, inverse_length(own.q, params.key_dim) / std::sqrt(float(params.key_dim))};
-}
+// What a token does to one head. Its key and query are used as they lie, with their norms in these factors: S is
+// multiplied by `decay` and gains k (write * v - erase * S^T k)^T, and then y = read * S^T q + skip * v.
+struct HeadToken : HeadSpans {
+    float decay, write, erase = 0, read = 1, skip;
+
+    HeadToken() = default;
+
+    HeadToken(const Step& step, const Scan& op, int64_t token, int64_t head) : HeadSpans(step, op, token, head) {
+        const ScanParams& params = op.params;
+        const float* gates = row_of(step, op.gates, token);
+        const float gate = gates[params.delta_rule * params.heads + head] + params.step_bias[head];
+        write = std::clamp<float>(gate > 20 ? gate : std::log1p(std::exp(gate)), params.least_step, params.most_step);
+        decay = flushed(std::exp(write * params.decay_rates[head])), skip = params.skip ? params.skip[head] : 0;
+        if (!params.delta_rule) return;
+        const float key_scale = 1 / std::sqrt(dot_product(k, k, params.key_dim) + 1e-6f);
+        write = key_scale / (1 + std::exp(-gates[head])), erase = write * key_scale;
+        read = 1 / std::sqrt((dot_product(q, q, params.key_dim) + 1e-6f) * params.key_dim);
+    }
+};
 
 // Whether the row is one token that goes from one state to one other, or to the same.
 INLINE bool only_decodes(const StatePlan& plan, int64_t row) {
@@ -53,12 +61,11 @@ INLINE bool only_decodes(const StatePlan& plan, int64_t row) {
     return count == 1 && move[SOURCE] != NO_STATE && move[KEPT] && !move[SAVED];
 }
 
-static void decode_head(const Step& step, const Scan& op, const Factors* all_factors, int64_t row, int64_t head) {
+static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t head) {
     const int64_t keys = op.params.key_dim, width = op.params.value_dim, first = head * keys * width;
     const int64_t token = step.states.rows.query_starts[row], vectors = ceil_div(width, LANES);
     const int32_t* move = step.states.moves.row(row);
     const HeadToken own(step, op, token, head);
-    const Factors factors = all_factors[head * step.tokens + token];
     Floats *written = scratch<0, Floats>(2 * vectors), *sums = written + vectors;
     std::fill_n(written, 2 * vectors, Floats{});
     StateCursor held(step, op.memory, move[SOURCE], first), source = held, target(step, op.memory, move[LIVE_STATE], first);
@@ -67,7 +74,7 @@ static void decode_head(const Step& step, const Scan& op, const Factors* all_fac
         for (int64_t i = 0; i < vectors; i++) written[i] += k * load(from + i * LANES, width - i * LANES);
     }
     for (int64_t i = 0; i < vectors; i++)
-        written[i] = factors.write * load(own.v + i * LANES, width - i * LANES) - factors.erase * written[i];
+        written[i] = own.write * load(own.v + i * LANES, width - i * LANES) - own.erase * own.decay * written[i];
     // This head is now in the cache, so memory is free to bring the next.
     StateCursor next(step, op.memory, move[SOURCE], head + 1 < op.params.heads ? first + keys * width : first);
     for (int64_t key = 0; key < keys; key++) {
@@ -75,92 +82,142 @@ static void decode_head(const Step& step, const Scan& op, const Factors* all_fac
         float* to = target.take(width);
         for (int64_t i = 0; i < width; i += LINE_FLOATS) __builtin_prefetch(ahead + i, 0, 2);
         for (int64_t i = 0, left = width; left > 0; i++, left -= LANES) {
-            Floats value = factors.decay * load(from + i * LANES, left) + k * written[i];
+            Floats value = own.decay * load(from + i * LANES, left) + k * written[i];
             store(to + i * LANES, value, left), sums[i] += q * value;
         }
     }
-    const float skip = op.params.skip ? op.params.skip[head] : 0;
     for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
-        store(own.y + i, factors.read * sums[i / LANES] + skip * load(own.v + i, left), left);
+        store(own.y + i, own.read * sums[i / LANES] + own.skip * load(own.v + i, left), left);
 }
 
-// A few columns of one head's state, with a row for each of the key's values.
-using Columns = Floats (*)[SCAN_VECTORS];
+// Two vectors' worth of the columns of a state, or of some tokens' values.
+using Pair = Floats[2];
 
-// Takes in one token. The same sweep finds `sums`, which is S^T q, and `held`, which is S^T k for the next token's key.
-template <bool DELTA_RULE>
-INLINE void sweep(
-    Columns state, int64_t keys, float decay, const HeadToken& own, const float* next_k, const Floats* written, Floats* sums, Floats* held
-) {
-    UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) sums[i] = held[i] = Floats{};
-    for (int64_t key = 0; key < keys; key++) {
-        const float k = own.k[key], q = own.q[key], next = next_k[key];
-        UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) {
-            Floats value = state[key][i] = decay * state[key][i] + k * written[i];
-            sums[i] += q * value;
-            if (DELTA_RULE) held[i] += next * value;
+// sums[row] += a[row * row_stride + i * stride] * b[i], for each i below `count`.
+INLINE void add_products(Pair* sums, const float* a, int64_t row_stride, int64_t stride, const Pair* b, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        UNROLLED for (int row = 0; row < SCAN_ROWS; row++) {
+            Floats x = splat(a[row * row_stride + i * stride]);
+            sums[row][0] += x * b[i][0], sums[row][1] += x * b[i][1];
         }
     }
 }
 
-template <bool DELTA_RULE>
-static void scan_columns(const Step& step, const Scan& op, const Factors* all_factors, int64_t row, int64_t head, int64_t column) {
-    const int64_t keys = op.params.key_dim, width = op.params.value_dim, first = head * keys * width, left = width - column;
-    const int64_t start = step.states.rows.query_starts[row], end = step.states.rows.query_starts[row + 1];
+// A few tokens of one head, and how they act on each other.
+class Chunk {
+  public:
+    Chunk(const Step& step, const Scan& op, int64_t first, int count, int64_t head)
+        : count(count), keys(op.params.key_dim), width(op.params.value_dim), delta_rule(op.params.delta_rule),
+          stride(ceil_div(keys, LINE_FLOATS) * LINE_FLOATS), k(scratch<1>(2 * CHUNK * stride)), q(k + CHUNK * stride) {
+        for (int t = 0; t < count; t++) {
+            // Where they lie, tokens are so far apart that they would compete for the same lines of the cache.
+            const HeadToken& own = tokens[t] = HeadToken(step, op, first + t, head);
+            std::copy_n(own.k, keys, k + t * stride), std::copy_n(own.q, keys, q + t * stride);
+            since_start[t] = flushed((t ? since_start[t - 1] : 1) * own.decay);
+            for (int s = 0; s <= t; s++) {
+                to_end[s] = s == t ? 1 : flushed(to_end[s] * own.decay);
+                scores[t][s] = to_end[s] * dot_product(q + t * stride, k + s * stride, keys);
+                if (delta_rule && s < t) overlaps[t][s] = to_end[s] * dot_product(k + t * stride, k + s * stride, keys);
+            }
+        }
+    }
+
+    // Writes the tokens' outputs for these columns of the state, and brings those columns to the chunk's end.
+    void apply(Pair* state, int64_t column) const {
+        Pair held[CHUNK], sums[CHUNK], written[CHUNK];
+        if (delta_rule) multiply(k, state, held);
+        multiply(q, state, sums);
+        for (int half = 0; half < 2; half++) {
+            const int64_t at = column + half * LANES;
+            for (int t = 0; t < count; t++) {
+                const HeadToken& own = tokens[t];
+                Floats v = load(own.v + at, width - at), known = delta_rule ? since_start[t] * held[t][half] : Floats{};
+                for (int s = 0; delta_rule && s < t; s++) known += overlaps[t][s] * written[s][half];
+                written[t][half] = own.write * v - own.erase * known;
+                Floats y = since_start[t] * sums[t][half];
+                for (int s = 0; s <= t; s++) y += scores[t][s] * written[s][half];
+                store(own.y + at, own.read * y + own.skip * v, width - at);
+            }
+            for (int t = 0; t < count; t++) written[t][half] *= to_end[t];
+        }
+        const float decay = since_start[count - 1];
+        for (int64_t key = 0; key < keys; key += SCAN_ROWS) {
+            Pair tile[SCAN_ROWS];
+            UNROLLED for (int i = 0; i < 2 * SCAN_ROWS; i++) tile[i / 2][i % 2] = decay * state[key + i / 2][i % 2];
+            add_products(tile, k + key, 1, stride, written, count);
+            UNROLLED for (int i = 0; i < 2 * SCAN_ROWS; i++) state[key + i / 2][i % 2] = tile[i / 2][i % 2];
+        }
+    }
+
+  private:
+    const int count;
+    const int64_t keys, width, delta_rule, stride;
+    float *const k, *const q;
+    HeadToken tokens[CHUNK];
+    // The decay from the chunk's start to each token, and from each token to the chunk's end.
+    float since_start[CHUNK], to_end[CHUNK];
+    // A token's query and key, times an earlier token's key and the decay between the two.
+    float scores[CHUNK][CHUNK], overlaps[CHUNK][CHUNK];
+
+    void multiply(const float* vectors, const Pair* state, Pair* products) const {
+        for (int first = 0; first < count; first += SCAN_ROWS) {
+            Pair tile[SCAN_ROWS] = {};
+            add_products(tile, vectors + first * stride, stride, 1, state, keys);
+            UNROLLED for (int i = 0; i < 2 * SCAN_ROWS; i++) products[first + i / 2][i % 2] = tile[i / 2][i % 2];
+        }
+    }
+};
+
+// Tokens lie too far apart for the processor to foresee.
+INLINE void fetch_token(const Step& step, const Scan& op, int64_t token, int64_t head) {
+    const HeadSpans own(step, op, token, head);
+    __builtin_prefetch(row_of(step, op.gates, token) + op.params.delta_rule * op.params.heads + head, 0, 2);
+    for (int64_t i = 0; i < op.params.key_dim; i += LINE_FLOATS) __builtin_prefetch(own.q + i, 0, 2), __builtin_prefetch(own.k + i, 0, 2);
+    for (int64_t i = 0; i < op.params.value_dim; i += LINE_FLOATS) __builtin_prefetch(own.v + i, 0, 2), __builtin_prefetch(own.y + i, 0, 2);
+}
+
+// One row and head, for the blocks of columns from `first_block` to `end_block`.
+static void scan_head(const Step& step, const Scan& op, int64_t row, int64_t head, int64_t first_block, int64_t end_block) {
+    const int64_t keys = op.params.key_dim, width = op.params.value_dim, block_rows = ceil_div(keys, SCAN_ROWS) * SCAN_ROWS;
+    const int64_t start = step.states.rows.query_starts[row], count = step.states.rows.query_starts[row + 1] - start;
+    const int64_t blocks = end_block - first_block, first_column = first_block * SCAN_COLUMNS;
     const int32_t* move = step.states.moves.row(row);
-    const float skip = op.params.skip ? op.params.skip[head] : 0;
-    const auto state = reinterpret_cast<Columns>(scratch<0>(keys * SCAN_COLUMNS));
-    HeadToken own(step, op, start, head);
-    Floats held[SCAN_VECTORS] = {}, written[SCAN_VECTORS], sums[SCAN_VECTORS];
-    if (move[SOURCE] == NO_STATE) {
-        memset(state, 0, keys * sizeof *state);
-    } else {
-        StateCursor source(step, op.memory, move[SOURCE], first);
+    const auto state = reinterpret_cast<Pair*>(scratch<0>(blocks * block_rows * SCAN_COLUMNS));
+    // Calls `use(own, stored, left)` for each vector of `state`, with its place in that stored state.
+    auto each_vector = [&](int32_t number, auto use) {
+        StateCursor cursor(step, op.memory, number, head * keys * width);
         for (int64_t key = 0; key < keys; key++) {
-            const float* from = source.take(width) + column;
-            UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) held[i] += own.k[key] * (state[key][i] = load(from + i * LANES, left - i * LANES));
+            float* stored = cursor.take(width);
+            for (int64_t i = 0, at = first_column; i < 2 * blocks; i++, at += LANES) use(state[i / 2 * block_rows + key][i % 2], stored + at, width - at);
         }
-    }
-    for (int64_t token = start; token < end; token++) {
-        const Factors factors = all_factors[head * step.tokens + token];
-        // Tokens lie too far apart for the processor to foresee.
-        const float *next_k = own.k + (token + 1 < end) * op.x.stride, *later_v = own.v + 2 * op.x.stride + column;
-        for (int64_t i = 0; i < keys; i += LINE_FLOATS) __builtin_prefetch(own.q + op.x.stride + i), __builtin_prefetch(next_k + op.x.stride + i);
-        for (int64_t i = 0; i < SCAN_COLUMNS; i += LINE_FLOATS) __builtin_prefetch(later_v + i), __builtin_prefetch(own.y + column + i, 1);
-        UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) {
-            written[i] = factors.write * load(own.v + column + i * LANES, left - i * LANES);
-            if (DELTA_RULE) written[i] -= factors.erase * held[i];
-        }
-        sweep<DELTA_RULE>(state, keys, factors.decay, own, next_k, written, sums, held);
-        UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) {
-            const int64_t at = column + i * LANES;
-            store(own.y + at, factors.read * sums[i] + skip * load(own.v + at, width - at), width - at);
+    };
+    if (move[SOURCE] == NO_STATE) memset(state, 0, blocks * block_rows * sizeof(Pair));
+    else each_vector(move[SOURCE], [](Floats& own, float* stored, int64_t left) { own = load(stored, left); });
+    for (int64_t done = 0, end; done < count; done = end) {
+        end = std::min(done + CHUNK, count);
+        each_store(move, [&](int32_t, int64_t tokens) { end = tokens > done ? std::min(end, tokens) : end; });
+        const Chunk chunk(step, op, start + done, end - done, head);
+        for (int64_t block = 0; block < blocks; block++) {
+            for (int64_t token = end + block; token < std::min(end + CHUNK, count); token += blocks) fetch_token(step, op, start + token, head);
+            chunk.apply(state + block * block_rows, first_column + block * SCAN_COLUMNS);
         }
         each_store(move, [&](int32_t number, int64_t tokens) {
-            if (start + tokens != token + 1) return;
-            StateCursor target(step, op.memory, number, first);
-            for (int64_t key = 0; key < keys; key++) {
-                float* to = target.take(width) + column;
-                UNROLLED for (int i = 0; i < SCAN_VECTORS; i++) store(to + i * LANES, state[key][i], left - i * LANES);
-            }
+            if (tokens == end) each_vector(number, [](Floats& own, float* stored, int64_t left) { store(stored, own, left); });
         });
-        own.q += op.x.stride, own.k += op.x.stride, own.v += op.x.stride, own.y += op.y.stride;
     }
 }
 
 EXPORT void scan(const Step& step, const Scan& op) {
     const int64_t heads = op.params.heads, blocks = ceil_div(op.params.value_dim, SCAN_COLUMNS);
-    Factors* factors = scratch<1, Factors>(heads * step.tokens);
-    each_token(step, 4 * heads * op.params.key_dim, [&](int64_t token) {
-        for (int64_t head = 0; head < heads; head++) factors[head * step.tokens + token] = factors_of(step, op, token, head);
-    });
     std::vector<int64_t> decoding, others;
     for (int64_t row = 0; row < step.states.moves.rows; row++) (only_decodes(step.states, row) ? decoding : others).push_back(row);
     pool.ranges(decoding.size() * heads, op.params.key_dim * op.params.value_dim, [&](int64_t first, int64_t end) {
-        for (int64_t item = first; item < end; item++) decode_head(step, op, factors, decoding[item / heads], item % heads);
+        for (int64_t item = first; item < end; item++) decode_head(step, op, decoding[item / heads], item % heads);
     });
-    const auto scan_some = op.params.delta_rule ? scan_columns<true> : scan_columns<false>;
-    pool.each(others.size() * heads * blocks, [&](int64_t item) {
-        scan_some(step, op, factors, others[item / blocks / heads], item / blocks % heads, item % blocks * SCAN_COLUMNS);
+    // A state's columns are independent of each other, so threads share a head if there are more of them than heads.
+    const int64_t parts = std::min(blocks, ceil_div(pool.threads, heads));
+    pool.each(others.size() * heads * parts, [&](int64_t item) {
+        const int64_t part = item % parts;
+        scan_head(step, op, others[item / parts / heads], item / parts % heads, blocks * part / parts, blocks * (part + 1) / parts);
     });
 }

@@ -84,7 +84,8 @@ static void convolve_row(const Step& step, const Convolve& op, int64_t row, int6
         float* y = row_of(step, op.y, start + token) + first;
         for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
             Floats total = bias ? load(bias + i, left) : Floats{};
-            for (int64_t tap = 0; tap < taps; tap++) total += load(inputs[token + tap] + i, left) * load(weight + tap * channels + i, left);
+            for (int64_t tap = 0; tap < taps; tap++)
+                total += load(inputs[token + tap] + i, left) * load(weight + tap * channels + i, left);
             store(y + i, activated(total, function), left);
         }
     }
@@ -98,11 +99,9 @@ static void convolve_row(const Step& step, const Convolve& op, int64_t row, int6
 
 // Threads divide the channels, so each value of a state is read and then written by the same thread.
 EXPORT void convolve(const Step& step, const Convolve& op) {
-    // A block's weights and latest inputs stay in the first-level cache.
-    constexpr int64_t BLOCK = 512;
+    constexpr int64_t BLOCK = 64;
     pool.ranges(ceil_div(op.y.width, BLOCK), 8 * BLOCK * step.tokens, [&](int64_t first, int64_t end) {
         for (int64_t row = 0; row < step.states.moves.rows; row++)
-            for (int64_t block = first; block < end; block++)
-                convolve_row(step, op, row, block * BLOCK, std::min(BLOCK, op.y.width - block * BLOCK));
+            convolve_row(step, op, row, first * BLOCK, std::min(end * BLOCK, op.y.width) - first * BLOCK);
     });
 }

@@ -18,6 +18,8 @@ from octavo.worker.kernels.triton.recurrent import states
 from octavo.worker.kernels.triton.recurrent.states import locate, paging
 
 _COLUMNS = 32
+# Tensor cores multiply float32 in three passes, with nearly all its precision. It changes nothing for 16-bit types.
+_FULL = tl.constexpr("tf32x3")
 # A chunk's keys take no more than this, so that the kernels fit the 99 KiB of shared memory that consumer cards have.
 _MOST_CHUNK_BYTES = 16 << 10
 # For each head and token of a prompt: the log of the decay since its chunk began, and what its key and query are
@@ -145,15 +147,16 @@ def _prepare_chunks(
     key_scales, query_scales = steps, tl.full([CHUNK], 1.0, tl.float32)
     if DELTA_RULE:
         key_scales, query_scales = _inverse_length(k, 1), _inverse_length(q, 1) * KEY_DIM**-0.5
-        strengths = tl.sigmoid(tl.load(own_gates, live, 0.0).to(tl.float32))
-        overlaps = tl.dot(k, tl.trans(k), input_precision="ieee") * between * key_scales[None, :]
-        inverse = _invert(overlaps * (strengths * key_scales)[:, None], PRECISION)
-        tl.store(solving + cells, inverse * strengths[None, :], live[:, None])
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * between
+    scores = tl.dot(q, tl.trans(k), input_precision=_FULL) * between
     tl.store(mixing + cells, scores * query_scales[:, None] * key_scales[None, :], live[:, None])
     tl.store(factors + entries * _FACTORS + _LOG_DECAY, totals, live)
     tl.store(factors + entries * _FACTORS + _KEY_SCALE, key_scales, live)
     tl.store(factors + entries * _FACTORS + _QUERY_SCALE, query_scales, live)
+    if DELTA_RULE:  # last, since it needs the most registers
+        strengths = tl.sigmoid(tl.load(own_gates, live, 0.0).to(tl.float32))
+        overlaps = tl.dot(k, tl.trans(k), input_precision=_FULL) * between * key_scales[None, :]
+        inverse = _invert(overlaps * (strengths * key_scales)[:, None], PRECISION)
+        tl.store(solving + cells, inverse * strengths[None, :], live[:, None])
 
 
 @triton.jit
@@ -162,7 +165,7 @@ def _state_after(count, state, k, written, totals, key_scales):
     places = tl.arange(0, k.shape[0])
     last = tl.sum(tl.where(places == count - 1, totals, 0.0), 0)
     weights = tl.exp(tl.where(places < count, last - totals, -float("inf"))) * key_scales
-    return tl.dot(tl.trans(k), (written * weights[:, None]).to(k.dtype), state * tl.exp(last), input_precision="ieee")
+    return tl.dot(tl.trans(k), (written * weights[:, None]).to(k.dtype), state * tl.exp(last), input_precision=_FULL)
 
 
 @triton.jit(do_not_specialize=["first_row", "first_page", "table_stride"])
@@ -203,10 +206,10 @@ def _scan_chunks(
         cells, decays, rounded = entries[:, None] * CHUNK + places[None, :], tl.exp(totals), state.to(k.dtype)
         written = v.to(tl.float32)
         if DELTA_RULE:
-            written -= tl.dot(k, rounded, input_precision="ieee") * (decays * key_scales)[:, None]
-            written = tl.dot(tl.load(solving + cells, live[:, None], 0.0), written.to(k.dtype), input_precision="ieee")
-        y = tl.dot(q, rounded, input_precision="ieee") * (decays * query_scales)[:, None]
-        y = tl.dot(tl.load(mixing + cells, live[:, None], 0.0), written.to(k.dtype), y, input_precision="ieee")
+            written -= tl.dot(k, rounded, input_precision=_FULL) * (decays * key_scales)[:, None]
+            written = tl.dot(tl.load(solving + cells, live[:, None], 0.0), written.to(k.dtype), input_precision=_FULL)
+        y = tl.dot(q, rounded, input_precision=_FULL) * (decays * query_scales)[:, None]
+        y = tl.dot(tl.load(mixing + cells, live[:, None], 0.0), written.to(k.dtype), y, input_precision=_FULL)
         if skip is not None:
             y += tl.load(skip + head) * v.to(tl.float32)
         tl.store(out + entries[:, None] * VALUE_DIM + columns, y, live[:, None] & has_column)
@@ -244,7 +247,7 @@ def scan(
         _prepare_chunks[(int(rows.counts[rows.decode_rows :].sum()) // chunk + prompts, heads)](
             x, gates, params.decay_rates, params.step_bias, factors, mixing, solving, rows.query_starts,
             x.stride(0), gates.stride(0), rows.decode_rows, len(rows.counts), *step_limits,
-            **layer, CHUNK=chunk, PRECISION="ieee" if x.dtype == torch.float32 else "tf32",
+            **layer, CHUNK=chunk, PRECISION=_FULL.value if x.dtype == torch.float32 else "tf32",
         )  # fmt: skip
         _scan_chunks[(blocks, heads, prompts)](
             x, factors, mixing, solving, params.skip, out, *tables, x.stride(0), rows.decode_rows, *paged,
