@@ -19,6 +19,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Part = Literal["gateway", "tokenizer", "scheduler", "replica"]
+ModelImpl = Literal["auto", "transformers"]
 Trial = Literal["matmuls", "overlap", "cudnn", "step-graphs"]
 
 _DEFAULT_ADAPTER_SLOTS = 8
@@ -80,6 +81,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     reasoning_parser: Annotated[Text | None, _model("The format of reasoning, if the template's is wrong.")] = None
     trust_special_tokens: Annotated[bool, _model("Let users' messages and tool results hold control tokens.")] = False
     hf_overrides: Annotated[dict[str, Any], _model("A JSON object whose keys replace those of config.json.")] = {}
+    model_impl: Annotated[
+        ModelImpl, _model("auto, or transformers to serve even a native family from its class in that library.")
+    ] = "auto"
     model_defaults: Annotated[bool, _model("Take sampling defaults from generation_config.json.")] = True
     override_generation_config: Annotated[
         dict[str, Any], _model("A JSON object whose keys replace those of generation_config.json.")

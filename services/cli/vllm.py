@@ -34,6 +34,10 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     "--quantization": {"fp8": "--quantize=fp8", **dict.fromkeys(_READ_FROM_CHECKPOINT)},
     "--kv-cache-dtype": {"auto": "--kv-cache-dtype=auto", **dict.fromkeys(("fp8", "fp8_e4m3"), "--kv-cache-dtype=fp8")},
     "--pipeline-parallel-size": {"1": None},
+    "--model-impl": {
+        "transformers": "--model-impl=transformers",
+        **dict.fromkeys(("auto", "vllm"), "--model-impl=auto"),
+    },
     "--block-size": {"16": None},
     "--tokenizer-mode": {"auto": None},
     "--distributed-executor-backend": {"mp": None},

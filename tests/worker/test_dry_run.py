@@ -24,6 +24,8 @@ DRY_RUNS = {
         USUAL,
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
+        ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "model_impl": "transformers"}),
+        ("qwen3-30b-a3b", "bfloat16", "fp8", {"model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "awq", {"gpu_trial": ["all"], "speculate": "ngram", "max_sequences": 20}),
         ("flan-t5-large", "bfloat16", "", {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}),
     ],

@@ -42,7 +42,7 @@ def save_wrapper(folder, model_type="llava", text=TEXT, **outer):
 def test_the_text_side_matches_under_its_published_names(model_type, text, outer, tmp_path, caplog):
     folder = save_wrapper(tmp_path, model_type, text, **outer)
     assert_matches_reference(Engine.of(folder, max_length=128), folder)
-    assert "no place" not in caplog.text and "runs through" not in caplog.text
+    assert "no place" not in caplog.text and "of `transformers`" not in caplog.text
 
 
 @pytest.mark.parametrize("model_type", sorted(WRAPPERS.keys() & transformers.CONFIG_MAPPING.keys()))

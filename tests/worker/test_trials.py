@@ -19,11 +19,11 @@ RULE = AttentionParams(32, 8, 128, 1.0)
 @pytest.fixture
 def choose(monkeypatch):
     def choose(
-        *names, card=90, dtype=torch.bfloat16, params=RULE, is_native=True, longest_prompt=4096, tuned=(), **settings
+        *names, card=90, dtype=torch.bfloat16, params=RULE, no_graphs=None, longest_prompt=4096, tuned=(), **settings
     ):
         monkeypatch.setattr(cards, "capability", lambda _: card)
         given = Settings(model="m", gpu_trial=list(names), **settings)
-        return choose_trials(given, find_obstacles(given, DEVICE, dtype, params, is_native, longest_prompt), tuned)
+        return choose_trials(given, find_obstacles(given, DEVICE, dtype, params, no_graphs, longest_prompt), tuned)
 
     return choose
 
@@ -37,8 +37,7 @@ def test_nothing_is_on_trial_unless_named(choose):
     [
         ("overlap", {"card": 89}, "Hopper"),
         ("matmuls", {"quantize": "int8"}, "int8"),
-        ("matmuls", {"is_native": False}, "transformers"),
-        ("step-graphs", {"is_native": False}, "transformers"),
+        ("step-graphs", {"no_graphs": "it reads its routes"}, "reads its routes"),
         ("cudnn", {"dtype": torch.float32}, "16-bit"),
         ("cudnn", {"params": replace(RULE, softcap=50.0)}, "soft-capping"),
         ("cudnn", {"longest_prompt": 512}, "1024 tokens"),

@@ -39,7 +39,7 @@ def find_obstacles(
     device: torch.device,
     dtype: torch.dtype,
     params: AttentionParams,
-    is_native: bool,
+    why_no_graphs: str | None,
     longest_prompt: int,
 ) -> dict[Trial, str | None]:
     """For each trial, why it would have no effect on this model, or None if it would have one."""
@@ -47,8 +47,8 @@ def find_obstacles(
     def why_not(trial: Trial) -> str | None:
         if reason := obstacle(trial, device, dtype, params):
             return reason
-        if trial in ("matmuls", "step-graphs") and not is_native:
-            return "this model runs through transformers"
+        if trial == "step-graphs" and why_no_graphs:
+            return why_no_graphs
         if trial == "matmuls" and settings.quantize == "int8":
             return "--quantize int8 leaves it no layer"
         if trial == "step-graphs" and settings.enforce_eager:

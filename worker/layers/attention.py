@@ -68,7 +68,7 @@ class Attention(CachingLayer):
         *,
         scale: float | None = None,
         rope: Rope | None = None,
-        qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        qk_norms: tuple[NormLayer, NormLayer] | None = None,
         norms_values: bool = False,
         window: int = 0,
         softcap: float = 0.0,
@@ -79,7 +79,7 @@ class Attention(CachingLayer):
             heads, scale, norms_values=norms_values, window=window, softcap=softcap, bias=bias, sinks=sinks
         )
         self.cache_spec = SlidingWindowSpec(window) if window else FullAttentionSpec()
-        if not all(isinstance(norm, RMSNorm) and norm.size == heads.dim for norm in qk_norms or ()):
+        if not all(norm.params.bias is None and norm.size == heads.dim for norm in qk_norms or ()):
             raise ValueError("qk_norms must be RMSNorms of one head's size. Apply any other norm before attention")
         self.rope, self._qk_norms = rope, (qk_norms[0].params, qk_norms[1].params) if qk_norms else None
         # The size from which RoPE's frequencies follow.

@@ -69,7 +69,9 @@ def load_vocabulary(
     stored, own_bias = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, sensitive=True), None
     weight = loader.read(stored, range(min(share.start, vocab_size), min(share.stop, vocab_size)), range(size))
     weight = weight if loader.quantize == "fp8" else loader.round(weight)
-    if bias and loader.has(bias):
+    if bias == f"{head}.bias":
+        own_bias = loader.place([loader.view(bias, vocab_size)[share.start : share.stop]], len(share))
+    elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))
     matrix: Matrix | None = None
     if loader.device.type != "cpu" and tied and isinstance(weight, Tensor):

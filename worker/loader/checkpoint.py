@@ -5,7 +5,7 @@ import pickle
 import time
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
-from octavo.worker.loader.names import check_unused, decoder_name, is_buffer, is_in_tower, short_name, strip_base_prefix
+from octavo.worker.loader.names import check_unused, decoder_name, is_in_tower, short_name, strip_base_prefix
 
 log = logging.getLogger(__name__)
 
@@ -66,20 +66,6 @@ class Checkpoint:
     def skip_towers(self) -> None:
         """Marks a multimodal checkpoint's encoders and projectors as not needed."""
         self._unread = {name for name in self._unread if not is_in_tower(name)}
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """All the tensors by their stored names, for `transformers` to load."""
-        # `transformers` would cast quantised values to floats, and leave out their scales.
-        for name, tensor in self._tensors.items():
-            is_narrow = tensor.element_size() < 2 and tensor.dtype != torch.bool
-            if (is_narrow or (name.endswith(".weight") and not tensor.is_floating_point())) and not is_buffer(name):
-                raise _unexplained(name, tensor)
-        self._unread.clear()
-        return dict(self._tensors)
-
-    def report_usage(self, unused: Iterable[str], used: Collection[str]) -> None:
-        """Records which tensors of the state dict `transformers` left and which it loaded, by its own names."""
-        self._unread, self._read = set(unused), set(used)
 
     def finish(self, is_quantised: bool) -> None:
         """Unmaps the files, and checks the tensors that were neither read nor skipped."""

@@ -51,10 +51,6 @@ def is_in_tower(name: str) -> bool:
     return bool(_TOWER.match(name))
 
 
-def is_buffer(name: str) -> bool:
-    return name.endswith(_BUFFERS)
-
-
 def _layer_of(name: str) -> str | None:
     """The prefix of its numbered block, as in `layers.3.`, or else of its own module, as in `lm_head.`."""
     if block := _NUMBERED_BLOCK.match(name):

@@ -1,6 +1,7 @@
 """The part of config.json that a family reads, typed, and the table of all families."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
@@ -9,6 +10,7 @@ from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError, blame_field
 from octavo.worker.kernels.interface import Activation
 from octavo.worker.layers.rope import ROPE_KEYS, Rope, read_rope
+from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.models.base import Model
@@ -44,7 +46,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     # The ending of the `transformers` class that generates text.
     architecture_suffix: ClassVar[str] = "ForCausalLM"
     overflows_float16: ClassVar[bool] = False
-    # False for the `transformers` back end, which has no graphs and no CPU kernels.
+    # False for the `transformers` back end.
     is_native: ClassVar[bool] = True
     # Inherited fields that the family does not read. `--hf-overrides` refuses them.
     unused_fields: ClassVar[tuple[str, ...]] = ()
@@ -59,6 +61,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
             raise StartupError(f"config.json: {blame_field(error)}") from None
         config.check()
         return config
+
+    def open_checkpoint(self, name: str, paths: Iterable[Path]) -> Checkpoint:
+        return Checkpoint(name, paths)
 
     def load(self, loader: Loader) -> Model:
         return type(self).model_class(self, loader)
@@ -91,6 +96,11 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     @property
     def depth_and_width(self) -> tuple[int, int] | None:
         """By these, `--quantize fp8` spares some layers. None for a model with an encoder."""
+        return None
+
+    @property
+    def why_no_cuda_graphs(self) -> str | None:
+        """What in the model waits for the device, if anything does."""
         return None
 
     @property

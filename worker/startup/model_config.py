@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from octavo.protocol.config.nested import SHARED_KEYS, flat_overrides, is_nested, with_text_defaults
-from octavo.protocol.config.settings import Settings
+from octavo.protocol.config.settings import ModelImpl, Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.layers.rope import ROPE_KEYS, ROPE_TABLES
@@ -36,17 +36,19 @@ class ModelSource(NamedTuple):
     quant_config: QuantizationConfig | None
 
     @classmethod
-    def read(cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Self:
+    def read(
+        cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None, impl: ModelImpl = "auto"
+    ) -> Self:
         files = ModelFiles(model, revision)
         original = with_modelopt_file(files.read_json("config.json"), files, overrides or {})
-        stored, config = read_with_overrides(original, overrides or {})
+        stored, config = read_with_overrides(original, overrides or {}, impl)
         return cls(files, stored, config, read_quantization_config(stored))
 
     def open_weights(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Checkpoint:
         """Opens the checkpoint, and downloads it first if it must."""
         if settings.random_weights:
             return RandomWeights(device, dtype)
-        return Checkpoint(self.files.model, weight_files(self.files))
+        return self.config.open_checkpoint(self.files.model, weight_files(self.files))
 
     def loader(self, settings: Settings, shard: Shard, layout: Layout, dtype: torch.dtype) -> Loader:
         weights = self.open_weights(settings, layout.device, dtype)
@@ -60,7 +62,9 @@ class ModelSource(NamedTuple):
         return model
 
 
-def read_with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ModelConfig]:
+def read_with_overrides(
+    stored: dict[str, Any], overrides: dict[str, Any], impl: ModelImpl = "auto"
+) -> tuple[dict[str, Any], ModelConfig]:
     """Applies `--hf-overrides`, and refuses any that the family would ignore.
 
     In the config.json that it returns, the dtype and the quantization_config are at the top level.
@@ -74,7 +78,7 @@ def read_with_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> tu
         stored |= {key: value for key, value in with_text_defaults(stored).items() if key in SHARED_KEYS}
     else:
         stored = _overridden(stored, overrides)
-    config = read_model_config(stored)
+    config = read_model_config(stored, impl)
     if overrides:
         read = config.keys_read | _READ_FOR_EVERY_FAMILY | (_READ_FOR_ENCODERS if config.encoder_activations else set())
         if unread := sorted(overrides.keys() - read):
@@ -97,14 +101,14 @@ def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     return stored | overrides
 
 
-def read_model_config(stored: dict[str, Any]) -> ModelConfig:
+def read_model_config(stored: dict[str, Any], impl: ModelImpl = "auto") -> ModelConfig:
     """Builds the config of the family that `model_type` or `text_config` names, or of the `transformers` back end."""
     model_type = stored.get("model_type")
     if cause := REFUSED_WRAPPERS.get(str(model_type)):
         raise _refusal(model_type, cause)
     text = text_config(stored)
     decoder_type = str((text or stored).get("model_type"))
-    family = FAMILIES.get(_OTHER_NAMES.get(decoder_type, decoder_type))
+    family = FAMILIES.get(_OTHER_NAMES.get(decoder_type, decoder_type)) if impl == "auto" else None
     suffixes = (family.architecture_suffix,) if family and not text else ("ForCausalLM", "ForConditionalGeneration")
     architectures = stored.get("architectures")
     for architecture in map(str, architectures if isinstance(architectures, list) else [architectures]):
@@ -116,11 +120,13 @@ def read_model_config(stored: dict[str, Any]) -> ModelConfig:
             raise _refusal(model_type, f"it has a head of its own, which may not apply its decoder's {key}")
         return config
     from octavo.worker.transformers_backend.config import TransformersConfig  # importing `transformers` takes seconds
-    from octavo.worker.transformers_backend.inspection import UnsupportedModelError
+    from octavo.worker.transformers_backend.graph import UnsupportedModelError
 
     try:
         return TransformersConfig.read(stored)
     except UnsupportedModelError as error:
+        if impl == "transformers":
+            raise StartupError(f"--model-impl transformers cannot serve this {model_type!r} model: {error}") from None
         raise _refusal(model_type, str(error)) from None
 
 
@@ -143,7 +149,6 @@ def read_draft_model(settings: Settings, main: ModelConfig, max_length: int, dty
     context = draft.context if draft.context_limit_reason else None
     for fault, reason in (
         (main.encoder_activations or draft.encoder_activations, "encoder-decoders take only --speculate ngram"),
-        (not draft.is_native, "its family has no model file in Octavo"),
         (draft.vocab_size < main.vocab_size, f"it has {draft.vocab_size} tokens, and the model {main.vocab_size}"),
         (context and context < max_length, f"its context is {context} tokens. Lower --max-length to that"),
         (draft.overflows_float16 and dtype == torch.float16, "it overflows float16. Use --dtype bfloat16"),

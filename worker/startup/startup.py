@@ -103,7 +103,9 @@ class _Startup:
     ) -> None:
         """Refuses whatever cannot run, before any weights are downloaded."""
         self.settings, self.device, self.paths = settings, device, paths
-        self.source = source = ModelSource.read(settings.model, settings.revision, settings.hf_overrides)
+        self.source = source = ModelSource.read(
+            settings.model, settings.revision, settings.hf_overrides, settings.model_impl
+        )
         self.config = config = source.config
         if (quantised := source.quant_config) and settings.quantize not in (None, quantised.method):
             raise StartupError(
@@ -112,12 +114,15 @@ class _Startup:
         config.check_settings(settings)
         self.limit = sizing.length_limit(settings, config)
         self.dtype = choose_dtype(settings, source.stored, device, config.overflows_float16)
-        self.draft_source = read_draft_model(settings, config, self.limit.tokens, self.dtype)
+        self.draft_source = draft = read_draft_model(settings, config, self.limit.tokens, self.dtype)
         self.ranks = connect_ranks(settings, rank, device, rendezvous)
         self.memory = MemoryProfiler(settings, device, self.ranks)
-        self.library = choose_library(device, settings.cpu_kernels) if config.is_native else None
+        self.library = choose_library(device, settings.cpu_kernels)
         self.cache_dtype = choice.choose_cache_dtype(settings.kv_cache_dtype, self.library)
-        paths.graphs &= config.is_native
+        self.why_no_graphs = config.why_no_cuda_graphs or (draft.config.why_no_cuda_graphs if draft else None)
+        if paths.graphs and self.why_no_graphs:
+            log.warning("no CUDA graphs are captured: %s", self.why_no_graphs)
+            paths.graphs = False
         paths.load_tuning(source.stored, self.dtype, self.ranks)
         where = cards.name(device) if paths.path else f"{torch.get_num_threads()} CPU threads"
         where += f", with {self.library.name} kernels" if self.library else ""
@@ -157,7 +162,7 @@ class _Startup:
         settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
         layers = [layer.params for layer in self.model.find(Attention)]
         longest_prompt = 0 if self.config.encoder_activations else self.limit.tokens
-        paths.obstacles = find_obstacles(settings, device, dtype, layers[0], self.config.is_native, longest_prompt)
+        paths.obstacles = find_obstacles(settings, device, dtype, layers[0], self.why_no_graphs, longest_prompt)
         if any(model and model.find(RecurrentLayer) for model in (self.model, self.draft_model)):
             paths.obstacles["step-graphs"] = "it does not take recurrent layers"
         self.trials = choose_trials(settings, paths.obstacles, paths.tuned_trials)

@@ -1,115 +1,161 @@
 """The model config of every decoder that has no file of its own."""
 
-import json
 import logging
-import tempfile
+import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-import transformers
 
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels.interface import AttentionParams
 from octavo.worker.layers.rope import ROPE_KEYS
-from octavo.worker.loader.checkpoint import RandomWeights
+from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.loader import Loader
+from octavo.worker.loader.sharding import Heads, Shard
 from octavo.worker.models.config import ModelConfig
-from octavo.worker.transformers_backend.inspection import UnsupportedModelError, causal_lm_class, inspect_attention
-from octavo.worker.transformers_backend.model import TransformersModel, check_against, reference_logits
+from octavo.worker.transformers_backend.checkpoint import ConvertedCheckpoint
+from octavo.worker.transformers_backend.classes import build_without_weights, parse_config
+from octavo.worker.transformers_backend.experts import describe_experts
+from octavo.worker.transformers_backend.fusion import Fuser
+from octavo.worker.transformers_backend.graph import (
+    AttentionOp,
+    ExpertsOp,
+    LinearOp,
+    Node,
+    UnsupportedModelError,
+    leaves,
+    walk,
+)
+from octavo.worker.transformers_backend.inspection import TRACED_TOKENS, longest_alike, trace_any_batch
+from octavo.worker.transformers_backend.model import TransformersModel
+from octavo.worker.transformers_backend.sharding import follow_plan, split_fused_blocks
 
 log = logging.getLogger(__name__)
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# A class that states no context is checked up to this length, and served within it.
+_ASSUMED_CONTEXT = 1 << 14
 
 
 class TransformersConfig(ModelConfig, kw_only=True):
     is_native: ClassVar[bool] = False
 
-    config: Any
-    all_params: list[AttentionParams]
+    # An instance of the class, without weights.
+    model: Any
+    all_heads: list[Heads]
+    # The longest sequence for which the class computes what was traced, and why a longer one differs, if one does.
+    longest: int
+    past_longest: str | None
+    # Why some experts run through their own `forward`, if any do.
+    eager_experts: str | None
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        if str(stored.get("model_type")) not in transformers.CONFIG_MAPPING:
-            raise UnsupportedModelError("`transformers` does not know it, and a repository's own code is never run")
-        if stored.get("quantization_config"):
-            raise UnsupportedModelError("it is quantised, which needs a model file")
+        model = build_without_weights(parse_config(stored), torch.float32)
+        text = model.config.get_text_config(decoder=True)
         try:
-            with tempfile.TemporaryDirectory() as folder:  # only from a file does it decode all that it writes
-                Path(folder, "config.json").write_text(json.dumps(stored))
-                parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # each class checks its fields in its own way
-            raise StartupError(f"config.json: {' '.join(str(error).split())}") from None
+            nodes = walk(trace_any_batch(model))
+            longest, past_longest = longest_alike(model, _possible_contexts(text))
+        except UnsupportedModelError as error:
+            if odd := sorted(set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS):
+                raise UnsupportedModelError(f"it has layers of type {odd[0]!r}, and {error}") from None
+            raise
+        experts = ((node.op.name, describe_experts(node.op)) for node in nodes if isinstance(node.op, ExpertsOp))
+        eager = next(
+            (f"{name} runs its own `forward`, since {why}" for name, why in experts if isinstance(why, str)), None
+        )
+        if eager and stored.get("quantization_config"):
+            raise UnsupportedModelError(f"it is quantised, and {eager}")
         return cls(
-            config=parsed,
-            all_params=inspect_attention(parsed),
-            vocab_size=parsed.get_text_config(decoder=True).vocab_size,
+            model=model,
+            vocab_size=nodes[-1].shape[1],
+            all_heads=[node.op.heads for node in nodes if isinstance(node.op, AttentionOp)],
+            longest=longest,
+            past_longest=past_longest,
+            eager_experts=eager,
         )
 
     def check_settings(self, settings: Settings) -> None:
-        if (ranks := settings.tensor_parallel) > 1:
-            raise StartupError(f"--tensor-parallel is {ranks}, but {self._class_name} can run on one rank only")
-        if settings.quantize:
-            raise StartupError(f"--quantize needs a model file in Octavo, and {self._class_name} has none")
-        if settings.cpu_kernels not in ("auto", "torch"):
-            raise StartupError(f"--cpu-kernels is {settings.cpu_kernels}, but {self._class_name} runs on torch only")
-        if settings.names_adapters:
-            raise StartupError(f"adapters need a model file in Octavo, and {self._class_name} has none")
+        for heads in self.all_heads:
+            Shard(0, settings.tensor_parallel).heads(heads.count, heads.kv_count)
+        if settings.quantize and self.eager_experts:
+            raise StartupError(f"--quantize would leave out the experts: {self.eager_experts}")
 
     @property
     def keys_read(self) -> set[str]:
-        known = set(type(self.config)().to_dict())
+        known = set(type(self.model.config.get_text_config(decoder=True))().to_dict())
         return known | ROPE_KEYS if "rope_parameters" in known else known
 
     @property
-    def context(self) -> int | None:
-        """The context length. LongRoPE is held to its original one, since its class rescales by the whole batch."""
-        text = self.config.get_text_config(decoder=True)
-        rope = getattr(text, "rope_parameters", None) or {}
-        short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        context: int | None = short or getattr(text, "max_position_embeddings", None)
-        return context
+    def context(self) -> int:
+        return self.longest
 
     @property
     def context_limit_reason(self) -> str:
-        return f"{self._class_name} is served only within it"
+        return (
+            f"past that, {self.past_longest}" if self.past_longest else f"{self._class_name} is served only within it"
+        )
 
+    @property
+    def depth_and_width(self) -> tuple[int, int]:
+        return len(self.all_heads), self.model.get_input_embeddings().weight.shape[1]
+
+    @property
+    def why_no_cuda_graphs(self) -> str | None:
+        return self.eager_experts
+
+    def open_checkpoint(self, name: str, paths: Iterable[Path]) -> Checkpoint:
+        return ConvertedCheckpoint(name, paths, self.model)
+
+    @torch.inference_mode()
     def load(self, loader: Loader) -> TransformersModel:
-        log.warning(
-            "%s has no model file in Octavo, so it runs through %s of `transformers`, with paged attention. That is "
-            "slower: it has no CUDA graphs, fused layers or CPU kernels. Tensor parallelism and adapters are "
-            "unavailable",
-            *(self.config.model_type, self._class_name),
-        )
-        model = self._instance(loader).to(loader.device).eval()
-        loader.layout.placed_bytes += sum(parameter.nbytes for parameter in model.parameters())
-        expected = reference_logits(model, self.vocab_size, loader.device)
-        wrapped = TransformersModel(model, self.all_params)
-        check_against(expected, wrapped, self.vocab_size, loader.dtype, self._class_name)
-        return wrapped
+        try:
+            model = (
+                self.model if loader.dtype == torch.float32 else build_without_weights(self.model.config, loader.dtype)
+            )
+            logits = trace_any_batch(model, follow_plan(model, loader.shard))
+        except UnsupportedModelError as error:
+            raise StartupError(f"{self._class_name} cannot run in {loader.dtype}: {error}") from None
+        fuser = Fuser(logits, loader.dtype, self.longest)
+        fuser.fuse_blocks()
+        split_fused_blocks(logits, loader.shard)
+        fuser.fuse_neighbours(loader.shard.ranks)
+        self._report(walk(logits), loader.shard.ranks)
+        loaded = TransformersModel(logits, model.state_dict(keep_vars=True), loader)
+        if isinstance(loader.source, ConvertedCheckpoint):
+            loader.source.skip_all_but(loaded.weight_names)
+        return loaded
 
-    def _instance(self, loader: Loader) -> Any:
-        options = {"dtype": loader.dtype, "attn_implementation": "eager"}
-        if isinstance(loader.source, RandomWeights):
-            torch.manual_seed(0)
-            return transformers.AutoModelForCausalLM.from_config(self.config, **options)
-        config, model_class, tensors = self.config, causal_lm_class(self.config), loader.source.state_dict()
-        if not isinstance(config, model_class.config_class):  # the class is the text half of a larger model
-            config = config.get_text_config(decoder=True)
-        model, report = model_class.from_pretrained(
-            None, config=config, state_dict=tensors, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise StartupError(f"the checkpoint has no tensor {missing[0]}")
-        for name, stored, implied in sorted(report["mismatched_keys"]):
-            raise StartupError(f"the tensor {name} has shape {list(stored)}; config.json implies {list(implied)}")
-        loader.source.report_usage(report["unexpected_keys"], used=model.state_dict())
-        return model
+    def _report(self, nodes: list[Node], ranks: int) -> None:
+        """Says what is slower than in a native family."""
+        log.info("%s of `transformers` runs on Octavo's layers", self._class_name)
+        computed = (node for node in nodes if node.is_torch and node.module and not getattr(node.op, "is_view", True))
+        if in_torch := Counter(re.sub(r"\.\d+\b", ".*", node.module) for node in computed):
+            modules = ", ".join(name for name, _ in in_torch.most_common())
+            log.info(
+                "%d of its operators have no kernel of Octavo's, and run in torch: in %s", in_torch.total(), modules
+            )
+        if self.eager_experts:
+            log.warning("%s. That is slower, and they stay whole on every rank", self.eager_experts)
+        if self.past_longest:
+            log.warning("the context is cut to %d tokens: past that, %s", self.longest, self.past_longest)
+        linears = [node.op for node in nodes if isinstance(node.op, LinearOp)]
+        whole = {one.name for op in linears for one, rows in op.parts if (len(rows), op.columns) == (one.outputs, None)}
+        if ranks > 1 and whole:
+            kinds = sorted({name.rpartition(".")[2] for name in whole if any(map(str.isdigit, name))})
+            log.info("these layers are whole on every rank: %s", ", ".join(kinds) or "none")
 
     @property
     def _class_name(self) -> str:
-        name: str = causal_lm_class(self.config).__name__
-        return name
+        return type(self.model).__name__
+
+
+def _possible_contexts(text: Any) -> list[int]:
+    """The config's context, and then its smaller numbers, at one of which a class may start to compute otherwise."""
+    stated = getattr(text, "max_position_embeddings", None)
+    stated = stated if isinstance(stated, int) and stated > TRACED_TOKENS else _ASSUMED_CONTEXT
+    numbers = {one for one in leaves(text.to_dict()) if type(one) is int and TRACED_TOKENS < one < stated}
+    return [stated, *sorted(numbers, reverse=True)]

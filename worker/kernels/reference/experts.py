@@ -55,8 +55,15 @@ def mix(
 
 
 def _activate(x: Tensor, experts: Experts) -> Tensor:
-    if not isinstance(clamped := experts.activation, ClampedSwiGLU):
-        return activate(x, clamped, experts.gated)
+    activation = experts.activation
+    return (
+        clamped_swiglu(x, activation)
+        if isinstance(activation, ClampedSwiGLU)
+        else activate(x, activation, experts.gated)
+    )
+
+
+def clamped_swiglu(x: Tensor, clamped: ClampedSwiGLU) -> Tensor:
     gate, up = x.clamp(max=clamped.limit).chunk(2, dim=1)
     return gate * (clamped.alpha * gate).sigmoid() * (up.clamp(min=-clamped.limit) + 1)
 
