@@ -87,9 +87,8 @@ def _activate(product, alpha, limit, KIND: tl.constexpr, PARTS: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     x, matrices, scales, zeros, row_scales, bias, out, routes, lists, counts, tokens, alpha, limit,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr,
-    KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr,
+    GROUP: tl.constexpr, KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The up layer has an activation, and reads a row for each token. The down layer reads one for each pair."""
@@ -154,9 +153,10 @@ def _rows(matrices: Stacked) -> int:
 def _choose_tile(x: Tensor, top_k: int, experts: Experts, tiles: TunedTiles) -> ExpertTile:
     (tokens, width), up, count = x.shape, experts.up, experts.count
     name, group = (up.format, up.group) if isinstance(up, Packed) else ("floats", 0)
-    if tuned := tiles.find(Shape("experts", name, _rows(up) // count, width, (count, top_k, group)), tokens):
+    rows = _rows(up) // count * (1 if experts.gated else 2)  # the tuner's experts all have a gate
+    if tuned := tiles.find(Shape("experts", name, rows, width, (count, top_k, group)), tokens):
         return ExpertTile._make(tuned)
-    is_few = tokens * top_k <= _FEW_PAIRS * count
+    is_few = power_of_two(tokens) * top_k <= _FEW_PAIRS * count
     return ExpertTile(_FEW_PAIRS if is_few else _MANY_PAIRS, 64, 128, 4, 8 // x.element_size())
 
 
@@ -176,24 +176,21 @@ def mix(
         lists, counts = (x.new_empty(size, dtype=torch.int32) for size in (count * tokens, count))
         _list_pairs[(count,)](routes, lists, counts, tokens, TOP_K=top_k, BLOCK=1024)
         programs = min(pairs, pairs // tile.pairs + count)
-    function = experts.activation
+    function, float_block = experts.activation, tile.input_bytes // x.element_size()
     kind, *clamp = (
         ("clamped", function.alpha, function.limit) if isinstance(function, ClampedSwiGLU) else (function, 0.0, 0.0)
     )
 
     def through(rows: Tensor, matrices: Stacked, bias: Tensor | None, kind: object, parts: int) -> Tensor:
-        floats = (
-            (matrices, None, None, None),
-            {"FORMAT": None, "GROUP": 0, "INPUT_BLOCK": tile.input_bytes // x.element_size()},
-        )
-        tables, layout = kernel_arguments(matrices) if isinstance(matrices, Packed) else floats
+        tables, layout = (matrices, None, None, None), {"FORMAT": None, "GROUP": 0, "INPUT_BLOCK": float_block}
+        if isinstance(matrices, Packed):
+            tables, layout = kernel_arguments(matrices)  # type: ignore[assignment]
         out = x.new_empty(pairs, _rows(matrices) // count // parts)
         _multiply[(programs, ceil_div(out.shape[1], tile.outputs // parts))](
             rows, *tables, bias, out, routes, lists, counts, tokens, *clamp,
             EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], KIND=kind, PARTS=parts, **layout,
             EXPERT_BLOCK=power_of_two(count), RANK_BLOCK=power_of_two(top_k),
-            PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs,
-            num_warps=tile.warps, num_stages=tile.stages,
+            PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
