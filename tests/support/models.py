@@ -38,18 +38,19 @@ _BART |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6, "encoder_f
 _GEMMA = _LLAMA | {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 20}
 _GEMMA3 = _GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
+_EXPERTS = _LLAMA | {"head_dim": 16, "num_local_experts": 6}
+_GLM = _LLAMA | {"head_dim": 32, "n_routed_experts": 8, "moe_intermediate_size": 48, "attention_bias": True}
 _SIZES = {
     **LATENT_SIZES,
     "bart": _BART | {"decoder_start_token_id": 0},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
     "gemma3": {"text_config": _GEMMA3 | {"eos_token_id": None}, "vision_config": _VISION, "mm_tokens_per_image": 4},
     "gemma3_text": _GEMMA3,
+    "glm4_moe": _GLM | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "num_experts_per_tok": 3},
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
-    "gpt_oss": _LLAMA
-    | {"head_dim": 16, "intermediate_size": 96, "sliding_window": 20, "num_local_experts": 6, "swiglu_limit": 1.5},
-    "minimax_m2": _LLAMA
-    | {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "gpt_oss": _EXPERTS | {"intermediate_size": 96, "sliding_window": 20, "swiglu_limit": 1.5},
+    "minimax_m2": _EXPERTS | {"intermediate_size": 64, "rotary_dim": 8, "num_experts_per_tok": 2},
     "mixtral": _LLAMA | {"num_local_experts": 5},
     "mt5": _T5,
     "qwen3": _LLAMA | {"head_dim": 24},

@@ -30,6 +30,7 @@ VARIANTS = {
     "starcoder2": ("starcoder2", {"sliding_window": 20}),
     "neox": ("gpt_neox", {}),
     "neox in sequence": ("gpt_neox", {"use_parallel_residual": False, "rotary_pct": 0.5, "attention_bias": False}),
+    "glm-4.5": ("glm4_moe", {"use_qk_norm": True, "n_shared_experts": 2}),
     "gpt-oss": ("gpt_oss", {}),
     "minimax m2": ("minimax_m2", {}),
     "minimax m2, with a KV head that ranks share": ("minimax_m2", {"num_key_value_heads": 1, "rms_norm_eps": 0.1}),

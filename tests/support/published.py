@@ -97,7 +97,8 @@ PUBLISHED = {
         _config("nemotron_h", 131072, 2688, 1856, 52, 32, 2, 128, 262144,
                 hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", mamba_num_heads=64,
                 mamba_head_dim=64, ssm_state_size=128, n_groups=8, n_routed_experts=128, num_experts_per_tok=6,
-                moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712),
+                moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712,
+                quantization={"quant_method": "modelopt", "quant_algo": "NVFP4"}),
         kv=6 * 2 * 2 * 128, state=23 * (64 * 64 * 128 + 3 * (64 * 64 + 2 * 8 * 128)),
     ),
     "Granite 4 H Tiny": Published(
@@ -117,8 +118,13 @@ PUBLISHED = {
     ),
     "gpt-oss 20B": Published(
         _config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, 131072, layers="SF" * 12, num_local_experts=32,
-                sliding_window=128, quantization={"quant_method": "mxfp4"}),
-        kv=12 * 2 * 8 * 64, window_kv=12 * 2 * 8 * 64, compiled="",
+                sliding_window=128,
+                quantization={"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}),
+        kv=12 * 2 * 8 * 64, window_kv=12 * 2 * 8 * 64, compiled="_multiply",
+    ),
+    "GLM-4.5 Air": Published(
+        _config("glm4_moe", 151552, 4096, 10944, 46, 96, 8, 128, 131072, attention_bias=True, first_k_dense_replace=1),
+        kv=46 * 2 * 8 * 128, compiled="_route",
     ),
     "MiniMax M2.5": Published(
         _config("minimax_m2", 200064, 3072, 1536, 62, 48, 8, 128, 196608, num_local_experts=256, num_experts_per_tok=8,

@@ -13,10 +13,13 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from octavo.protocol.errors import StartupError
+from octavo.worker.loader.checkpoint import Checkpoint
+from octavo.worker.loader.stored import StoredLinear
 from octavo.worker.quantization.formats import read_quantization_config
 from octavo.worker.quantization.random_codes import format_of
 from support.compressed import save_both, save_compressed
 from support.engine import Engine
+from support.hybrids import HYBRIDS
 from support.modelopt_exports import EXPORTS, save_export
 from support.models import make_model, random_ids
 from support.observing import observe_on_ranks
@@ -32,15 +35,17 @@ COMPRESSED = {
 }
 # Two ranks cut its experts in the middle of a group of 32.
 QWEN = {"moe_intermediate_size": 96, "intermediate_size": 64, "head_dim": 16, "mlp_only_layers": [0], "num_experts": 4}
+NEMOTRON = {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32}
 STATIC = {"weight_block_size": None, "activation_scheme": "static"}
 # A family, whether its experts are stacked, and its quantization_config.
 FP8 = {
     "block fp8 as MiniMax M2 has it": ("minimax_m2", False, {"weight_block_size": [16, 32], "fmt": "float8_e4m3fn"}),
     "block fp8 with powers of two": ("qwen3_moe", False, {"weight_block_size": [32, 32], "scale_fmt": "ue8m0"}),
     "block fp8, stacked": ("qwen3_moe", True, {"weight_block_size": [32, 32]}),
+    "block fp8 as DeepSeek V3 has it": ("deepseek_v3", False, {"weight_block_size": [8, 32]}),
     "static fp8 as Mistral has it": ("qwen3_moe", True, STATIC),
 }
-LAYOUTS = ["gpt-oss", *EXPORTS, *COMPRESSED, *FP8]
+LAYOUTS = ["gpt-oss", "int4 as Kimi K2 has it", "nvfp4 in Nemotron", *EXPORTS, *COMPRESSED, *FP8]
 
 
 def save_gpt_oss(folder):
@@ -82,6 +87,10 @@ def pairs(tmp_path_factory):
     made = {
         name: save_compressed(folder(), make_model("qwen3_moe", **QWEN), name, how) for name, how in COMPRESSED.items()
     }
+    int4, nvfp4 = {"num_bits": 4, "strategy": "group", "group_size": 32}, "nvfp4-pack-quantized"
+    made["int4 as Kimi K2 has it"] = save_compressed(folder(), make_model("deepseek_v3"), "pack-quantized", int4)
+    nemotron = make_model("nemotron_h", **HYBRIDS["nemotron_h"] | NEMOTRON)
+    made["nvfp4 in Nemotron"] = save_compressed(folder(), nemotron, nvfp4, COMPRESSED[nvfp4])
     made |= {name: save_fp8(folder(), *how) for name, how in FP8.items()}
     return made | {name: save_export(folder(), name) for name in EXPORTS} | {"gpt-oss": save_gpt_oss(folder())}
 
@@ -114,6 +123,16 @@ def test_experts_stay_packed(config, bits, kernels, tmp_path):
     weights = 2 * 5 * 3 * 384 * 512
     assert 8 * (packed.weight_bytes - plain.weight_bytes) / weights + 32 == pytest.approx(bits, abs=0.09)
     assert len(packed.generate(random_ids(9), 3).tokens) == 3
+
+
+def test_stacked_fp8_may_be_transposed_as_qwen3_vl_has_it(tmp_path):
+    quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(weight_block_size=(16, 16)))
+    tensors = Fp8Quantize(quantizer).convert({"up": torch.randn(3, 32, 48, generator=torch.Generator().manual_seed(0))})
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    config = read_quantization_config({"quantization_config": quantizer.quantization_config.to_dict()})
+    stored = StoredLinear("up", 32, 48, transposed=True, stacked=(1, 3))
+    codes = stored.read(Checkpoint("stacked", [path]), config, torch.device("cpu"), range(8, 40), range(8, 32))
+    assert torch.equal(codes.weights(), Fp8Dequantize(quantizer)._dequantize_one(*tensors.values())[1].T[8:40, 8:])
 
 
 def test_random_weights_take_each_layers_format_from_the_config(pairs):

@@ -37,18 +37,9 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 _LATENT_EPS = 1e-6
 
 
-class LatentConfig(DecoderConfig, kw_only=True):
-    """The defaults are DeepSeek V3's. A field of one allowed value is one that `transformers` takes for granted."""
+class SharedExpertsConfig(DecoderConfig, kw_only=True):
+    """Routed experts beside shared ones, with DeepSeek V3's defaults."""
 
-    unused_fields: ClassVar[tuple[str, ...]] = ("num_key_value_heads", "head_dim")
-
-    max_position_embeddings: Size = 4096
-    q_lora_rank: Size | None = 1536
-    kv_lora_rank: Size = 512
-    qk_nope_head_dim: Size = 128
-    qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=2, multiple_of=2)] = 64
-    v_head_dim: Size = 128
-    rope_interleave: bool | None = True
     first_k_dense_replace: Count = 3
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: Size = 2048
@@ -70,6 +61,26 @@ class LatentConfig(DecoderConfig, kw_only=True):
         """How many groups there are, and from how many a token's experts may come."""
         return self.n_group or 1, self.topk_group or 1
 
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace
+
+    def router_options(self) -> dict[str, Any]:
+        return {"scoring": "sigmoid", "correction_bias": "gate.e_score_correction_bias", "float32": True}
+
+
+class LatentConfig(SharedExpertsConfig, kw_only=True):
+    """The defaults are DeepSeek V3's. A field of one allowed value is one that `transformers` takes for granted."""
+
+    unused_fields: ClassVar[tuple[str, ...]] = ("num_key_value_heads", "head_dim")
+
+    max_position_embeddings: Size = 4096
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=2, multiple_of=2)] = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool | None = True
+
     @property
     def heads(self) -> tuple[int, int]:
         return self.num_attention_heads, self.num_attention_heads
@@ -83,12 +94,6 @@ class LatentConfig(DecoderConfig, kw_only=True):
         """YaRN's `mscale_all_dim` sharpens the whole score, and not only its rotated part."""
         weight = 0 if self.rope.rope_type == "default" else self.rope.mscale_all_dim or 0
         return (1 + 0.1 * weight * math.log(max(self.rope.stretch, 1))) ** 2 / math.sqrt(self.head_size)
-
-    def has_experts(self, layer: int) -> bool:
-        return layer >= self.first_k_dense_replace
-
-    def router_options(self) -> dict[str, Any]:
-        return {"scoring": "sigmoid", "correction_bias": "gate.e_score_correction_bias", "float32": True}
 
 
 class DeepseekV3Config(LatentConfig, kw_only=True):
@@ -214,7 +219,7 @@ class DeepseekAttention(Layer):
         return self.o_proj(self.attn(queries, latents, batch), batch, residual=x)
 
 
-def deepseek_moe(config: LatentConfig, loader: Loader) -> FusedMoE:
+def deepseek_moe(config: SharedExpertsConfig, loader: Loader) -> FusedMoE:
     own, size, inner_size = loader.scope("mlp"), config.hidden_size, config.moe_intermediate_size
     groups, top_groups = config.expert_groups
     router = Router(
@@ -240,13 +245,13 @@ def deepseek_moe(config: LatentConfig, loader: Loader) -> FusedMoE:
 @register("glm4_moe_lite", Glm4MoeLiteConfig)
 @register("mistral4", Mistral4Config)
 class DeepseekForCausalLM(LlamaForCausalLM):
-    def __init__(self, config: LatentConfig, loader: Loader) -> None:
+    def __init__(self, config: SharedExpertsConfig, loader: Loader) -> None:
         super().__init__(config, loader)
         # The layers of multi-token prediction are numbered on from the model's own.
         first = config.num_hidden_layers
         loader.source.skip(*(f"model.layers.{first + index}" for index in range(config.num_nextn_predict_layers)))
 
-    def decoder_layer(self, config: LatentConfig, loader: Loader, index: int) -> list[Layer]:
+    def decoder_layer(self, config: SharedExpertsConfig, loader: Loader, index: int) -> list[Layer]:
         attention = self.attention(config, loader, index)
         return [attention, deepseek_moe(config, loader) if config.has_experts(index) else llama_mlp(config, loader)]
 

@@ -18,6 +18,7 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 class GptOssConfig(SlidingWindowConfig, kw_only=True):
+    overflows_float16: ClassVar[bool] = True
     unused_fields: ClassVar[tuple[str, ...]] = ("hidden_act", "mlp_bias")
 
     num_key_value_heads: Size | None = 8

@@ -29,6 +29,7 @@ _MODELOPT_FORMATS: dict[str, PackedFormat] = {
     **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), "mxfp4"),
 }
 _NESTING = re.compile(r"^((model|language_model|backbone)\.)+")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _EXPERT_LAYER = re.compile(r"(.*experts)\.\d+\.(\w+)")
 
 
@@ -61,6 +62,10 @@ class _AwqOrGptqConfig(msgspec.Struct):
     version: str | None = None
     format: str | None = None
     checkpoint_format: str | None = None
+    desc_act: bool | None = False
+    static_groups: bool | None = False
+    # GPTQModel's exceptions for some modules.
+    dynamic: dict[str, Any] | None = None
     rotation: str | None = None
     # GPTQModel's low-rank correction, which it keeps in other files and applies as it loads.
     adapter: dict[str, Any] | None = None
@@ -124,17 +129,18 @@ def read_quantization_config(config: dict[str, Any]) -> QuantizationConfig | Non
         return None
     if not isinstance(given, dict):
         raise _refusal(str(given))
+    has_experts = any(map(with_text_defaults(config).get, _EXPERT_COUNTS))
     try:
-        found, lists = _read(given), msgspec.structs.astuple(msgspec.convert(given, _Exclusions))
+        found, lists = _read(given, has_experts), msgspec.structs.astuple(msgspec.convert(given, _Exclusions))
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json, quantization_config: {blame_field(error)}") from None
     return replace(found, ignored=tuple(name for names in lists for name in names or ()))
 
 
-def _read(given: dict[str, Any]) -> QuantizationConfig:
+def _read(given: dict[str, Any], has_experts: bool) -> QuantizationConfig:
     method: Any = given.get("quant_method") or ("modelopt" if "quant_algo" in given else None)
     if method in ("awq", "gptq"):
-        return _awq_or_gptq(method, msgspec.convert(given, _AwqOrGptqConfig))
+        return _awq_or_gptq(method, msgspec.convert(given, _AwqOrGptqConfig), has_experts)
     if method == "compressed-tensors":
         return _compressed(msgspec.convert(given, _CompressedTensorsConfig))
     if method == "fp8":
@@ -150,7 +156,7 @@ def _refusal(what: str) -> StartupError:
     return StartupError(f"the checkpoint is quantised with {what}, which is not supported. These are: {_SUPPORTED}")
 
 
-def _awq_or_gptq(method: Literal["awq", "gptq"], given: _AwqOrGptqConfig) -> QuantizationConfig:
+def _awq_or_gptq(method: Literal["awq", "gptq"], given: _AwqOrGptqConfig, has_experts: bool) -> QuantizationConfig:
     bits, layouts = given.bits or given.w_bit, ("gemm",) if method == "awq" else ("gptq", "gptq_v2")
     named = (given.version if method == "awq" else None) or given.checkpoint_format or given.format or layouts[0]
     if (layout := "marlin" if given.is_marlin_format else named.lower()) not in layouts:
@@ -164,6 +170,8 @@ def _awq_or_gptq(method: Literal["awq", "gptq"], given: _AwqOrGptqConfig) -> Qua
     if given.adapter:
         raise _refusal(f"{method} with an adapter in its quantization_config")
     sizes = (given.group_size or given.q_group_size,)
+    if has_experts and given.desc_act and sizes[0] > 0 and not (given.static_groups or given.dynamic):
+        raise _refusal(f"{method} with act-order in experts")
     return QuantizationConfig(method, "int4" if bits == 4 else "int8", sizes, lowers_zeros=layout == "gptq")
 
 
