@@ -23,9 +23,14 @@ _SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, 
 _MODELS = {
     "modelopt-fp8": ("llama", _SMALL | {"num_hidden_layers": 1}),
     "modelopt-mixed": ("qwen3_moe", _SMALL | {"num_experts": 4, "moe_intermediate_size": 48, "mlp_only_layers": [0]}),
+    "modelopt-stacked": (
+        "gpt_oss",
+        _SMALL | {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
 }
 # By the end of a layer's name. The first that matches counts, and other layers stay floats.
 _FORMATS = {
+    "modelopt-stacked": {r"0\.mlp\.experts\.[\w.]+_proj": "nvfp4", r"1\.mlp\.experts\.[\w.]+_proj": "fp8"},
     "modelopt-fp8": {"_proj": "fp8"},
     "modelopt-mixed": {
         r"experts\.\d\.\w+|lm_head|0\.self_attn\.[qv]_proj": "nvfp4",
@@ -74,13 +79,14 @@ def _save_floats(folder, export):
     tensors = {name: one.clone() for name, one in load_file(folder / "model.safetensors").items()}
     for name, one in tensors.items():
         if kind := _format_of(export, layer := name.removesuffix(".weight")):
-            one.copy_(_on_grid(layer, kind, one.shape))
+            rows = one.mT if one.ndim == 3 else one  # gpt-oss stacks its experts as [experts, inputs, outputs]
+            rows.copy_(_on_grid(layer, kind, rows.flatten(0, -2).shape).view(rows.shape))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
 
 
 def save_export(folder, export):
-    """Returns the quantised folder and the float one. The FP8 export has only hf_quant_config.json, as old ones do."""
+    """Returns the quantised folder and the float one. Some have only hf_quant_config.json, as old exports do."""
     quantised, floats = Path(folder, "quantised"), Path(folder, "floats")
     tensors = _save_floats(floats, export) | load_file(_PACKED / f"{export}.safetensors")
     shutil.copytree(floats, quantised)
@@ -125,7 +131,7 @@ def _export_with_modelopt(export, folder):
     changed = {name: one for name, one in saved.items() if name not in floats or one.dtype != torch.float32}
     save_file(changed, _PACKED / f"{export}.safetensors")
     files = {"hf_quant_config.json": json.loads((folder / "hf_quant_config.json").read_text())}
-    if export != "modelopt-fp8":
+    if export == "modelopt-mixed":
         config = json.loads((folder / "config.json").read_text())
         files = {"config.json": {"quantization_config": config["quantization_config"]}}
     (_PACKED / f"{export}.json").write_text(json.dumps(files) + "\n")

@@ -183,7 +183,6 @@ def compressed(**weights):
         ("llama", NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": [1]}, "quantized_layers"),
         ("qwen3_moe", mixed("FP8", "NVFP4_AWQ"), "ModelOpt's NVFP4_AWQ"),
         ("qwen3_moe", mixed("FP8", "NVFP4"), "several formats within layers.0.mlp.experts"),
-        ("gpt_oss", NVFP4, "ModelOpt's layout of gpt-oss's experts"),
         ("llama", compressed(symmetric=False), "float4 with zero points"),
         ("llama", compressed(group_size=64), "group size 64"),
         ("llama", {"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 with experts in fp4"),

@@ -17,7 +17,7 @@ from octavo.worker.quantization.random_codes import format_of, random_codes
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 # gpt-oss's own endings for the names of its stacked tensors.
-_MXFP4_ENDINGS = {"weight": "_blocks", "weight_scale": "_scales"}
+_MXFP4_ENDINGS = {"weight": ["_blocks"], "weight_scale": ["_scales"]}
 
 
 @dataclass(frozen=True)
@@ -133,19 +133,20 @@ class QuantizedReader:
         )
 
     def _name(self, part: str) -> str:
-        """A stacked tensor's name is that of its weights, and its other parts add their endings to that."""
+        """A stacked tensor's name is that of its weights. Its other parts add an ending, which differs by quantiser."""
         if not self.stacked:
             return f"{self.name}.{part}"
-        if part in _MXFP4_ENDINGS and self.source.has(name := self.name + _MXFP4_ENDINGS[part]):
-            return name
-        return self.name + part.removeprefix("weight")
+        names = [
+            self.name + ending for ending in (part.removeprefix("weight"), f"_{part}", *_MXFP4_ENDINGS.get(part, ()))
+        ]
+        return next(filter(self.source.has, names), names[0])
 
     def _has(self, part: str) -> bool:
         return self.source.has(self._name(part))
 
     def _tensor(self, part: str, shape: tuple[int | None, ...] | None = None) -> Tensor:
         tensor = self.source.stored(name := self._name(part))
-        if self.stacked and tensor.ndim:
+        if self.stacked and tensor.numel() > 1:  # a single scale serves all the experts
             index, count = self.stacked
             if len(tensor) != count:
                 raise self._misshapen(part)

@@ -1,11 +1,10 @@
 """gpt-oss: attention with sinks and, in every other layer, a short window; and experts with biases."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
 
-from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.interface import ClampedSwiGLU
 from octavo.worker.layers import FusedMoE, Layer, Router
 from octavo.worker.layers.rope import ROPE_TABLES, Rope, read_rope
@@ -31,12 +30,6 @@ class GptOssConfig(SlidingWindowConfig, kw_only=True):
     num_experts_per_tok: Size = 4
     swiglu_alpha: float = 1.702
     swiglu_limit: Annotated[float, msgspec.Meta(gt=0)] = 7.0
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        if isinstance(given := stored.get("quantization_config"), dict) and given.get("quant_algo"):
-            raise StartupError("ModelOpt's layout of gpt-oss's experts is not supported. Use the MXFP4 checkpoint")
-        return super().read(stored)
 
     def check(self) -> None:
         super().check()
