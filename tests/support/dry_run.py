@@ -230,7 +230,7 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
 
 
 def _attentions(kernels):
-    return {key for key, kernel in kernels.items() if kernel.name == "_attend"}
+    return {key for key, kernel in kernels.items() if kernel.name in ("_attend", "_attend_latent")}
 
 
 def check_model(compiled, checked, capability, folder, dtype, layout, options):

@@ -33,7 +33,7 @@ _QWEN4 |= {
     "linear_value_head_dim": 16,
 }
 _QWEN4 |= {"indexer_budget": 12, "indexer_compress_ratio": 3, "indexer_n_heads": 20, "indexer_head_dim": 16}
-_QWEN4 |= {"layer_types": ["linear_attention", "full_attention"]}
+_QWEN4 |= {"layer_types": ["linear_attention", "full_attention"], "indexer_kv_heads": 1}
 _QWEN4 |= {"rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "rope_theta": 500.0}}
 _QWEN4_MOE = _QWEN4 | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN4_MOE |= {"shared_expert_intermediate_size": 32, "output_gate_type": "sigmoid", "ple_layer_ids": [1]}

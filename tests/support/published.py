@@ -36,6 +36,9 @@ def _gemma4(*sizes, wrapper="gemma4", **more):
 _BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "sliding_window": 512}
 _DELTA_NET = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
+_BY_32 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}}
+_INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": _BY_32}}
 
 PUBLISHED = {
     "Gemma 4 E2B": Published(
@@ -130,5 +133,47 @@ PUBLISHED = {
         _config("minimax_m2", 200064, 3072, 1536, 62, 48, 8, 128, 196608, num_local_experts=256, num_experts_per_tok=8,
                 rotary_dim=64, quantization=_BLOCK_FP8),
         kv=62 * 2 * 8 * 128,
+    ),
+    "DeepSeek V2 Lite": Published(
+        _config("deepseek_v2", 102400, 2048, 10944, 27, 16, 16, None, 163840, first_k_dense_replace=1, q_lora_rank=None,
+                moe_intermediate_size=1408, num_experts_per_tok=6, rope_scaling=_YARN | {"factor": 40}),
+        kv=27 * (512 + 64),
+    ),
+    "DeepSeek V3": Published(
+        _config("deepseek_v3", 129280, 7168, 18432, 61, 128, 128, None, 163840, first_k_dense_replace=3,
+                rope_scaling=_YARN | {"factor": 40}, quantization=_BLOCK_FP8),
+        kv=61 * (512 + 64),
+    ),
+    "DeepSeek V3.2": Published(
+        _config("deepseek_v32", 129280, 7168, 18432, 61, 128, 128, None, 163840, first_k_dense_replace=3,
+                rope_scaling=_YARN | {"factor": 40}, quantization=_BLOCK_FP8),
+        kv=61 * (512 + 64 + 128),
+    ),
+    "Kimi K2.5": Published(
+        _config("kimi_k2", 163840, 7168, 18432, 61, 64, 64, None, 262144, wrapper="kimi_k25", first_k_dense_replace=1,
+                n_routed_experts=384, n_group=1, topk_group=1, rope_scaling=_YARN | {"factor": 64}, quantization=_INT4),
+        kv=61 * (512 + 64),
+    ),
+    "GLM-4.7-Flash": Published(
+        _config("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, None, 202752, first_k_dense_replace=1),
+        kv=47 * (512 + 64),
+    ),
+    "GLM-5.2": Published(
+        _config("glm_moe_dsa", 154880, 6144, 12288, 78, 64, 64, None, 1048576, first_k_dense_replace=3,
+                indexer_types=["full"] * 2 + ["full", "shared", "shared", "shared"] * 19),
+        kv=78 * (512 + 64) + 21 * 128, compiled="_attend_latent|_attend_selected|_score_keys|_list_best|_store_latents",
+    ),
+    "Mistral Small 4": Published(
+        _config("mistral4", 131072, 4096, 12288, 36, 32, 32, 128, 1048576, wrapper="mistral3",
+                quantization={"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}),
+        kv=36 * (256 + 64),
+    ),
+    # These are the sizes that `transformers` gives it by default, with n-grams in its second layer.
+    "Qwen4 with experts": Published(
+        _config("qwen4_moe_text", 248320, 2048, None, 40, 16, 2, 256, 32768, layers="LLLF" * 10, wrapper="qwen4_moe",
+                partial_rotary_factor=0.25, ple_layer_ids=[2], eos_token_id=248044),
+        # The scans fill attention's part of a state's pages. The convolutions leave most of the indexers' part spare.
+        kv=10 * (2 * 2 * 256 + 256), state=30 * 32 * 128 * 128 * (1024 + 256) // 1024,
+        compiled="_attend_selected|_pool_keys",
     ),
 }  # fmt: skip

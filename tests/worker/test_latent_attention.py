@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import choice, reference
 from octavo.worker.kernels.accuracy import CheckError
-from octavo.worker.kernels.interface import MOST_SCORES
+from octavo.worker.kernels.interface import FP8, MOST_SCORES
 from octavo.worker.layers import Indexer
+from octavo.worker.layers.ngram_embedding import NgramEmbedding
 from octavo.worker.models import deepseek
 from octavo.worker.startup import sizing
 from support.adapters import peft_tokens, save_adapter
@@ -156,6 +157,18 @@ def test_mistral_4_matches_inside_mistral_3_as_it_is_published(tmp_path):
     text, vision = LATENT_SIZES["mistral4"] | {"model_type": "mistral4"}, LATENT_SIZES["kimi_k25"]["vision_config"]
     folder = save_model(tmp_path, "mistral3", text_config=text, vision_config=vision)
     assert worst_error(Engine.of(folder), folder, random_ids(70)) < 5e-4
+
+
+def test_qwen4_exp_matches_with_its_table_of_n_grams_kept_in_fp8(tmp_path):
+    model = make_model("qwen4_exp", **LATENT_SIZES["qwen4_moe"])
+    [table] = (one for name, one in model.state_dict().items() if name.endswith("ngram_embedding.weight"))
+    table.copy_((table * 512).to(FP8).float() / 512)
+    model.save_pretrained(tmp_path)
+    scale = {"model.language_model.layers.0.ple.ple_embedding.ngram_embedding.weight_scale": torch.tensor([1 / 512])}
+    rewrite(tmp_path, lambda own: own | scale | {k: (v * 512).to(FP8) for k, v in own.items() if ".shard_" in k})
+    engine = Engine.of(tmp_path)
+    assert engine.runner.executor.model.find(NgramEmbedding)[0].table.element_size() == 1
+    assert worst_error(engine, model, random_ids(30)) < 5e-4
 
 
 def test_n_grams_end_at_eos_and_are_hashed_alike_without_the_stored_buffers(tmp_path):

@@ -18,7 +18,7 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.quantization.formats import read_quantization_config
 from octavo.worker.startup.model_config import read_model_config
-from support.compressed import save_compressed
+from support.compressed import save_both, save_compressed
 from support.engine import Engine
 from support.models import make_model, random_ids
 from support.observing import observe, observe_on_ranks
@@ -35,7 +35,7 @@ COMPRESSED = {
     "fp8 by channel": ("float-quantized", {"type": "float", "strategy": "channel"}),
     "fp8 by short blocks": ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [64, 64]}),
 }
-LAYOUTS = [*PACKED, *COMPRESSED, "block fp8", "w4a16 experts", "w4a16 t5"]
+LAYOUTS = [*PACKED, *COMPRESSED, "block fp8", "w4a16 experts", "w4a16 t5", "block fp8 MLA"]
 
 
 def save_block_fp8(folder):
@@ -52,6 +52,21 @@ def save_block_fp8(folder):
     return quantised, floats
 
 
+def save_sparse_mla_in_block_fp8(folder):
+    """As DeepSeek publishes it: `kv_a_proj_with_mqa` ends in a short block, and `weights_proj` stays in floats."""
+    model, tensors, restored = make_model("deepseek_v32"), {}, {}
+    model.save_pretrained(folder)
+    for name, weight in load_file(Path(folder, "model.safetensors")).items():
+        if name.endswith(("proj.weight", "mqa.weight", "wk.weight", "wq_b.weight")) and "weights_proj" not in name:
+            scales = (
+                torch.rand(-(-len(weight) // 16), weight.shape[1] // 32, generator=torch.manual_seed(0)) / 99 + 0.003
+            )
+            factors = scales.repeat_interleave(16, dim=0)[: len(weight)].repeat_interleave(32, dim=1)
+            tensors |= {name: (weight / factors).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            restored[name] = tensors[name].float() * factors
+    return save_both(folder, model, tensors, restored, {"quant_method": "fp8", "weight_block_size": [16, 32]})
+
+
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
     def folder():
@@ -63,7 +78,7 @@ def pairs(tmp_path_factory):
         folder(), make_model("qwen3_moe", moe_intermediate_size=64, head_dim=16), *COMPRESSED["w4a16"]
     )
     made["w4a16 t5"] = save_compressed(folder(), make_model("t5", d_model=64, d_ff=96), *COMPRESSED["w4a16"])
-    return made | {"block fp8": save_block_fp8(folder())}
+    return made | {"block fp8": save_block_fp8(folder()), "block fp8 MLA": save_sparse_mla_in_block_fp8(folder())}
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,16 @@ from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.doctor import rates
 from octavo.worker.doctor.examination import device_name
 from octavo.worker.kernels.choice import choose_library, multiplies_in_fp8
-from octavo.worker.layers import Attention, CrossAttention, EncoderAttention, FusedMoE, Layer, Linear
+from octavo.worker.layers import (
+    Attention,
+    CrossAttention,
+    EncoderAttention,
+    FusedMoE,
+    Indexer,
+    LatentAttention,
+    Layer,
+    Linear,
+)
 from octavo.worker.layers.attention import CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.loader.checkpoint import Checkpoint
@@ -84,12 +93,24 @@ def count_costs(
     encoder_pair_flops = sum(one.pair_flops for one in _attention(model.find(EncoderAttention), kv_item_bytes))
     sizes = (round(each_bytes * dense), round(each_bytes * experts), share, encoder_only or decode - head, decode)
     state_bytes = sum(math.prod(one.state_shape) for one in model.find(RecurrentLayer)) * torch.float32.itemsize
-    return Costs(*sizes, _attention(model.find(Attention), kv_item_bytes), encoder_pair_flops, state_bytes)
+    return Costs(*sizes, _decoder_attention(model, kv_item_bytes), encoder_pair_flops, state_bytes)
 
 
 def _weights(layer: Layer) -> int:
     """The number of weights in all the linear layers inside this layer."""
-    return sum(one.inputs * one.outputs for one in layer.find(Linear))
+    by_head = [half for one in layer.find(LatentAttention) for half in (one.up.keys, one.up.values)]
+    absorbed = sum(half.numel() for half in by_head if isinstance(half, Tensor))
+    return sum(one.inputs * one.outputs for one in layer.find(Linear)) + absorbed
+
+
+def _decoder_attention(model: CausalLM, kv_item_bytes: int) -> list[AttentionCosts]:
+    """An indexer scores every group of keys, and its budget then limits attention as a window would."""
+    costs, indexers = _attention(model.find(Attention), kv_item_bytes), model.find(Indexer)
+    if not indexers:
+        return costs
+    values = sum(one.params.head_dim // one.budget.group for one in indexers)
+    sparse = [AttentionCosts(one.kv_bytes, one.pair_flops, indexers[0].budget.tokens) for one in costs]
+    return [*sparse, AttentionCosts(values * kv_item_bytes, 2 * indexers[0].params.heads * values)]
 
 
 def _attention(layers: Sequence[CachingLayer], kv_item_bytes: int) -> list[AttentionCosts]:

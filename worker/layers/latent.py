@@ -56,6 +56,6 @@ class LatentAttention(Attention):
         """The larger of what its two ways need: absorbed queries and partial sums, or expanded keys and values."""
         heads = self.params.heads
         absorbed = 2 * step_tokens * heads * self.token_shape[2] * dtype.itemsize
-        partial_sums = 4 * min(MOST_SCORES // 2, step_tokens * heads * self.token_shape[2] * max_length // 16)
+        partial_sums = MOST_SCORES // 2 * torch.float32.itemsize
         expanded = 4 * min(MOST_GATHERED_KEYS, slots * max_length * heads) * self.params.head_dim * dtype.itemsize
         return max(absorbed + partial_sums, expanded)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import reference
-from octavo.worker.kernels.interface import ConvParams, Kernels, StatePlan
+from octavo.worker.kernels.interface import FP8, ConvParams, Kernels, StatePlan
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.loader.loader import Loader
@@ -49,7 +49,7 @@ class NgramEmbedding(Layer):
     """The heads' embeddings side by side. As many heads take each length of n-gram, from two tokens up.
 
     There is a multiplier for each place in the longest n-gram, and a number of rows for each head. No n-gram reaches
-    back past an `eos_token_id`. The table has `rows` in all, and may be stored in shards.
+    back past an `eos_token_id`. The table has `rows` in all, and may be stored in shards, and in FP8 with one scale.
     """
 
     def __init__(
@@ -71,6 +71,9 @@ class NgramEmbedding(Layer):
             first += len(shard)
         # It is by far the model's largest tensor, so it is kept as narrow as it was stored.
         self.table = loader.place(parts, len(share), min(parts[0].dtype, loader.dtype, key=lambda one: one.itemsize))
+        self._scale = None
+        if self.table.dtype == torch.uint8:
+            self._scale = loader.tensor("ngram_embedding.weight_scale", 1, dtype=torch.float32)
         self._first_row = share.start if loader.shard.ranks > 1 else None
         self.earlier = _EarlierIds(len(multipliers) - 1, loader.device)
 
@@ -82,16 +85,23 @@ class NgramEmbedding(Layer):
         products = (torch.cat([ids, earlier], dim=1) * self._multipliers).unbind(1)
         hashes = torch.stack(list(itertools.accumulate(products, torch.bitwise_xor))[1:], dim=1)
         rows = hashes[:, :, None] % self._sizes + self._offsets
-        return batch.all_reduce(reference.pointwise.embed(self.table, rows, batch.dtype, self._first_row).flatten(1))
+        found = reference.pointwise.embed(self.table, rows, self.table.dtype, self._first_row).flatten(1)
+        if self._scale is not None:
+            found = found.view(FP8).float() * self._scale
+        return batch.all_reduce(found.to(batch.dtype))
 
 
 def _shards(loader: Loader, rows: int, head_dim: int) -> list[Tensor]:
-    names = list(itertools.takewhile(loader.has, (f"ngram_embedding.shard_{at}.weight" for at in itertools.count())))
-    if not names:
-        return [loader.view("ngram_embedding.weight", rows, head_dim)]
-    shards = [loader.view(name, len(loader.source.stored(loader.prefix + name)), head_dim) for name in names]
-    if (stored := sum(map(len, shards))) != rows:
-        raise StartupError(
-            f"the shards of {loader.prefix}ngram_embedding have {stored} rows; config.json implies {rows}"
-        )
+    """The table's pieces in order. FP8 is given as bytes, which every device can index."""
+    table = f"{loader.prefix}ngram_embedding"
+    names = list(itertools.takewhile(loader.source.has, (f"{table}.shard_{at}.weight" for at in itertools.count())))
+    if not (names or loader.source.has(f"{table}.weight_scale")):
+        return [loader.source.view(f"{table}.weight", (rows, head_dim))]
+    shards = list(map(loader.source.stored, names or [f"{table}.weight"]))
+    if sum(map(len, shards)) != rows or any(one.shape[1:] != (head_dim,) for one in shards):
+        raise StartupError(f"the tensors of {table} do not make up [{rows}, {head_dim}], as config.json implies")
+    if all(one.dtype == FP8 for one in shards):
+        return [one.view(torch.uint8) for one in shards]
+    if not all(one.is_floating_point() and one.element_size() > 1 for one in shards):
+        raise StartupError(f"the tensors of {table} must be all floats, or all FP8")
     return shards

@@ -21,8 +21,8 @@ from octavo.worker.startup.wrappers import REFUSED_WRAPPERS, ignored_by_head, te
 
 _NAMES_OF_THE_MODEL = ("model_type", "architectures")
 _READ_FOR_EVERY_FAMILY = {*_NAMES_OF_THE_MODEL, "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
-# Kimi K2's checkpoints give DeepSeek V3's architecture a `model_type` of their own.
-_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
+# Checkpoints that give a family's architecture a `model_type` of their own.
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3", "qwen4_exp_text": "qwen4_moe_text"}
 _READ_FOR_ENCODERS = {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"}
 
 

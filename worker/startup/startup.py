@@ -251,8 +251,11 @@ class _Startup:
         gathered_values = min(MOST_GATHERED_KEYS, self.slots * max_length) * runner.kv_cache.widest_layer_values
         sizes = (self.step_tokens, self.slots, max_length, self.layout.dtype)
         layers = [layer for model in (self.model, self.draft_model) if model for layer in model.find(CachingLayer)]
-        # A sparse layer has an indexer's and an attention's at once.
-        workspace_bytes = sum(sorted({layer.workspace_bytes(*sizes) for layer in layers})[-2:])
+        # Layers of one class never run at once, but an indexer's selection is held while attention runs.
+        workspace_bytes = sum(
+            max(layer.workspace_bytes(*sizes) for layer in layers if type(layer) is kind)
+            for kind in set(map(type, layers))
+        )
         runner.kv_cache.allocate(0, self.device)
         room_bytes = self.memory.room_bytes(
             partial(warmup.run_largest_step, runner, self.step_tokens, max_length, long_context=not self.paths.triton),

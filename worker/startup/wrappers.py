@@ -39,6 +39,7 @@ WRAPPERS = {
     "qwen3_vl": Wrapper("qwen3_vl_text"),
     "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text"),
     "qwen4": Wrapper("qwen4_text"),
+    "qwen4_exp": Wrapper("qwen4_exp_text"),
     "qwen4_moe": Wrapper("qwen4_moe_text"),
     "smolvlm": Wrapper("llama"),
     "video_llava": Wrapper("llama"),

@@ -60,7 +60,7 @@ class _Bucket:
             if key not in self._masks:
                 self._masks[key] = self._mask(params, q.dtype, self._query_positions)
             return _attend(q, k, v, self._masks[key], params).flatten(0, 1)
-        size = max(_PIECE_MASK_VALUES // values_per_query, 16)
+        size = max(_PIECE_MASK_VALUES // values_per_query, 1 if params.latent else 16)
         pieces = zip(q.split(size, dim=1), self._query_positions.split(size, dim=1), strict=True)
         out = [_attend(piece, k, v, self._mask(params, q.dtype, positions), params) for piece, positions in pieces]
         return torch.cat(out, dim=1).flatten(0, 1)

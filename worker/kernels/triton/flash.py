@@ -41,14 +41,14 @@ def from_torch(
 
 
 def takes(params: AttentionParams, dtype: torch.dtype, most_keys: int) -> bool:
+    if params.latent:  # it is given the latents' expansion, with the values padded to the keys' width
+        return params.latent.value_dim <= params.head_dim and takes(replace(params, latent=None), dtype, most_keys)
     sees_all = not 0 < params.window < most_keys
     return params.plain and sees_all and dtype != torch.float32 and params.head_dim % 8 == 0 and params.head_dim <= 256
 
 
 def implementations(params: AttentionParams, dtype: torch.dtype) -> dict[str, Varlen]:
     """The installed FlashAttentions that can run this attention, by name, best first."""
-    if params.latent and params.latent.value_dim <= params.head_dim:  # it is given the latents' expansion
-        params = replace(params, latent=None)
     package = {"the flash-attn package": from_package} if importlib.util.find_spec("flash_attn") else {}
     return {**package, "torch's FlashAttention": from_torch} if takes(params, dtype, most_keys=0) else {}
 

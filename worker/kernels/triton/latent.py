@@ -4,8 +4,6 @@
 a key. So a prefill with many queries for each key expands its latents, a few heads at a time, for FlashAttention.
 """
 
-from typing import cast
-
 import numpy as np
 import torch
 import triton
@@ -18,7 +16,7 @@ from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, Attend, Attentio
 from octavo.worker.kernels.reference.fp8 import gather_kv
 from octavo.worker.kernels.triton import lookup, wide_heads, work_list
 from octavo.worker.kernels.triton.attention import PagedAttention, merge_splits
-from octavo.worker.kernels.triton.flash import FlashPrefill
+from octavo.worker.kernels.triton.flash import FlashPrefill, takes
 from octavo.worker.kernels.triton.fp8 import to_read
 from octavo.worker.kernels.triton.lookup import cache_rows
 from octavo.worker.kernels.triton.sparse import attend_selected
@@ -88,10 +86,12 @@ def _attend_paged(
     return out
 
 
-def _is_worth_expanding(flash: FlashPrefill) -> bool:
+def _is_worth_expanding(flash: FlashPrefill, params: AttentionParams, dtype: torch.dtype) -> bool:
+    if not (flash.suits and takes(params, dtype, flash.most_keys)):
+        return False
     rows = flash.rows
     counts, lengths = (one[rows.decode_rows :].astype(np.int64) for one in (rows.counts, rows.length_bounds))
-    return flash.suits and bool(counts @ lengths >= _FEWEST_QUERIES_PER_KEY * (lengths - counts).sum())
+    return bool(counts @ lengths >= _FEWEST_QUERIES_PER_KEY * (lengths - counts).sum())
 
 
 def _attend_expanded(
@@ -119,10 +119,12 @@ def attend(
     plan: Attend, queries: Tensor, cache: Tensor, params: AttentionParams, up: UpProjection, selected: Tensor | None
 ) -> Tensor:
     assert params.latent and isinstance(up.keys, Tensor) and isinstance(up.values, Tensor)
-    paged = plan.paged if isinstance(plan, FlashPrefill) else cast(PagedAttention, plan)
+    paged = plan.paged if isinstance(plan, FlashPrefill) else plan
+    if not isinstance(paged, PagedAttention):  # a draft model is given the plan that suits the model, such as cuDNN's
+        paged = PagedAttention(*lookup.sequences_of(plan))
     queries, rows, tokens = queries.contiguous().unflatten(1, (params.heads, -1)), len(paged.rows.counts), len(queries)
     out = queries.new_empty((tokens, params.heads, params.latent.value_dim))
-    if selected is None and isinstance(plan, FlashPrefill) and _is_worth_expanding(plan):
+    if selected is None and isinstance(plan, FlashPrefill) and _is_worth_expanding(plan, params, queries.dtype):
         rows, tokens = paged.rows.decode_rows, paged.decode_tokens
         _attend_expanded(plan, queries[tokens:], cache, params, up, out[tokens:])
     if tokens:

@@ -32,7 +32,8 @@ struct Task {
     int64_t position(int64_t query) const { return length - all.rows.query_starts[row + 1] + token(query); }
     const float* query(int64_t query) const { return row_of(step, op.queries, token(query)) + head(query) * params.head_dim; }
     float* output(int64_t query) const { return row_of(step, op.y, token(query)) + head(query) * value_dim; }
-    const float* key(int64_t at) const { return op.cache.row(kv_index(all.keys, pages, slot, selected ? int32_t(selected[at]) : at)) + kv_head * params.head_dim; }
+    const float* held(int64_t position) const { return op.cache.row(kv_index(all.keys, pages, slot, position)) + kv_head * params.head_dim; }
+    const float* key(int64_t at) const { return held(__builtin_expect(selected != nullptr, 0) ? int64_t(selected[at]) : at); }
     int64_t count_selected() const { return std::partition_point(selected, selected + op.selected.width, [](float at) { return at >= 0; }) - selected; }
     const float* biases(int64_t query) const { return params.bias.row(head(query)) + reach; }
     float sink(int64_t query) const { return params.sinks && !part ? params.sinks[head(query)] : -1e30f; }
