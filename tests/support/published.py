@@ -34,6 +34,7 @@ def _gemma4(*sizes, wrapper="gemma4", **more):
 
 
 _BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+_RECURRENT_KERNELS = "_plan_states|_convolve_.*|_scan_.*|_prepare_chunks|_gate"
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "sliding_window": 512}
 _DELTA_NET = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -82,7 +83,7 @@ PUBLISHED = {
     "Qwen3.5 27B": Published(
         _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 256, 262144, layers="LLLF" * 16, wrapper="qwen3_5",
                 **_DELTA_NET, linear_num_value_heads=48),
-        kv=16 * 2 * 4 * 256, state=48 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128),
+        kv=16 * 2 * 4 * 256, state=48 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128), compiled=_RECURRENT_KERNELS,
     ),
     "Qwen3.5 35B-A3B": Published(
         _config("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, 256, 262144, layers="LLLF" * 10,
@@ -102,7 +103,7 @@ PUBLISHED = {
                 mamba_head_dim=64, ssm_state_size=128, n_groups=8, n_routed_experts=128, num_experts_per_tok=6,
                 moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712,
                 quantization={"quant_method": "modelopt", "quant_algo": "NVFP4"}),
-        kv=6 * 2 * 2 * 128, state=23 * (64 * 64 * 128 + 3 * (64 * 64 + 2 * 8 * 128)),
+        kv=6 * 2 * 2 * 128, state=23 * (64 * 64 * 128 + 3 * (64 * 64 + 2 * 8 * 128)), compiled=_RECURRENT_KERNELS,
     ),
     "Granite 4 H Tiny": Published(
         _config("granitemoehybrid", 100352, 1536, 512, 40, 12, 4, None, 131072, layers="MMMMMAMMMM" * 4,

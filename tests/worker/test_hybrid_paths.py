@@ -2,7 +2,12 @@
 
 import copy
 import dataclasses
+import json
+import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +28,7 @@ from support.engine import Engine
 from support.hybrids import save_hybrid
 from support.models import random_ids, reference_tokens
 from support.parity import assert_matches_reference
-from support.triton_kernels import DEVICE
+from support.triton_kernels import DEVICE, triton_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding holds whatever its memory did
 on_the_stand_in = pytest.mark.skipif(DEVICE.type != "cpu", reason="it injects faults into the stand-in for a card")
@@ -60,7 +65,7 @@ def test_the_checks_pass_and_padded_graphs_equal_transformers(smallest, card):
     card(checked=True)
     engine = Engine.of(smallest, device=DEVICE.type, **SMALL)
     assert engine.paths.path == "graphs"
-    assert_matches_reference(engine, smallest, lengths=(35, 5), new_tokens=3, width=2)
+    assert_matches_reference(engine, smallest, lengths=(27, 5), new_tokens=3, width=2)
 
 
 @pytest.mark.slow
@@ -69,6 +74,21 @@ def test_triton_commits_accepted_tokens_in_both_models(smallest, card):
     engine = Engine.of(smallest, device=DEVICE.type, speculate=smallest, enforce_eager=True, **SMALL)
     assert engine.generate(random_ids(5), 8).tokens == reference_tokens(smallest, random_ids(5), 8)
     assert sum(step.decode_rows and max(codec.unpack(step.counts)) > 1 for step in engine.steps) > 1
+
+
+@pytest.mark.slow
+def test_warm_up_reaches_every_variant_that_a_recurrent_draft_model_and_its_commit_take(tmp_path):
+    """This dry run compiles nothing, and only notes what each launch is specialised on."""
+    triton_kernels()
+    tests = Path(__file__).parents[1]
+    config = json.loads((tests.parent / "benchmarks/shapes/qwen3.5-0.8b/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2, "full_attention_interval": 2}))
+    settings = json.dumps({"speculate": str(tmp_path), "max_sequences": 4})
+    options = [tmp_path, "--compile", "", "--requests", "12", "--settings", settings]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "support.dry_run_models", *options]
+    run = subprocess.run(command, cwd=tests, env=env, capture_output=True, text=True)
+    assert (run.returncode, run.stdout.count(": passed")) == (0, 1), run.stdout + run.stderr
 
 
 def wrong_result(kernel):

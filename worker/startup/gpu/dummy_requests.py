@@ -62,8 +62,8 @@ class DummyRequests:
         if size := capacity.state_pages:
             free_pages = range(first_free, capacity.pages + 1)
             states = [codec.pack(free_pages[end - size : end]) for end in range(size, len(free_pages) + 1, size)]
-            for row, (own, following) in enumerate(itertools.zip_longest(states[:count], states[count : 2 * count])):
-                self.prompts[row] = self.prompts[row]._replace(state_pages=own, next_state_pages=following or b"")
+            for row, (state, following) in enumerate(itertools.zip_longest(states[:count], states[count : 2 * count])):
+                self.prompts[row] = self.prompts[row]._replace(state_pages=state, next_state_pages=following or b"")
 
     def batches(self, most_tokens: int) -> Iterator[list[Prompt]]:
         """Every prompt of up to that many tokens, in batches of up to that many."""

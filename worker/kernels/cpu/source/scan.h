@@ -11,7 +11,8 @@ constexpr int CHUNK = 8, SCAN_ROWS = REGISTERS / 4, SCAN_COLUMNS = 2 * LANES, LI
 INLINE float dot_product(const float* x, const float* y, int64_t size) {
     Floats sums[2] = {};
     int64_t i = 0;
-    for (; i + 2 * LANES <= size; i += 2 * LANES) sums[0] += load(x + i) * load(y + i), sums[1] += load(x + i + LANES) * load(y + i + LANES);
+    for (; i + 2 * LANES <= size; i += 2 * LANES)
+        sums[0] += load(x + i) * load(y + i), sums[1] += load(x + i + LANES) * load(y + i + LANES);
     for (; i < size; i += LANES) sums[0] += load(x + i, size - i) * load(y + i, size - i);
     return sum(sums[0] + sums[1]);
 }
@@ -55,7 +56,7 @@ struct HeadToken : HeadSpans {
     }
 };
 
-// Whether the row is one token that goes from one state to one other, or to the same.
+// Whether the row has one token, reads a state, and stores only its live one.
 INLINE bool only_decodes(const StatePlan& plan, int64_t row) {
     const int32_t *move = plan.moves.row(row), count = plan.rows.query_starts[row + 1] - plan.rows.query_starts[row];
     return count == 1 && move[SOURCE] != NO_STATE && move[KEPT] && !move[SAVED];
@@ -68,7 +69,8 @@ static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t h
     const HeadToken own(step, op, token, head);
     Floats *written = scratch<0, Floats>(2 * vectors), *sums = written + vectors;
     std::fill_n(written, 2 * vectors, Floats{});
-    StateCursor held(step, op.memory, move[SOURCE], first), source = held, target(step, op.memory, move[LIVE_STATE], first);
+    StateCursor held(step, op.memory, move[SOURCE], first), source = held;
+    StateCursor target(step, op.memory, move[LIVE_STATE], first);
     for (int64_t key = 0; key < keys && op.params.delta_rule; key++) {
         const float *from = held.take(width), k = own.k[key];
         for (int64_t i = 0; i < vectors; i++) written[i] += k * load(from + i * LANES, width - i * LANES);
@@ -172,15 +174,17 @@ class Chunk {
 INLINE void fetch_token(const Step& step, const Scan& op, int64_t token, int64_t head) {
     const HeadSpans own(step, op, token, head);
     __builtin_prefetch(row_of(step, op.gates, token) + op.params.delta_rule * op.params.heads + head, 0, 2);
-    for (int64_t i = 0; i < op.params.key_dim; i += LINE_FLOATS) __builtin_prefetch(own.q + i, 0, 2), __builtin_prefetch(own.k + i, 0, 2);
-    for (int64_t i = 0; i < op.params.value_dim; i += LINE_FLOATS) __builtin_prefetch(own.v + i, 0, 2), __builtin_prefetch(own.y + i, 0, 2);
+    for (int64_t i = 0; i < op.params.key_dim; i += LINE_FLOATS)
+        __builtin_prefetch(own.q + i, 0, 2), __builtin_prefetch(own.k + i, 0, 2);
+    for (int64_t i = 0; i < op.params.value_dim; i += LINE_FLOATS)
+        __builtin_prefetch(own.v + i, 0, 2), __builtin_prefetch(own.y + i, 0, 2);
 }
 
-// One row and head, for the blocks of columns from `first_block` to `end_block`.
-static void scan_head(const Step& step, const Scan& op, int64_t row, int64_t head, int64_t first_block, int64_t end_block) {
-    const int64_t keys = op.params.key_dim, width = op.params.value_dim, block_rows = ceil_div(keys, SCAN_ROWS) * SCAN_ROWS;
+// One row and head, for that many blocks of columns from `first_block` on.
+static void scan_head(const Step& step, const Scan& op, int64_t row, int64_t head, int64_t first_block, int64_t blocks) {
+    const int64_t keys = op.params.key_dim, width = op.params.value_dim;
     const int64_t start = step.states.rows.query_starts[row], count = step.states.rows.query_starts[row + 1] - start;
-    const int64_t blocks = end_block - first_block, first_column = first_block * SCAN_COLUMNS;
+    const int64_t block_rows = ceil_div(keys, SCAN_ROWS) * SCAN_ROWS, first_column = first_block * SCAN_COLUMNS;
     const int32_t* move = step.states.moves.row(row);
     const auto state = reinterpret_cast<Pair*>(scratch<0>(blocks * block_rows * SCAN_COLUMNS));
     // Calls `use(own, stored, left)` for each vector of `state`, with its place in that stored state.
@@ -188,21 +192,26 @@ static void scan_head(const Step& step, const Scan& op, int64_t row, int64_t hea
         StateCursor cursor(step, op.memory, number, head * keys * width);
         for (int64_t key = 0; key < keys; key++) {
             float* stored = cursor.take(width);
-            for (int64_t i = 0, at = first_column; i < 2 * blocks; i++, at += LANES) use(state[i / 2 * block_rows + key][i % 2], stored + at, width - at);
+            for (int64_t i = 0, at = first_column; i < 2 * blocks; i++, at += LANES)
+                use(state[i / 2 * block_rows + key][i % 2], stored + at, width - at);
         }
     };
     if (move[SOURCE] == NO_STATE) memset(state, 0, blocks * block_rows * sizeof(Pair));
     else each_vector(move[SOURCE], [](Floats& own, float* stored, int64_t left) { own = load(stored, left); });
     for (int64_t done = 0, end; done < count; done = end) {
+        // A chunk ends early where a state is stored.
         end = std::min(done + CHUNK, count);
         each_store(move, [&](int32_t, int64_t tokens) { end = tokens > done ? std::min(end, tokens) : end; });
         const Chunk chunk(step, op, start + done, end - done, head);
         for (int64_t block = 0; block < blocks; block++) {
-            for (int64_t token = end + block; token < std::min(end + CHUNK, count); token += blocks) fetch_token(step, op, start + token, head);
+            // The blocks share in fetching the next chunk.
+            for (int64_t token = end + block; token < std::min(end + CHUNK, count); token += blocks)
+                fetch_token(step, op, start + token, head);
             chunk.apply(state + block * block_rows, first_column + block * SCAN_COLUMNS);
         }
         each_store(move, [&](int32_t number, int64_t tokens) {
-            if (tokens == end) each_vector(number, [](Floats& own, float* stored, int64_t left) { store(stored, own, left); });
+            if (tokens != end) return;
+            each_vector(number, [](Floats& own, float* stored, int64_t left) { store(stored, own, left); });
         });
     }
 }
@@ -210,14 +219,15 @@ static void scan_head(const Step& step, const Scan& op, int64_t row, int64_t hea
 EXPORT void scan(const Step& step, const Scan& op) {
     const int64_t heads = op.params.heads, blocks = ceil_div(op.params.value_dim, SCAN_COLUMNS);
     std::vector<int64_t> decoding, others;
-    for (int64_t row = 0; row < step.states.moves.rows; row++) (only_decodes(step.states, row) ? decoding : others).push_back(row);
+    for (int64_t row = 0; row < step.states.moves.rows; row++)
+        (only_decodes(step.states, row) ? decoding : others).push_back(row);
     pool.ranges(decoding.size() * heads, op.params.key_dim * op.params.value_dim, [&](int64_t first, int64_t end) {
         for (int64_t item = first; item < end; item++) decode_head(step, op, decoding[item / heads], item % heads);
     });
     // A state's columns are independent of each other, so threads share a head if there are more of them than heads.
     const int64_t parts = std::min(blocks, ceil_div(pool.threads, heads));
     pool.each(others.size() * heads * parts, [&](int64_t item) {
-        const int64_t part = item % parts;
-        scan_head(step, op, others[item / parts / heads], item / parts % heads, blocks * part / parts, blocks * (part + 1) / parts);
+        const int64_t part = item % parts, first = blocks * part / parts, end = blocks * (part + 1) / parts;
+        scan_head(step, op, others[item / parts / heads], item / parts % heads, first, end - first);
     });
 }

@@ -6,7 +6,8 @@
 EXPORT void plan_states(const PlanStates& op) {
     const int64_t roles = op.states.positions.columns, scratch_slot = op.tables.lengths.rows - 1;
     for (int64_t row = 0; row < op.rows.slots.rows; row++) {
-        const int32_t slot = op.rows.slots[row], start = op.tables.lengths[slot], *positions = op.states.positions.row(slot);
+        const int32_t slot = op.rows.slots[row], start = op.tables.lengths[slot];
+        const int32_t *positions = op.states.positions.row(slot), *parents = op.tables.indirection.slots.row(slot);
         const int32_t count = op.rows.query_starts[row + 1] - op.rows.query_starts[row];
         const bool has_drafts = row < op.rows.decode_rows && count > 1, is_beam = positions[SECOND_LIVE] >= 0;
         const int32_t kept = slot == scratch_slot ? 0 : op.kept ? op.kept[row] : has_drafts ? 0 : count;
@@ -14,7 +15,7 @@ EXPORT void plan_states(const PlanStates& op) {
         int32_t* move = op.moves.row(row);
         move[SOURCE] = start == 0                    ? NO_STATE
                        : start == positions[INITIAL] ? slot * roles + INITIAL
-                       : is_beam                     ? op.tables.indirection.slots.row(slot)[start - 1] * roles + start % 2
+                       : is_beam                     ? parents[start - 1] * roles + start % 2
                                                      : slot * roles;
         move[LIVE_STATE] = slot * roles + is_beam * (start + kept) % 2, move[KEPT] = kept;
         move[SAVED_STATE] = slot * roles + CHECKPOINT, move[SAVED] = saved > 0 && saved <= kept ? saved : 0;
@@ -34,8 +35,6 @@ class StateCursor {
           page(step.states.pages.row(state) + memory.first_page + first / pages.columns),
           offset(first % pages.columns) {}
 
-    int64_t left_in_page() const { return pages.columns - offset; }
-
     // The next `count` values, which must lie in one page.
     float* take(int64_t count) {
         float* values = pages.row(*page) + offset;
@@ -47,7 +46,7 @@ class StateCursor {
     template <class Use>
     void each_run(int64_t count, const Use& use) {
         for (int64_t done = 0, size; done < count; done += size) {
-            size = std::min(count - done, left_in_page());
+            size = std::min(count - done, pages.columns - offset);
             use(take(size), done, size);
         }
     }
@@ -73,12 +72,12 @@ static void convolve_row(const Step& step, const Convolve& op, int64_t row, int6
     float* history = scratch<0>(past * width);
     if (move[SOURCE] == NO_STATE) std::fill_n(history, past * width, 0);
     for (int64_t age = 0; age < past && move[SOURCE] != NO_STATE; age++)
-        StateCursor(step, op.memory, move[SOURCE], age * channels + first).each_run(width, [&](float* from, int64_t done, int64_t size) {
-            std::copy_n(from, size, history + age * width + done);
-        });
+        StateCursor(step, op.memory, move[SOURCE], age * channels + first)
+            .each_run(width, [&](float* from, auto done, auto size) { std::copy_n(from, size, history + age * width + done); });
     // The history, and then the row's own inputs.
     const float** inputs = scratch<1, const float*>(past + count);
-    for (int64_t i = 0; i < past + count; i++) inputs[i] = i < past ? history + i * width : row_of(step, op.x, start + i - past) + first;
+    for (int64_t i = 0; i < past + count; i++)
+        inputs[i] = i < past ? history + i * width : row_of(step, op.x, start + i - past) + first;
     const float *weight = op.weight + first, *bias = op.bias ? op.bias + first : nullptr;
     for (int64_t token = 0; token < count; token++) {
         float* y = row_of(step, op.y, start + token) + first;
@@ -91,9 +90,8 @@ static void convolve_row(const Step& step, const Convolve& op, int64_t row, int6
     }
     each_store(move, [&](int32_t state, int64_t tokens) {
         for (int64_t age = 0; age < past; age++)
-            StateCursor(step, op.memory, state, age * channels + first).each_run(width, [&](float* to, int64_t done, int64_t size) {
-                std::copy_n(inputs[tokens + age] + done, size, to);
-            });
+            StateCursor(step, op.memory, state, age * channels + first)
+                .each_run(width, [&](float* to, auto done, auto size) { std::copy_n(inputs[tokens + age] + done, size, to); });
     });
 }
 

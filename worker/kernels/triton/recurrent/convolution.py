@@ -77,10 +77,8 @@ def _convolve_rows(
         tl.store(out + token * CHANNELS + channels, activated(total, KIND), channels < CHANNELS)
     # The checkpoint goes first, since the live state may be the one that is read.
     for is_live in tl.static_range(2):
-        after, target = (
-            kept if is_live else saved,
-            tl.load(move + (states.LIVE_STATE if is_live else states.SAVED_STATE)),
-        )
+        after = kept if is_live else saved
+        target = tl.load(move + (states.LIVE_STATE if is_live else states.SAVED_STATE))
         if after > 0:
             latest = _inputs_at(
                 after + taps, channels, in_state, x, x_stride, pool, tables, table_stride, source,

@@ -61,15 +61,13 @@ def _scan_tokens(
     )
     await_inputs(OVERLAP)
     state = tl.load(held[:, None] + columns[None, :], live & (source >= 0), 0.0)
-    tl.debug_barrier()  # other threads may write these values than have read them
+    tl.debug_barrier()  # a value may be read by one thread, and rewritten by another
     for done in range(count):
         token = (start + done).to(tl.int64)
         own, own_gates = x + token * x_stride, gates + token * gate_stride + head
         queries = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys
-        q, k = (
-            tl.load(queries, has_key, 0.0).to(tl.float32),
-            tl.load(queries + KEY_HEADS * KEY_DIM, has_key, 0.0).to(tl.float32),
-        )
+        q = tl.load(queries, has_key, 0.0).to(tl.float32)
+        k = tl.load(queries + KEY_HEADS * KEY_DIM, has_key, 0.0).to(tl.float32)
         v = tl.load(own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, has_column, 0.0).to(tl.float32)
         step = _steps(tl.load(own_gates + (HEADS if DELTA_RULE else 0)), bias, least_step, most_step)
         state *= tl.exp(step * rate)
@@ -83,7 +81,7 @@ def _scan_tokens(
         if skip is not None:
             y += tl.load(skip + head) * v
         tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, y, has_column)
-        for store in tl.static_range(states.LIVE_STATE, states.MOVE_COLUMNS, 2):
+        for store in tl.static_range(states.LIVE_STATE, states.MOVE_COLUMNS, 2):  # each state, and then its count
             if tl.load(move + store + 1) == done + 1:
                 target = tl.load(move + store)
                 to = locate(pool, tables, table_stride, target, state_rows, has_key, VALUE_DIM, PAGE_ROWS, PAGE_STRIDE)
@@ -177,11 +175,8 @@ def _scan_chunks(
     PAGE_ROWS: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     row, head = first_row + tl.program_id(2), tl.program_id(1)
-    keys, places, columns = (
-        tl.arange(0, KEY_BLOCK),
-        tl.arange(0, CHUNK),
-        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :],
-    )
+    keys, places = tl.arange(0, KEY_BLOCK), tl.arange(0, CHUNK)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     has_key, has_column = keys < KEY_DIM, columns < VALUE_DIM
     start, move = tl.load(query_starts + row), moves + row * states.MOVE_COLUMNS
     count, source = tl.load(query_starts + row + 1) - start, tl.load(move + states.SOURCE)
@@ -190,14 +185,12 @@ def _scan_chunks(
         pool, tables, table_stride, source, state_rows, has_key & (source >= 0), VALUE_DIM, PAGE_ROWS, PAGE_STRIDE
     )
     state = tl.load(held[:, None] + columns, in_state & (source >= 0), 0.0)
-    tl.debug_barrier()  # other threads may write these values than have read them
+    tl.debug_barrier()  # a value may be read by one thread, and rewritten by another
     for done in range(0, count, CHUNK):
         tokens, live = (start + done + places).to(tl.int64), done + places < count
         own, entries = x + tokens[:, None] * x_stride, tokens * HEADS + head
-        queries, readable = (
-            own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :],
-            live[:, None] & has_key[None, :],
-        )
+        queries = own + head // (HEADS // KEY_HEADS) * KEY_DIM + keys[None, :]
+        readable = live[:, None] & has_key[None, :]
         q, k = tl.load(queries, readable, 0.0), tl.load(queries + KEY_HEADS * KEY_DIM, readable, 0.0)
         v = tl.load(own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, live[:, None] & has_column, 0.0)
         totals = tl.load(factors + entries * _FACTORS + _LOG_DECAY, live, 0.0)
@@ -213,7 +206,7 @@ def _scan_chunks(
         if skip is not None:
             y += tl.load(skip + head) * v.to(tl.float32)
         tl.store(out + entries[:, None] * VALUE_DIM + columns, y, live[:, None] & has_column)
-        for store in tl.static_range(states.LIVE_STATE, states.MOVE_COLUMNS, 2):
+        for store in tl.static_range(states.LIVE_STATE, states.MOVE_COLUMNS, 2):  # each state, and then its count
             after = tl.load(move + store + 1) - done
             if (after > 0) & (after <= CHUNK):
                 target = tl.load(move + store)
@@ -239,10 +232,8 @@ def scan(
         )  # fmt: skip
     if prompts := len(rows.counts) - rows.decode_rows:
         chunk = min(max(_MOST_CHUNK_BYTES // (key_block * x.element_size()), 16), 64)
-        factors, mixing = (
-            x.new_empty(len(x), heads, _FACTORS.value, dtype=torch.float32),
-            x.new_empty(len(x), heads, chunk),
-        )
+        factors = x.new_empty(len(x), heads, _FACTORS.value, dtype=torch.float32)
+        mixing = x.new_empty(len(x), heads, chunk)
         solving = torch.empty_like(mixing) if params.delta_rule else None
         _prepare_chunks[(int(rows.counts[rows.decode_rows :].sum()) // chunk + prompts, heads)](
             x, gates, params.decay_rates, params.step_bias, factors, mixing, solving, rows.query_starts,
