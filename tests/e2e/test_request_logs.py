@@ -18,7 +18,7 @@ CHAT, HELLO = "/v1/chat/completions", {"messages": [{"role": "user", "content": 
 @pytest.fixture(scope="module")
 def server(tiny):
     template = (
-        "{% if messages[0].role == 'tool' %}{{ raise_exception(messages[0].content) }}{% endif %}" + CHAT_TEMPLATE
+        "{% if 'refuse' in messages[0].content %}{{ raise_exception(messages[0].content) }}{% endif %}" + CHAT_TEMPLATE
     )
     flags = ("--chat-template", template, "--fake-step-ms", 2, "--grpc-port", 0)
     with Server(tiny, "--fake-workers", *flags) as server:
@@ -64,7 +64,7 @@ def test_a_stream_that_fails_midway_has_its_reason_logged_and_counts_once(server
     [
         (HELLO | {"temprature": 1}, 1, "temprature: is not a field"),
         (HELLO | {"top_p": 2}, 2, "top_p: must be"),
-        ({"messages": [HELLO["messages"][0] | {"role": "tool"}]}, 2, "template"),
+        ({"messages": [{"role": "user", "content": "refuse my private words"}]}, 2, "template"),
         (HELLO | {"a\n00:00:00 ERROR forged": 1}, 1, "a\n00:00:00 ERROR forged: is not a field"),
     ],
 )
@@ -73,6 +73,17 @@ def test_a_refusal_is_logged_with_its_reason_and_without_the_prompt(server, body
     http = logged(server, response.headers["X-Request-Id"], count)["http"]
     assert (http["status"], reason in http["error"]) == (400, True)
     assert "private" not in server.log and "\n00:00:00 ERROR" not in server.log
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])
+def test_a_refusal_that_quotes_a_message_is_logged_without_the_quote(server, path):
+    for block in ({"type": "text", "text": "refuse my private words"}, {"type": {"text": "private"}}):
+        body = {"messages": [{"role": "user", "content": [block]}]}
+        response = server.send(path, body).getresponse()
+        assert response.status == 400 and b"private" in response.read()
+        request_id = response.headers["X-Request-Id"]
+        wait_until(lambda line=f'http request_id="{request_id}"': line in server.log)
+    assert "private" not in server.log
 
 
 def test_every_refusal_counts_once_whichever_actor_or_dialect_refuses(server):

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from octavo.protocol.actor import Actor
 from octavo.protocol.errors import ServingError
-from octavo.protocol.logs import TRACE
+from octavo.protocol.logs import TRACE, loggable_reason
 from octavo.protocol.messages.control import Status
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.serving.errors import StatusError, as_serving_error, status_code
@@ -75,7 +75,7 @@ def shape_errors(apis: Sequence[Api]) -> Middleware:
         except Exception as caught:
             error = as_serving_error(caught)
         api = next((one for one in reversed(apis) if one.owns(request.path)), apis[0])
-        _record_failure(status := status_code(error), error.kind, str(error))
+        _record_failure(status := status_code(error), error.kind, loggable_reason(error.info()))
         if isinstance(error, StatusError):
             return error_response(api.error_body(error), status, error.headers)
         return error_response(api.error_body(error), api.statuses.get(status, status))
