@@ -280,6 +280,11 @@ def test_harmonys_channels_are_parsed_and_allowed(text, content, calls):
         assert content.startswith(found[0]) and "Three threes.".startswith(found[1])
 
 
+def test_a_message_to_a_function_with_no_name_is_a_call_that_a_client_can_refuse():
+    nameless = CALL.replace("functions.f", "functions.")
+    assert in_every_split(nameless, HARMONY, CHANNELS, tools=TOOLS) == ("", "", [("functions.", '{"n": 1}')])
+
+
 def test_harmony_without_tools_keeps_its_channels_apart():
     to_python = "<|channel|>analysis to=python code<|message|>3 * 3<|end|><|start|>assistant"
     assert in_every_split(ANALYSIS + to_python + FINAL, None, CHANNELS) == ("Nine.", "Three threes.\n3 * 3", [])

@@ -75,7 +75,7 @@ class CallParser:
         reader = self._reader
         if (yield from reader.is_cut_here()):
             return
-        self._start_call(recipient.removeprefix("functions."))
+        self._start_call(recipient.removeprefix("functions.") or recipient)  # a call must have a name
         if (yield from reader.sees("{")):
             yield from json_value(reader, self._add_arguments)
         elif (yield from reader.is_over()) or (yield from reader.sees(*ends)):

@@ -78,7 +78,8 @@ def allowed_tools(options: Options, form: ToolCallFormat, earlier_calls: int = 0
         raise RequestError("needs at least one tool", "tool_choice")
     if unknown := [name for name in names if name not in functions]:
         raise RequestError(f"names {unknown[0][:200]!r}, which is not among the tools", "tool_choice")
-    chosen = {place: one for place, one in enumerate(functions.values()) if one.name in names}
+    named = set(names)
+    chosen = {place: one for place, one in enumerate(functions.values()) if one.name in named}
     causes = {
         "tool_choice": choice != "auto",
         "tools": any(one.strict for one in chosen.values()),
