@@ -108,7 +108,7 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def keep_alive(self) -> None:
-        """Adds an event that says nothing new. Agents' idle timers count events, and not comments."""
+        """Adds an event for a quiet stream. Agents' idle timers count events, and ignore SSE comments."""
 
     @abstractmethod
     def fail(self, error: ServingError) -> None:

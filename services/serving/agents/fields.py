@@ -16,6 +16,8 @@ from octavo.protocol.errors import RequestError
 log = logging.getLogger(__name__)
 _logged: set[str] = set()
 _INDEX = re.compile(r"\[\d+\]")
+# Chat completions keep calls in these fields of a message. Taken for hints, they would be lost from the history.
+CHAT_CALL_FIELDS = frozenset({"tool_calls", "function_call"})
 
 
 class Fields(msgspec.Struct, kw_only=True):
@@ -53,11 +55,11 @@ def unsupported_type(kind: object, path: str) -> RequestError:
     return RequestError(f"is not supported: {str(kind)[: limits.NAME_CHARS]!r}", f"{path}.type")
 
 
-def skip_hosted_tool(kind: str, path: str, unsupported: tuple[str, ...]) -> None:
+def skip_hosted_tool(kind: object, path: str, unsupported: tuple[str, ...]) -> None:
     """Leaves out a tool that the vendor's servers would run, since agents list some unasked.
 
     `unsupported` has the beginnings of the types that a caller counts on, such as one that searches its own files.
     """
-    if kind.startswith(unsupported):
+    if not isinstance(kind, str) or kind.startswith(unsupported):
         raise unsupported_type(kind, path)
     log_ignored("the hosted tool", kind)

@@ -32,11 +32,11 @@ class Reply:
         return self._writer.whole
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
-        """Yields the events as they are ready. A refusal is raised before any, and a stream's later failure is one."""
+        """Yields the events as they are ready. A failure is raised, unless a stream can report it in an event."""
         writer, has_begun, max_prompt_tokens = self._writer, False, self._model.info.max_prompt_tokens
         try:
             request = generation_request(self._body, self._adapter, writer.id)
-            # A whole answer is streamed too, since one delta could not tell the order of its blocks.
+            # The engine streams a whole answer too, since a single delta would lose the order of its blocks.
             request.stream = request.options.shorten_output = True
             async with generate(self._model, request) as group:
                 async for updates in group:

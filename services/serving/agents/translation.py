@@ -8,15 +8,15 @@ from octavo.protocol.time_slices import TimeSlice
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.openai.requests import ChatCompletionRequest
 
-# These keep their meaning from chat completions, as `seed` and `cache_salt` do, unless the API has its own.
+# A chat completion's fields, such as `seed`, work in both APIs, unless the API has its own field of that name.
 _CHAT_FIELDS = frozenset(ChatCompletionRequest.__struct_encode_fields__) - {"messages", "stream_options"}
-# A reply has no room for what these ask for, unless they have the value here.
+# Neither API's reply can hold what these fields ask for, so each is refused unless it has this value.
 _NEUTRAL = {"n": 1, "logprobs": False, "top_logprobs": 0, "return_token_ids": False, "include_reasoning": True}
 _FIELD_OR_ITEM = re.compile(r"\w*(\[\d+\])?")
 
 
 class Translation:
-    """A chat completion in the making. With each part goes its `path` in the original request."""
+    """Builds a chat completion. Each part is added with its `path` in the original request, for error messages."""
 
     def __init__(self, given: Json, own_fields: tuple[str, ...], messages_path: str) -> None:
         shared = (given.keys() & _CHAT_FIELDS).difference(own_fields)
@@ -47,18 +47,22 @@ class Translation:
     def set_schema(self, schema: Json, path: str) -> None:
         self.set("response_format", {"type": "json_schema", "json_schema": {"schema": schema}}, path)
 
-    def add_message(self, role: str, texts: list[str], path: str, **more: object) -> Json:
+    def add_message(self, role: str, texts: list[str], path: str, **more: object) -> None:
         content = [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
         self._paths[f"messages[{len(self.messages)}]"] = path
-        self.messages.append(message := {"role": role, "content": content, **more})
-        return message
+        self.messages.append({"role": role, "content": content, **more})
+
+    def add_assistant(self, thoughts: list[str], texts: list[str], calls: list[Json], path: str) -> None:
+        """Adds one turn of the assistant. Its pieces are joined just as the model wrote them."""
+        more = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
+        self.add_message("assistant", ["".join(texts)], path, **{key: value for key, value in more.items() if value})
 
     def add_tool(self, name: str, description: str, schema: Json | None, strict: bool, path: str, key: str) -> None:
         """Adds a function. The original has its schema under `key`."""
         place = f"tools[{len(self._tools)}]"
         self._paths |= {place: path, f"{place}.function.name": f"{path}.name"}
         self._paths[f"{place}.function.parameters"] = f"{path}.{key}"
-        # Templates print these as they are, so those that say nothing are left out.
+        # A template would print an empty or false value in the prompt, so those are left out.
         more = {"description": description, "parameters": schema, "strict": strict}
         function = {"name": name} | {key: value for key, value in more.items() if value}
         self._tools.append({"type": "function", "function": function})
@@ -68,7 +72,8 @@ class Translation:
         choice = fields.get("tool_choice")
         if isinstance(choice, dict):
             choice = choice["allowed_tools"]["mode"] if "allowed_tools" in choice else "required"
-        if choice == "required":  # agents send their final answer's format with every turn
+        # Agents send their final answer's format with every turn. Chat completions refuse it beside a forced call.
+        if choice == "required":
             fields.pop("response_format", None)
         try:
             return ChatCompletionRequest.parse(fields)

@@ -49,7 +49,7 @@ class MessageWriter(BlockWriter):
 
     def keep_alive(self) -> None:
         self._events.append({"type": "ping"})
-        if self._block:  # Anthropic's clients drop pings before an agent's own timer could see them
+        if self._block:  # Anthropic's clients hide pings from the agent, so an empty delta resets its idle timer
             self._delta(self._block, "")
 
     def fail(self, error: ServingError) -> None:

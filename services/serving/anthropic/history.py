@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from octavo.protocol.errors import RequestError
 from octavo.services.serving.agents.blocks import unpack_reasoning
-from octavo.services.serving.agents.fields import Fields, unsupported_type
+from octavo.services.serving.agents.fields import CHAT_CALL_FIELDS, Fields, unsupported_type
 from octavo.services.serving.agents.translation import Translation, tool_call
 from octavo.services.serving.json_encoding import Json
 
@@ -18,6 +18,7 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]{1,64}=[^;
 class _Message(Fields, kw_only=True):
     # A client may send back a whole reply.
     hints: ClassVar = frozenset({"id", "type", "model", "stop_reason", "stop_sequence", "usage"})
+    unsupported: ClassVar = CHAT_CALL_FIELDS
 
     role: Literal["user", "assistant", "system"]
     content: str | list[Any] = ""
@@ -121,8 +122,7 @@ async def _add_assistant(chat: Translation, content: str | list[Any], path: str)
             calls.append(tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)))
         elif kind != "redacted_thinking":  # only Anthropic can read it
             texts.append(_text(block, block_path))
-    more = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
-    chat.add_message("assistant", ["".join(texts)], path, **{key: value for key, value in more.items() if value})
+    chat.add_assistant(thoughts, texts, calls, path)
 
 
 def _text(block: Json, path: str) -> str:

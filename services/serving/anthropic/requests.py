@@ -20,7 +20,11 @@ class _Body(Fields, kw_only=True):
         *("metadata", "service_tier", "speed", "inference_geo", "diagnostics", "context_management"),
         *("betas", "anthropic_version", "anthropic_beta", "fallbacks", "user_profile_id", "workspace_id"),
     }
-    unsupported: ClassVar = frozenset({"container", "mcp_servers", "compaction", "thread"})
+    unsupported: ClassVar = frozenset(
+        {"container", "mcp_servers", "compaction", "thread"}
+        # These belong to other APIs. They hold part of the prompt or a limit, so they are no hints.
+        | {"input", "instructions", "prompt", "previous_response_id", "functions", "max_output_tokens"}
+    )
 
     messages: list[Any]
     system: str | list[Any] = ""
@@ -122,7 +126,7 @@ class MessagesRequest:
         if (kind := given.get("type") or "custom") != "custom":
             if kind == "function":
                 raise RequestError("is OpenAI's form. Give name, description and input_schema", f"{path}.type")
-            skip_hosted_tool(str(kind), path, _UNSUPPORTED_TOOLS)
+            skip_hosted_tool(kind, path, _UNSUPPORTED_TOOLS)
             return
         tool = _Tool.read(given, path)
         examples = (f"Example input: {json.dumps(one, ensure_ascii=False)}" for one in tool.input_examples)

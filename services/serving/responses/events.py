@@ -28,7 +28,7 @@ _ITEMS = {
 
 
 class ResponseWriter(BlockWriter):
-    # OpenAI does so, and not every release of the Codex CLI recognises the error anywhere else.
+    # OpenAI reports an overlong prompt in the stream, and some releases of the Codex CLI look for it only there.
     streams_overflow = True
 
     def __init__(self, request: ResponsesRequest, model_name: str, stored: StoredResponses) -> None:

@@ -4,7 +4,7 @@ import json
 from typing import Any, ClassVar, Literal
 
 from octavo.services.serving.agents.blocks import unpack_reasoning
-from octavo.services.serving.agents.fields import Fields, unsupported_type
+from octavo.services.serving.agents.fields import CHAT_CALL_FIELDS, Fields, unsupported_type
 from octavo.services.serving.agents.translation import Translation, tool_call
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH, Toolbox, function_name
@@ -17,6 +17,8 @@ class _Item(Fields, kw_only=True):
 
 
 class _Message(_Item, kw_only=True):
+    unsupported: ClassVar = CHAT_CALL_FIELDS
+
     role: Literal["user", "assistant", "system", "developer"]
     content: str | list[Any]
 
@@ -100,13 +102,11 @@ class History:
     def finish(self) -> None:
         """Ends the assistant's turn, if one is open."""
         if self._turn_path:
-            more = {"reasoning_content": "".join(self._thoughts), "tool_calls": self._calls}
-            kept = {key: value for key, value in more.items() if value}
-            self._chat.add_message("assistant", ["".join(self._texts)], self._turn_path, **kept)
+            self._chat.add_assistant(self._thoughts, self._texts, self._calls, self._turn_path)
         self._thoughts, self._texts, self._calls, self._turn_path = [], [], [], ""
 
     def _continue_turn(self, path: str) -> None:
-        """Text without calls has ended a turn, whereas one with calls lasts until their results."""
+        """Starts a new turn if the open one has text and no calls. A turn with calls lasts until their results."""
         if self._texts and not self._calls:
             self.finish()
         self._turn_path = self._turn_path or path

@@ -17,7 +17,11 @@ class Body(Fields, kw_only=True):
         *("client_metadata", "stream_options", "context_management", "max_tool_calls"),
         *("access_programs", "storage_routing", "image"),
     }
-    unsupported: ClassVar = frozenset({"background", "conversation", "prompt", "moderation"})
+    unsupported: ClassVar = frozenset(
+        {"background", "conversation", "prompt", "moderation"}
+        # These belong to other APIs. They hold part of the prompt or a limit, so they are no hints.
+        | {"messages", "system", "functions", "stop_sequences"}
+    )
 
     input: str | list[Any] = []
     instructions: str | None = None

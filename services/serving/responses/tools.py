@@ -71,13 +71,15 @@ class Toolbox:
     def __init__(self, chat: Translation) -> None:
         self._chat = chat
         self._targets: dict[str, Target] = {}
+        # The types of the hosted tools that were left out.
+        self._skipped: set[str] = set()
 
     def target(self, name: str) -> Target:
         """The tool that a call means. A name that the model made up is passed on, for the client to refuse."""
         return self._targets.get(name) or Target("function", name)
 
     async def add(self, tools: object, path: str, may_repeat: bool = False) -> list[str]:
-        """Adds tools, and returns their functions' names. A history `may_repeat` a tool, which then counts once."""
+        """Adds tools, and returns their functions' names. With `may_repeat`, a tool that is known is skipped."""
         names = []
         async for given, own_path in self._chat.each(tools, path):
             if given.get("type") != "namespace":
@@ -91,11 +93,12 @@ class Toolbox:
         return list(filter(None, names))
 
     def _add(self, given: Json, path: str, namespace: str | None, preface: str, may_repeat: bool) -> str:
-        kind = str(given.get("type") or "function")
+        kind = given.get("type") or "function"
         if kind == TOOL_SEARCH and given.get("execution") == "client":
             given = given | {"name": TOOL_SEARCH}
         elif kind not in ("function", "custom"):
             skip_hosted_tool(kind, path, _UNSUPPORTED_TOOLS)
+            self._skipped.add(kind)
             return ""
         tool = _Tool.read(given, path)
         name = function_name(tool.name, namespace)
@@ -110,8 +113,11 @@ class Toolbox:
         choice = given
         if isinstance(given, dict) and given.get("type") == "allowed_tools":
             allowed = _AllowedChoice.read(given, "tool_choice")
-            tools = [self._named(*one) async for one in self._chat.each(allowed.tools, "tool_choice.tools")]
+            listed = self._chat.each(allowed.tools, "tool_choice.tools")
+            tools = [self._named(one, path) async for one, path in listed if str(one.get("type")) not in self._skipped]
             choice = {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": tools}}
+            if allowed.mode == "auto" and allowed.tools and not tools:
+                choice = "none"
         elif isinstance(given, dict):
             choice = self._named(given, "tool_choice")
         self._chat.set("tool_choice", choice, "tool_choice")

@@ -186,6 +186,9 @@ REFUSED = [
     ({"messages": [user([IMAGE])]}, "messages[0].content[0].type"),
     ({"messages": [user([{"type": "tool_result", "content": "x"}])]}, "messages[0].content[0].tool_use_id"),
     ({"stop_sequences": ["x" * 2000]}, "stop_sequences"),
+    ({"instructions": "Be brief."}, "instructions"),
+    ({"previous_response_id": "resp_1"}, "previous_response_id"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls"),
     ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
     ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
     (

@@ -206,10 +206,26 @@ def test_a_limit_beyond_the_context_is_only_a_ceiling(agent_server):
 
 
 IMAGE = {"type": "input_image", "image_url": "data:,"}
+
+
+def test_a_hosted_tool_among_the_allowed_ones_is_left_out(agent_server):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "web_search"}, CODEX_TOOLS[0]]}
+    body = {"input": "Patch!", "tools": CODEX_TOOLS, "tool_choice": choice, "max_output_tokens": 1, "temperature": 0}
+    status, reply = agent_server.call(PATH, body)
+    assert status == 200 and [item["name"] for item in reply["output"]] == ["apply_patch"], reply
+    only_hosted = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}]}
+    status, reply = agent_server.call(PATH, body | {"tool_choice": only_hosted})
+    assert status == 200 and [item["type"] for item in reply["output"]] == ["message"], reply
+
+
 REFUSED = [
     ({"background": True}, "background"),
     ({"conversation": "conv_1"}, "conversation"),
     ({"prompt": {"id": "p"}}, "prompt"),
+    ({"messages": [{"role": "user", "content": "Hi"}]}, "messages"),
+    ({"system": "Be brief."}, "system"),
+    ({"stop_sequences": ["x"]}, "stop_sequences"),
+    ({"input": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "input[0].tool_calls"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"include": ["message.output_text.logprobs"]}, "include"),
     ({"n": 2}, "n"),
@@ -224,6 +240,7 @@ REFUSED = [
     ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
     ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type"),
     ({"input": [{"type": "function_call_output", "output": "x"}]}, "input[0].call_id"),
+    ({"tools": [{"type": {"function": {"name": "a"}}}]}, "tools[0].type"),
     ({"tools": [{"type": "file_search", "vector_store_ids": ["v"]}]}, "tools[0].type"),
     ({"tools": [*CODEX_TOOLS, {"type": "function", "name": "a b"}]}, "tools[4].name"),
     ({"tools": [{"type": "function", "name": "team__spawn"}, *CODEX_TOOLS]}, "tools[2].tools[0].name"),

@@ -25,7 +25,7 @@ class Repair(enum.Flag):
     SYSTEM_AFTER_USER = enum.auto()
     SYSTEM_AFTER_ASSISTANT = enum.auto()
     SYSTEM_AFTER_RESULT = enum.auto()
-    # With the last, it joins the result instead, since a user's turn makes some templates forget earlier reasoning.
+    # After a result, it joins that result instead, since a user's turn makes some templates forget earlier reasoning.
     SYSTEM_INTO_RESULT = enum.auto()
     MERGE_SYSTEM = enum.auto()
     SYSTEM_INTO_USER = enum.auto()
