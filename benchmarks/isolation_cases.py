@@ -14,6 +14,7 @@ MAX_SEQUENCES = limits.BEAMS + 1
 WORDS = ["".join(word) for size in (2, 3) for word in itertools.product(string.ascii_lowercase, repeat=size)]
 VOCAB_SIZE = 256 + len(WORDS)
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -125,6 +126,19 @@ def triton_rows():
     return {"inputs": inputs}
 
 
+def long_responses_history():
+    call = {"type": "function_call", "call_id": "a", "name": WORDS[0], "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": "x" * 20}
+    functions = [{"type": "function", **tool["function"]} for tool in tools()[:100]]
+    return {"input": HELLO + [call, result] * _TOOL_TURNS, "tools": functions, "max_output_tokens": 8} | _TRUNCATED
+
+
+def long_messages_history():
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": WORDS[0], "input": {}}]}
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "x" * 20}]}
+    return {"messages": HELLO + [use, result] * _TOOL_TURNS, "max_tokens": 8} | _TRUNCATED
+
+
 def _fake(name, path, body, **more):
     return Case(name, path, body, "fake", patience=15, **more)
 
@@ -133,6 +147,7 @@ _FIELDS = {name: list(fields()) for name, fields in LIMITS.items()}
 _LONG_TEXT = "a" * limits.PROMPT_CHARS_FLOOR
 _CUT = b'{"truncate_prompt_tokens":10,"prompt":['
 _AMBIGUOUS = {"grammar": "start: e\ne: e e | /[a-z ]/"}
+_TOOL_TURNS, _TRUNCATED = limits.CHAT_MESSAGES // 4, {"truncate_prompt_tokens": 1000}
 _LETTER_A = str(ord("a") - ord("!"))
 _KNOWN = [
     _fake("wide-echo", COMPLETIONS, wide_echo),
@@ -148,6 +163,9 @@ _KNOWN = [
     _fake("tokenize", "/tokenize", lambda: {"prompt": _LONG_TEXT, "return_token_strs": True}),
     _fake("tokenize-tgi", "/tokenize", lambda: {"inputs": _LONG_TEXT}),
     _fake("detokenize", "/detokenize", lambda: {"tokens": ids(limits.TOKENS_TO_DECODE_FLOOR)}),
+    _fake("responses-history", RESPONSES, long_responses_history),
+    _fake("messages-history", MESSAGES, long_messages_history),
+    _fake("messages-count", f"{MESSAGES}/count_tokens", long_messages_history),
     _fake("triton-rows", "/v2/models/tensorrt_llm/infer", triton_rows),
     Case(
         "near-stops",
