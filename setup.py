@@ -39,6 +39,7 @@ EXTRAS = {
         "pytest-timeout>=2.3",
         "pytest-xdist>=3.6",
         "setuptools>=77",
+        "tiktoken>=0.7",
         "triton>=3.6; sys_platform == 'linux'",
         "tritonclient[grpc,http]>=2.60",
     ],

@@ -14,6 +14,7 @@ from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.messages.requests import Encoding
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.tokenizer.control_tokens import ControlTokens, encode_text
+from octavo.services.tokenizer.kimi import has_kimi_tokenizer, load_kimi_tokenizer
 from octavo.services.tokenizer.tools.formats import Parsers
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -156,7 +157,8 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
     """Loads the tokenizer. Returns None for random weights or fake workers without one, which serve token ids."""
     (parsers := Parsers(settings.tool_call_parser, settings.reasoning_parser)).check()
     files = ModelFiles(settings.tokenizer, anchor="tokenizer_config.json") if settings.tokenizer else model_files
-    if not files.fetch("tokenizer.json") and not [name for name in _OLDER_FILES if files.fetch(name)]:
+    is_kimi = not files.fetch("tokenizer.json") and has_kimi_tokenizer(files)
+    if not (is_kimi or files.has("tokenizer.json")) and not [name for name in _OLDER_FILES if files.fetch(name)]:
         if (settings.random_weights or settings.fake_workers) and not (settings.tokenizer or settings.chat_template):
             return None
         raise StartupError(f"{files.model} has no tokenizer files. Name a model that has with --tokenizer")
@@ -166,10 +168,13 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(files.folder, local_files_only=True, trust_remote_code=False)
+        if is_kimi:
+            tokenizer = load_kimi_tokenizer(files, _byte_level_alphabet())
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(files.folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:
         hint = ""
-        if not files.has("tokenizer.json"):
+        if not (is_kimi or files.has("tokenizer.json")):
             hint = " (without tokenizer.json, it needs config.json, and a .model file needs the extra [sentencepiece])"
         raise StartupError(f"cannot load the tokenizer of {files.model}{hint}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
