@@ -17,6 +17,8 @@ PROMPT_CHARS_PER_TOKEN = 32
 # Prompt and output, summed over a request's choices. It keeps the request's admission inside one frame.
 REQUEST_TOKENS = 1 << 23
 CHAT_MESSAGES = 16_384
+# Processor time for one rendering of a chat.
+TEMPLATE_TIME_S = 10
 TEXTS_TO_TOKENIZE = 4096
 TOKENS_TO_DECODE_FLOOR = 1 << 20
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from octavo.protocol import limits
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.protocol.storage.model_files import ModelFiles
+from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.vocabulary import load_vocabulary
 from support.models import llama2_style_tokenizer, make_model, reference_tokenizer
@@ -117,3 +119,15 @@ def test_a_folder_with_only_tokenizer_json_can_be_the_tokenizer(folder, tmp_path
     shutil.copy(Path(folder, "tokenizer.json"), tmp_path)
     vocabulary = load_vocabulary(Settings(model=folder, tokenizer=str(tmp_path)), ModelFiles(folder))
     assert vocabulary.encode("hello", True) == reference_tokenizer(folder).encode("hello")
+
+
+def test_a_template_that_runs_too_long_is_stopped_and_not_tried_on_other_shapes(tiny, monkeypatch):
+    inner = "{% for other in messages[:9] if other.role == 'none' %}{% endfor %}"
+    template = "{% for one in messages %}" + inner + "{{ one.content }}{% endfor %}"
+    vocabulary = load_vocabulary(Settings(model=tiny, chat_template=template), ModelFiles(tiny))
+    chat = Chat([{"role": role, "content": "a"} for role in ("user", "assistant") * 512])
+    monkeypatch.setattr(limits, "TEMPLATE_TIME_S", -1)
+    with pytest.raises(RequestError, match="too many for this chat template"):
+        Conversation(chat, Options(), vocabulary)
+    monkeypatch.undo()
+    assert Conversation(chat, Options(), vocabulary).text == "a" * 1024

@@ -4,8 +4,10 @@ A history that the template takes whole is rendered as `transformers` would rend
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
+from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask, mask_strings
@@ -16,6 +18,7 @@ from octavo.services.tokenizer.inputs.reshaping.probes import TOOLS_AS_TEXT, pro
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair
 from octavo.services.tokenizer.inputs.reshaping.schemas import choose_forms, in_forms
 from octavo.services.tokenizer.inputs.reshaping.template import RenderOptions
+from octavo.services.tokenizer.inputs.time_limit import TemplateTimeout
 from octavo.services.tokenizer.inputs.tool_prompt import with_tool_prompt
 from octavo.services.tokenizer.tools.definitions import Json, allowed_tools
 from octavo.services.tokenizer.tools.formats import HERMES
@@ -55,13 +58,11 @@ class Conversation:
         # The template's own syntax for calls is of no use if the parser cannot read it.
         as_text = own_format is None and bool(options.tools)
         self._tool_forms = None
-        try:
+        with _within_limits():
             if self._tools and not as_text:
                 self._tool_forms = choose_forms(probe(vocabulary, source, form, True, False), self._tools)
             self._template = probe(vocabulary, source, form, self._tool_forms is not None, as_text)
             self._repairs, self.text = self._fit()
-        except RecursionError:
-            raise RequestError("are nested too deeply", "messages") from None
         prefill = self._messages[-1]["content"] if chat.continue_final_message else ""
         self.form = OutputFormat(vocabulary.parsers.reasoning(source, self.text, prefill), calls)
 
@@ -70,15 +71,13 @@ class Conversation:
 
         The mask comes before any reshaping, so text is trusted by the role that it came with.
         """
-        try:
+        with _within_limits():
             tools, variables = mask_strings([self._tools, self._settings.variables], mask)
             messages = [_mask_message(message, mask) for message in self._messages]
-        except RecursionError:
-            raise RequestError("are nested too deeply", "messages") from None
-        if (messages, tools, variables) == (self._messages, self._tools, self._settings.variables):
-            return self.text
-        settings = replace(self._settings, variables=variables)
-        return self._template.render(*self._place_tools(messages, tools), self._repairs, settings)
+            if (messages, tools, variables) == (self._messages, self._tools, self._settings.variables):
+                return self.text
+            settings = replace(self._settings, variables=variables)
+            return self._template.render(*self._place_tools(messages, tools), self._repairs, settings)
 
     def _place_tools(self, messages: Messages, tools: list[Json]) -> tuple[Messages, list[Json]]:
         if self._tool_forms is not None:
@@ -98,6 +97,17 @@ class Conversation:
                     return repairs, template.render(messages, tools, repairs, settings)
         template.render(messages, tools, template.always, settings)  # raises the template's objection, if it has one
         raise RequestError("the chat template would leave some of them out of the prompt", "messages")
+
+
+@contextlib.contextmanager
+def _within_limits() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise RequestError("are nested too deeply", "messages") from None
+    except TemplateTimeout:
+        reason = f"are too many for this chat template, which may run for {limits.TEMPLATE_TIME_S} s"
+        raise RequestError(reason, "messages") from None
 
 
 def _mask_message(message: Json, mask: Mask) -> Json:

@@ -16,6 +16,7 @@ import msgspec
 from octavo.protocol.errors import RequestError
 from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, PARTS
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair, reshape
+from octavo.services.tokenizer.inputs.time_limit import time_limit
 from octavo.services.tokenizer.tools.definitions import Json
 from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
@@ -74,7 +75,8 @@ class ChatTemplate:
         given = [self._present(one, repairs) for one in reshape(messages, repairs, self.form)]
         opens, continues = settings.add_generation_prompt, settings.continue_final_message
         listed = tools if tools or Repair.EMPTY_TOOLS in repairs else None
-        return self.vocabulary.render_chat(given, self.source, listed, settings.variables, opens, continues)
+        with time_limit(len(given)):
+            return self.vocabulary.render_chat(given, self.source, listed, settings.variables, opens, continues)
 
     def try_render(self, marked: Messages, repairs: Repair, settings: RenderOptions) -> str:
         """Renders a history with a sample tool. A refusal gives an empty prompt."""
