@@ -28,7 +28,10 @@ from support.observing import random_ids
 
 
 def largest_error(engine: Engine, model) -> float:
-    """Prompts that pass the window share steps with decoding rows. It compares every token's log-probability."""
+    """Prompts that pass the window share steps with decoding rows. It compares every token's log-probability.
+
+    The error is 1 if `generate`, which uses the class's cache, gives the last prompt other tokens.
+    """
     prompts = [random_ids(length) for length in (min(45, engine.capacity.max_length - 4), 5)]
     outcomes = [engine.submit(prompt, 3, score_prompt=True, logprobs=0) for prompt in prompts]
     engine.finish()
@@ -40,6 +43,9 @@ def largest_error(engine: Engine, model) -> float:
         expected = logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])
         ours = torch.tensor(outcome.prompt_scores + [one.logprob for one in outcome.scores])
         errors.append((ours - expected[:, 0]).abs().max())
+    given, greedy = ids[:, :-3], {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
+    generated = model.generate(given, attention_mask=torch.ones_like(given), **greedy)
+    errors.append((generated != ids).any().float())
     return float(torch.stack(errors).max())
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import torch
 import transformers
 
-from octavo.worker.transformers_backend.classes import model_class
+from octavo.worker.transformers_backend.tracing.classes import model_class
 from support.observing import VOCAB
 
 _SIZES = {
@@ -17,7 +17,7 @@ _SIZES = {
     "dense_intermediate_size prefix_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank",
-    20: "sliding_window",
+    20: "sliding_window attention_chunk_size floor_scale",
     16: "head_dim v_head_dim kv_channels hidden_size_per_layer_input global_head_dim swa_head_dim",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_hidden_layers num_layers n_layer n_layers decoder_layers num_attention_heads n_head n_heads num_heads "
@@ -36,11 +36,13 @@ _ASSISTANT = {"num_hidden_layers": 4, "hidden_size_per_layer_input": 0, "vocab_s
 _SPECIAL = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8}},
-    "dots3_note_text": {"num_hidden_layers": 46},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dots3_note": {"vision_config": {"adapter_out_dim": 64}},
     "emu3": {"vocabulary_map": {}},
     "gemma3n_text": _WINDOWS | {"num_kv_shared_layers": 2},
     "gemma4_assistant": {"text_config": _ASSISTANT},
     "gemma4_unified_assistant": {"text_config": _ASSISTANT},
+    "glm4v_text": {"rope_parameters": _MROPE},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1},
@@ -49,6 +51,9 @@ _SPECIAL = {
     "mamba2": {"num_heads": 8},
     "qwen4_exp_text": _INDEXER | {"indexer_n_heads": 2, "indexer_kv_heads": 1},
     "reformer": {"axial_pos_embds": False},
+    "qwen2_5_vl_text": {"rope_parameters": _MROPE},
+    "qwen2_vl_text": {"rope_parameters": _MROPE},
+    "unlimited_ocr_text": {"num_key_value_heads": 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 12},
     "zamba2": {"num_hidden_layers": 54},
@@ -77,9 +82,7 @@ def tiny_config(model_type, **fields):
 
 def random_model(config):
     """Every weight counts: no gain is 1, and no bias or gate is 0."""
-    chosen = model_class(config)
-    if not isinstance(config, chosen.config_class):
-        config = config.get_text_config(decoder=True)
+    chosen, config = model_class(config)
     torch.manual_seed(0)
     model = chosen._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     for name, tensor in model.state_dict().items():

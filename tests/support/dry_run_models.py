@@ -102,8 +102,6 @@ def read_files(model):
 
 def check(model, compiled, checked, arguments):
     stored, exported = read_files(model)
-    if not read_with_overrides(stored, {})[1].is_native:
-        return "it runs through the transformers back end, which has no dry run"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(with_few_layers(stored)))
         if exported:

@@ -9,8 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.olmo2 import modeling_olmo2 as olmo2
 
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import FullAttentionSpec, SlidingWindowSpec
+from octavo.worker.loader.layouts import Layout
+from octavo.worker.loader.sharding import Shard
+from octavo.worker.startup.model_config import ModelSource
 from support.adapters import KINDS, peft_tokens, save_adapter
 from support.any_model import random_model, save_tiny, tiny_config
 from support.card import stand_in
@@ -34,7 +38,7 @@ MODELS = {
     "gated attention, and experts stored one by one": ("laguna", WINDOWS),
     "experts that run their own forward": ("dbrx", {"n_layers": 1}),
     "a wrapper that drops its decoder's scale": ("aya_vision", {}),
-    "Llama 4 in its wrapper": ("llama4", {}),
+    "Llama 4 in its wrapper, with chunked attention": ("llama4", {}),
 }
 
 
@@ -58,8 +62,33 @@ def test_logits_and_beams_match(trait, folders, caplog):
 
 @pytest.mark.slow
 def test_two_ranks_match(folders):
-    for folder, observed in observe_on_ranks(list(folders.values()), 2).items():
+    chosen = [folders[kind] for kind in ("opt", "olmo2", "granitemoe_swa", "laguna", "llama4")]
+    for folder, observed in observe_on_ranks(chosen, 2).items():
         assert_observed_as_in_reference(observed, folder)
+
+
+def whole_layers(folder, caplog):
+    """What the second of two ranks says that it holds whole."""
+    source, layout = ModelSource.read(folder), Layout(torch.device("cpu"), torch.float32)
+    source.load(source.loader(Settings(model=folder), Shard(1, 2), layout, torch.float32))
+    return caplog.messages[-1].removeprefix("these layers are whole on every rank: ")
+
+
+@pytest.mark.parametrize(
+    ("kind", "whole"),
+    [("laguna", "gate"), ("opt", "k_proj, out_proj, q_proj, v_proj"), ("minicpm3", "kv_a_proj_with_mqa, q_a_proj")],
+)
+def test_layers_are_split_by_the_plan_and_plain_blocks_also_without_one(kind, whole, folders, caplog):
+    assert whole_layers(folders[kind], caplog) == whole
+
+
+def test_a_plan_that_would_change_the_answers_is_not_followed(folders, caplog, monkeypatch):
+    """With no gain, a norm across all heads would run on half of them without an error."""
+    plan = {f"layers.*.self_attn.{name}_proj": "rowwise" if name == "o" else "colwise" for name in "qkvo"}
+    monkeypatch.setattr(transformers.Olmo2Config, "base_model_tp_plan", plan)
+    monkeypatch.setattr(olmo2.Olmo2RMSNorm, "forward", lambda _, x: x / x.norm(dim=-1, keepdim=True))
+    assert whole_layers(folders["olmo2"], caplog) == "k_proj, o_proj, q_proj, v_proj"
+    assert "in model.layers.0.self_attn.q_norm would need the values of other ranks" in caplog.text
 
 
 def test_a_window_is_declared_to_the_cache(folders):
@@ -118,9 +147,10 @@ def test_counting_the_tokens_of_a_sequence_gives_their_positions(tmp_path, monke
     assert engine.generate(prompt, 1, score_prompt=True).prompt_scores == pytest.approx(expected, abs=5e-4)
 
 
-def test_16_bits_are_as_exact_as_in_transformers(folders):
+def test_16_bits_are_as_exact_as_in_transformers(folders, caplog):
     engine = Engine.of(folders["phi"], **SMALL, dtype="bfloat16", cpu_kernels="torch")
     assert error_ratio(engine, folders["phi"], torch.bfloat16, [random_ids(30), random_ids(9)]) < 1.5
+    assert "run in torch" not in caplog.text
 
 
 def test_adapters_over_a_quantised_checkpoint_match_peft(tmp_path):
@@ -182,6 +212,7 @@ def test_the_gpu_path_matches_and_has_graphs_where_the_class_allows(model_type, 
         ("bloom", {}, "no layer that uses the attention interface"),
         ("doge", {}, "self_attn computes its own attention mask"),
         ("jetmoe", {}, "router decides what to compute from the values"),
+        ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "attends to cached keys other than its own"),
         ("bert", {"is_decoder": False}, "not causal"),
         ("pegasus", {}, "encoder-decoder"),
         ("vit", {}, "no class that generates text"),

@@ -86,6 +86,8 @@ class AttentionParams:
     norms_values: bool = False
     # Set for MLA, whose cache is [tokens held, 1, 1, rank + rope_dim].
     latent: LatentShape | None = None
+    # Chunked attention: the window does not slide, but starts anew at each multiple of its size.
+    chunked: bool = False
 
     @property
     def plain(self) -> bool:

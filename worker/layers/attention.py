@@ -71,13 +71,13 @@ class Attention(CachingLayer):
         qk_norms: tuple[NormLayer, NormLayer] | None = None,
         norms_values: bool = False,
         window: int = 0,
+        chunked: bool = False,
         softcap: float = 0.0,
         bias: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        super().__init__(
-            heads, scale, norms_values=norms_values, window=window, softcap=softcap, bias=bias, sinks=sinks
-        )
+        masking = {"window": window, "chunked": chunked}
+        super().__init__(heads, scale, norms_values=norms_values, softcap=softcap, bias=bias, sinks=sinks, **masking)
         self.cache_spec = SlidingWindowSpec(window) if window else FullAttentionSpec()
         if not all(norm.params.bias is None and norm.size == heads.dim for norm in qk_norms or ()):
             raise ValueError("qk_norms must be RMSNorms of one head's size. Apply any other norm before attention")

@@ -66,10 +66,11 @@ def load_vocabulary(
     loader.source.skip(*(f"{loader.prefix}{one}.weight" for one in names))
     embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, stored_as=name)
     has_own = not tied or any(loader.has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
-    stored, own_bias = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, sensitive=True), None
+    has_bias, own_bias = bias == f"{head}.bias", None
+    stored = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, has_bias, sensitive=True)
     weight = loader.read(stored, range(min(share.start, vocab_size), min(share.stop, vocab_size)), range(size))
     weight = weight if loader.quantize == "fp8" else loader.round(weight)
-    if bias == f"{head}.bias":
+    if bias and has_bias:
         own_bias = loader.place([loader.view(bias, vocab_size)[share.start : share.stop]], len(share))
     elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))

@@ -17,7 +17,6 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads, Shard
 from octavo.worker.models.config import ModelConfig
 from octavo.worker.transformers_backend.checkpoint import ConvertedCheckpoint
-from octavo.worker.transformers_backend.classes import build_without_weights, parse_config
 from octavo.worker.transformers_backend.experts import describe_experts
 from octavo.worker.transformers_backend.fusion import Fuser
 from octavo.worker.transformers_backend.graph import (
@@ -29,9 +28,11 @@ from octavo.worker.transformers_backend.graph import (
     leaves,
     walk,
 )
-from octavo.worker.transformers_backend.inspection import TRACED_TOKENS, longest_alike, trace_any_batch
 from octavo.worker.transformers_backend.model import TransformersModel
 from octavo.worker.transformers_backend.sharding import follow_plan, split_fused_blocks
+from octavo.worker.transformers_backend.tracing.cached import check_cached_keys
+from octavo.worker.transformers_backend.tracing.classes import build_without_weights, parse_config
+from octavo.worker.transformers_backend.tracing.inspection import TRACED_TOKENS, longest_alike, trace_any_batch
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class TransformersConfig(ModelConfig, kw_only=True):
         text = model.config.get_text_config(decoder=True)
         try:
             nodes = walk(trace_any_batch(model))
+            check_cached_keys(model)
             longest, past_longest = longest_alike(model, _possible_contexts(text))
         except UnsupportedModelError as error:
             if odd := sorted(set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS):
@@ -144,9 +146,9 @@ class TransformersConfig(ModelConfig, kw_only=True):
             log.warning("the context is cut to %d tokens: past that, %s", self.longest, self.past_longest)
         linears = [node.op for node in nodes if isinstance(node.op, LinearOp)]
         whole = {one.name for op in linears for one, rows in op.parts if (len(rows), op.columns) == (one.outputs, None)}
-        if ranks > 1 and whole:
-            kinds = sorted({name.rpartition(".")[2] for name in whole if any(map(str.isdigit, name))})
-            log.info("these layers are whole on every rank: %s", ", ".join(kinds) or "none")
+        # The head is split later, as it loads.
+        if ranks > 1 and (kinds := sorted({name.rpartition(".")[2] for name in whole if re.search(r"\.\d+\.", name)})):
+            log.info("these layers are whole on every rank: %s", ", ".join(kinds))
 
     @property
     def _class_name(self) -> str:
@@ -157,5 +159,8 @@ def _possible_contexts(text: Any) -> list[int]:
     """The config's context, and then its smaller numbers, at one of which a class may start to compute otherwise."""
     stated = getattr(text, "max_position_embeddings", None)
     stated = stated if isinstance(stated, int) and stated > TRACED_TOKENS else _ASSUMED_CONTEXT
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # it is usually switched on by a factor alone
+        stated = max(stated, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
     numbers = {one for one in leaves(text.to_dict()) if type(one) is int and TRACED_TOKENS < one < stated}
     return [stated, *sorted(numbers, reverse=True)]

@@ -13,9 +13,9 @@ from octavo.worker.layers import Batch, Layer
 from octavo.worker.layers.mlp import GATED_NAMES
 from octavo.worker.loader.experts import StoredExperts
 from octavo.worker.loader.loader import Loader
-from octavo.worker.transformers_backend import llama4
 from octavo.worker.transformers_backend.fusion import are_same, matching_activation, probe
 from octavo.worker.transformers_backend.graph import ExpertsOp
+from octavo.worker.transformers_backend.tracing import llama4
 
 
 def describe_experts(op: ExpertsOp) -> tuple[StoredExperts, Activation | ClampedSwiGLU] | str:

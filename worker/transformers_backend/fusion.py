@@ -6,6 +6,7 @@ very large, and is replaced only if it gives what the kernel's reference does.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from octavo.worker.transformers_backend.graph import (
     TOKENS,
     AddOp,
     AttentionOp,
+    Constant,
     EmbeddingOp,
     LayerOp,
     LinearOp,
@@ -129,6 +131,10 @@ class Fuser:
     def __init__(self, output: Node, dtype: torch.dtype, context: int) -> None:
         self._output, self._dtype = output, dtype
         self._positions = torch.logspace(0, math.log10(context), len(_SCALES)).int().clamp(1, context) - 1
+        linears = [node for node in walk(output) if isinstance(node.op, LinearOp)]
+        uses = Counter(node.op.parts[0][0].name for node in linears)
+        for node in linears:
+            node.op = replace(node.op, is_reused=uses[node.op.parts[0][0].name] > 1)
 
     def fuse_blocks(self) -> None:
         """Leaves each norm, attention and MLP as our layers, with nothing between them where the class has nothing."""
@@ -152,17 +158,27 @@ class Fuser:
         for node in filter(suits, nodes):
             fuse(node)
 
-    def _sources(self, node: Node) -> list[Node]:
-        """The layers from which torch computes this value. None are given if it also needs weights, or many layers."""
+    def _sources(self, node: Node, tables: Sequence[Node] = ()) -> list[Node]:
+        """The one or two layers from which torch computes this value, with constants and those `tables` by position.
+
+        There are none if it needs anything else.
+        """
         found: list[Node] = []
 
         def is_source(one: Node) -> bool:
-            if isinstance(one.op, LayerOp | Weight) or one.op is TOKEN_IDS:
-                found.append(one)
-            return len(found) > 2 or not one.is_torch
+            is_varying = one in self._by_position or not (one.is_torch or isinstance(one.op, Constant))
+            found.extend([one] if is_varying and one not in tables else [])
+            return is_varying or len(found) > 2
 
         walk(node, is_source)
         return found if len(found) <= 2 and all(isinstance(one.op, LayerOp) for one in found) else []
+
+    def _try(self, node: Node, given: dict[Node, Tensor]) -> Tensor:
+        """The value at a spread of positions. It is empty, and so matches nothing, if the inputs do not suit."""
+        try:
+            return _run(node, given, self._positions)
+        except (IndexError, RuntimeError):
+            return torch.empty(0, 0)
 
     def _are_private(self, sources: Sequence[Node], user: Node) -> bool:
         """Whether nothing but `user` needs these values, or what is computed from them on the way to it."""
@@ -182,7 +198,7 @@ class Fuser:
         x, values = probe(flat.shape[1]), {one: probe(size, seed)[12] for seed, one in enumerate(weights, 1)}
         source = Node(TOKEN_IDS, (), flat.shape, flat.dtype)
         shaped = _run(_shaped_like(source, given), {source: x}, self._positions)
-        result = _run(_flat(node), values | {given: shaped}, self._positions)
+        result = self._try(_flat(node), values | {given: shaped})
         numbers = {one for own in inside for one in leaves((own.args, own.kwargs)) if isinstance(one, float)}
         by_name = {one.op.name: value for one, value in values.items()}
         for op in _possible_norms(size, list(by_name), {one for one in numbers if 0 < one < 0.1}):
@@ -191,15 +207,19 @@ class Fuser:
                 node.become(_shaped_like(Node(op, (flat,), flat.shape, node.dtype), node))
                 return
 
-    def _columns(self, node: Node, start: int, change: Callable[[Tensor], Tensor] = lambda x: x) -> Node | None:
-        """The layer's result from which `change` makes this value, or its columns from `start` if it is wider."""
-        if len(sources := self._sources(node)) != 1 or sources[0].dtype != node.dtype:
+    def _columns(self, node: Node, start: int, rope: TracedRope | None = None, size: int = 0) -> Node | None:
+        """The layer's result that `rope` rotates into this value, or its columns from `start` if it is wider."""
+        if (
+            len(sources := self._sources(node, (rope.cos, rope.sin) if rope else ())) != 1
+            or sources[0].dtype != node.dtype
+        ):
             return None
         (source,), width = sources, node.shape[1]
         x, start = probe(source.shape[1]), start if source.shape[1] > width else 0
         if start + width > x.shape[1]:
             return None
-        if not are_same(_run(node, {source: x}, self._positions), change(x[:, start : start + width])):
+        own = x[:, start : start + width]
+        if not are_same(self._try(node, {source: x}), rope.rotate(size, self._positions, own) if rope else own):
             return None
         columns = Node(aten.slice.Tensor, (source, 1, start, start + width), node.shape, node.dtype)
         return source if source.shape == node.shape else columns
@@ -208,8 +228,7 @@ class Fuser:
         """Also takes the norms of queries and keys, which the kernel applies before it rotates them."""
         (q, k, v), size = node.args, node.op.heads.dim
         for rope in (None, *self._possible_ropes(q, size)):
-            change = partial(rope.rotate, size, self._positions) if rope else torch.clone
-            if (plain_q := self._columns(q, 0, change)) and (plain_k := self._columns(k, q.shape[1], change)):
+            if (plain_q := self._columns(q, 0, rope, size)) and (plain_k := self._columns(k, q.shape[1], rope, size)):
                 q, k, node.op = plain_q, plain_k, replace(node.op, rope=rope)
                 break
         are_normed = all(isinstance(one.op, NormOp) and one.op.size == size and not one.op.is_centred for one in (q, k))
@@ -221,7 +240,9 @@ class Fuser:
     def _possible_ropes(self, q: Node, size: int) -> Iterator[TracedRope]:
         inside = walk(q, lambda one: one in self._by_position or not one.is_torch)
         tables = [one for one in inside if one in self._by_position and one.dtype.is_floating_point]
-        if len(tables) == 2 and self._sources(q):
+        if len(tables) == 2 and self._sources(q, tables):
+            if any(isinstance(one.op, Weight) for table in tables for one in walk(table)):
+                return
             width = _flat(tables[0]).shape[1]
             layouts = ((width // 2, False, 1), (width, False, 1), (width // 2, True, 2), (width, True, 1))
             for (pairs, interleaved, repeats), (cos, sin) in itertools.product(layouts, itertools.permutations(tables)):
@@ -248,7 +269,7 @@ class Fuser:
         if not (sources and _merged(sources) and self._are_private(sources, node)):
             return
         values = {one: probe(one.shape[1], seed) for seed, one in enumerate(sources)}
-        result = _run(node.args[0], values, self._positions)
+        result = self._try(node.args[0], values)
         for ordered in itertools.permutations(sources):
             x, merged = torch.cat([values[one] for one in ordered], dim=1), _merged(ordered)
             if merged and x.shape[1] in (width, 2 * width) and (activation := matching_activation(x, result)):
@@ -274,7 +295,12 @@ class Fuser:
         choices = [(x, y) for x, y in itertools.permutations(node.args) if self._may_overwrite(x, y, node)]
         for x, y in choices:
             is_plain = isinstance(y.op, LinearOp) and len(y.op.parts) == len(y.args) == len(self._users[y]) == 1
-            if is_plain and not y.op.activation and y.args[0] is not x and (y.op.columns or ranks == 1):
+            if (
+                is_plain
+                and not (y.op.activation or y.op.is_reused)
+                and y.args[0] is not x
+                and (y.op.columns or ranks == 1)
+            ):
                 node.op, node.args = replace(y.op, columns=y.op.columns or range(y.args[0].shape[1])), (y.args[0], x)
                 return
         if choices:

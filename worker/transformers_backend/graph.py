@@ -89,6 +89,8 @@ class LinearOp(LayerOp):
     norm: NormOp | None = None
     activation: Activation | None = None
     gated: bool = False
+    # The class runs this layer several times. It is loaded once, as one LoRA target, so it is never merged.
+    is_reused: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class AttentionOp(LayerOp):
     heads: Heads
     scale: float
     window: int
+    chunked: bool
     softcap: float
     rope: Rope | None = None
     qk_norms: tuple[NormOp, NormOp] | None = None

@@ -48,8 +48,10 @@ class TransformersModel(Model):
     def __init__(self, logits: Node, state: dict[str, Tensor], loader: Loader) -> None:
         head = _find_head(logits)
         tail = _elementwise_tail(logits, head)
-        logits = tail or logits
-        _make_inputs_contiguous(walk(logits))
+        logits = _contiguous(tail or logits)
+        for node in walk(logits):
+            if isinstance(node.op, LayerOp):
+                node.args = tuple(map(_contiguous, node.args))
         nodes, hidden = walk(logits), head.args[0] if head else logits
         weights = _Weights(nodes, state, loader, head if tail else None)
         self.layers, self.weight_names = weights.layers, weights.names
@@ -88,14 +90,9 @@ def _elementwise_tail(logits: Node, head: Node | None) -> Node | None:
     return tail
 
 
-def _make_inputs_contiguous(nodes: list[Node]) -> None:
-    """Kernels read a token's values together, and torch's operators may leave them apart."""
-    for node in nodes:
-        if isinstance(node.op, LayerOp):
-            node.args = tuple(
-                Node(aten.contiguous.default, (one,), one.shape, one.dtype) if one.is_torch else one
-                for one in node.args
-            )
+def _contiguous(node: Node) -> Node:
+    """Kernels and collectives read a token's values together, and torch's operators may leave them apart."""
+    return Node(aten.contiguous.default, (node,), node.shape, node.dtype) if node.is_torch else node
 
 
 class _Weights:
@@ -196,7 +193,7 @@ class _Weights:
     def _attention(self, node: Node) -> LoadedLayer:
         op = node.op
         norms = map_leaves(self._norm, op.qk_norms) if op.qk_norms else None
-        options = {"scale": op.scale, "window": op.window, "softcap": op.softcap}
+        options = {"scale": op.scale, "window": op.window, "chunked": op.chunked, "softcap": op.softcap}
         if sinks := node.kwargs.get("sinks"):
             options["sinks"] = self.constants[sinks].flatten()[op.heads.queries.start : op.heads.queries.stop].clone()
         self.layers.append(layer := Attention(op.heads, rope=op.rope, qk_norms=norms, **options))

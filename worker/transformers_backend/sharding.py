@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.worker.loader.sharding import Heads, Shard, scaled
-from octavo.worker.transformers_backend.forward import Shares, trace_logits
 from octavo.worker.transformers_backend.graph import (
     AttentionOp,
     LayerOp,
@@ -17,7 +16,8 @@ from octavo.worker.transformers_backend.graph import (
     find_users,
     walk,
 )
-from octavo.worker.transformers_backend.inspection import TRACED_TOKENS, first_mixer, pair_nodes
+from octavo.worker.transformers_backend.tracing.forward import Shares, trace_logits
+from octavo.worker.transformers_backend.tracing.inspection import TRACED_TOKENS, first_mixer, pair_nodes
 
 log = logging.getLogger(__name__)
 

@@ -22,6 +22,7 @@ KINDS = {
     "odd head size": AttentionParams(3, 1, 24, 0.2),
     "wide heads": AttentionParams(1, 1, 160, 0.1),
     "window": AttentionParams(4, 2, 16, 0.25, window=21, page_table=1),
+    "chunks": AttentionParams(4, 2, 16, 0.25, window=16, chunked=True),
     "softcap": AttentionParams(4, 2, 16, 1.0, softcap=2.5),
     "position bias": AttentionParams(4, 2, 16, 1.0, bias=BIAS),
     "encoder": AttentionParams(4, 4, 16, 1.0, causal=False, bias=BIAS),
@@ -83,6 +84,9 @@ def written_out(params, queries, cache, indices, counts):
             scores[:, distances > 0] = -torch.inf
         if params.window:
             scores[:, distances <= -params.window] = -torch.inf
+        if params.chunked:
+            chunks = torch.arange(len(k), device=DEVICE) // params.window
+            scores[:, chunks != chunks[-len(q) :, None]] = -torch.inf
         total = scores.exp().sum(-1, keepdim=True) + (0 if params.sinks is None else params.sinks.exp()[:, None, None])
         outputs.append(torch.einsum("hqk,khd->qhd", scores.exp() / total, v))
     return torch.cat(outputs).float()

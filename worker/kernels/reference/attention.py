@@ -56,7 +56,7 @@ class _Bucket:
         heads_share_values = params.bias is None and params.sinks is None and not params.softcap
         values_per_query = self.rows * self.keys * params.heads // (params.kv_heads if heads_share_values else 1)
         if values_per_query * self.queries <= _KEPT_MASK_VALUES:
-            key = (params.causal, params.window, params.heads // params.kv_heads, id(params.bias))
+            key = (params.causal, params.window, params.chunked, params.heads // params.kv_heads, id(params.bias))
             if key not in self._masks:
                 self._masks[key] = self._mask(params, q.dtype, self._query_positions)
             return _attend(q, k, v, self._masks[key], params).flatten(0, 1)
@@ -82,7 +82,8 @@ class _Bucket:
         if params.causal:
             hidden = hidden | (distances > 0)
         if params.window:
-            hidden = hidden | (distances <= -params.window)
+            seen = query_positions[:, :, None] % params.window + 1 if params.chunked else params.window
+            hidden = hidden | (distances <= -seen)
         if params.bias is None:
             added = torch.zeros((self.rows, group, queries, self.keys), dtype=dtype, device=hidden.device)
         else:

@@ -30,7 +30,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 def _attend_keys(
     q, top, total, acc, cache, pages, pages_stride, indirection, bias, positions, begin, end, scale,
     KV_STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, REACH: tl.constexpr, KEY_BLOCK: tl.constexpr, MASKED: tl.constexpr,
+    CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, KEY_BLOCK: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds a range of keys to the online softmax, whose running maximum is `top` and running sum is `total`.
 
@@ -59,7 +59,9 @@ def _attend_keys(
             seen = (keys < end)[None, :]
             if CAUSAL:
                 seen = seen & (distances <= 0)
-            if WINDOW > 0:
+            if CHUNKED:
+                seen = seen & (keys[None, :] >= (positions - positions % WINDOW)[:, None])
+            elif WINDOW > 0:
                 seen = seen & (distances > -WINDOW)
             scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
@@ -77,6 +79,7 @@ def _attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, DECODING: tl.constexpr,
     PAIR_BLOCK: tl.constexpr, KEY_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     KV_STRIDE: tl.constexpr = 2 * KV_HEADS * DIM
@@ -101,7 +104,9 @@ def _attend(
     begin, end = split * split_keys, tl.minimum((split + 1) * split_keys, length)
     if CAUSAL:
         end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + 1)
-    if WINDOW > 0:
+    if CHUNKED:
+        begin = tl.maximum(begin, first_position - first_position % WINDOW)
+    elif WINDOW > 0:
         begin = tl.maximum(begin, first_position - WINDOW + 1)
     # A finite floor, so that a block in which a query sees nothing adds zero and not NaN.
     top = tl.full([PAIR_BLOCK], -1e30, tl.float32)
@@ -118,18 +123,18 @@ def _attend(
         clear = tl.maximum(clear // KEY_BLOCK * KEY_BLOCK, begin)
         top, total, acc = _attend_keys(
             q, top, total, acc, cache, own_pages, 0, None, bias, positions, begin, clear, scale,
-            KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, SOFTCAP, REACH, KEY_BLOCK, False,
+            KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, False,
         )  # fmt: skip
         begin = clear
     top, total, acc = _attend_keys(
         q, top, total, acc, cache, own_pages, 0, None, bias, positions, begin, own_end, scale,
-        KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, SOFTCAP, REACH, KEY_BLOCK, True,
+        KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, True,
     )  # fmt: skip
     if indirection is not None:  # only beams have keys past `fork`, so other rows skip the extra lookup
         top, total, acc = _attend_keys(
             q, top, total, acc, cache, pages, pages_stride, indirection + slot * indirection_stride, bias, positions,
             tl.maximum(begin, own_end), end, scale,
-            KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, SOFTCAP, REACH, KEY_BLOCK, True,
+            KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, True,
         )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)
@@ -234,7 +239,7 @@ class PagedAttention:
             params.bias, params.sinks, work.splits,
             queries.stride(0), pages.stride(0), 0 if indirection is None else indirection.stride(0), params.scale,
             HEADS=params.heads, KV_HEADS=params.kv_heads, DIM=params.head_dim, PAGE=keys.page_tokens,
-            CAUSAL=params.causal, WINDOW=params.window, SOFTCAP=params.softcap,
+            CAUSAL=params.causal, WINDOW=params.window, CHUNKED=params.chunked, SOFTCAP=params.softcap,
             REACH=0 if params.bias is None else params.bias.shape[1] // 2, DECODING=decoding,
             PAIR_BLOCK=tiling.pairs, KEY_BLOCK=tiling.keys, DIM_BLOCK=dims,
             num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(self._overlap),

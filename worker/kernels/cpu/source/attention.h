@@ -18,7 +18,7 @@ struct Task {
     const Sequences& all = params.causal ? step.decoder : step.encoder;
     const int32_t* pages = all.keys.pages.row(params.page_table);
     int64_t group = params.heads / params.kv_heads, slot = all.rows.slots[row], length = all.keys.lengths[slot];
-    int64_t earliest = params.window ? std::max<int64_t>(position(0) - params.window + 1, 0) : 0;
+    int64_t earliest = params.window ? std::max<int64_t>(position(0) + farthest(0) + 1, 0) : 0;
     // In sparse attention a task has one token, and its keys are numbered by their place in this list.
     const float* selected = op.selected.width ? row_of(step, op.selected, token(0)) : nullptr;
     int64_t seen = selected ? count_selected() : (params.causal ? position(count - 1) + 1 : length) - earliest;
@@ -42,10 +42,15 @@ struct Task {
         return params.softcap ? hyperbolic_tangent(scores / float(params.softcap)) * float(params.softcap) : scores;
     }
 
+    // The distance of the nearest key that lies behind a query's window.
+    int32_t farthest(int64_t query) const {
+        return params.chunked ? -(position(query) % params.window + 1) : params.window ? -params.window : INT32_MIN;
+    }
+
     // `distances` are key positions minus query positions.
-    Floats mask(Floats scores, Ints distances) const {
-        int32_t nearest = params.causal ? 0 : INT32_MAX, farthest = params.window ? -params.window : INT32_MIN;
-        return (distances <= nearest) & (distances > farthest) ? scores : splat(-INFINITY);
+    Floats mask(Floats scores, Ints distances, Ints behind) const {
+        int32_t nearest = params.causal ? 0 : INT32_MAX;
+        return (distances <= nearest) & (distances > behind) ? scores : splat(-INFINITY);
     }
 };
 
@@ -61,13 +66,14 @@ struct SoftmaxState {
 static SoftmaxState softmax(const Task& task, int query, float* scores, int64_t keys) {
     const AttentionParams& params = task.params;
     const int32_t first_distance = task.first_key - task.position(query);
+    const Ints behind = Ints{} + task.farthest(query);
     const float* biases = params.bias ? task.biases(query) : nullptr;
     for (int64_t i = 0; i < keys; i += LANES) store(scores + i, task.cap(load(scores + i) * float(params.scale)));
     for (int64_t i = 0; biases && i < keys; i++) scores[i] += biases[std::clamp(first_distance + i, -task.reach, task.reach)];
     Floats most = splat(task.sink(query)), total = {};
     for (int32_t i = 0; i < keys; i += LANES) {
         Ints places = (Ints)lane_numbers() + i;
-        Floats seen = places < int32_t(keys) ? task.mask(load(scores + i), places + first_distance) : splat(-INFINITY);
+        Floats seen = places < int32_t(keys) ? task.mask(load(scores + i), places + first_distance, behind) : splat(-INFINITY);
         store(scores + i, seen), most = larger(most, seen);
     }
     float best = largest(most);
@@ -133,7 +139,7 @@ struct ManyQueries {
     const int64_t dim = task.params.head_dim;
     Pair *queries = scratch<0, Pair>(dim), *acc = scratch<1, Pair>(dim);
     Pair scores[KEY_BLOCK], most, total, kept;
-    Ints positions[2];
+    Ints positions[2], behind[2];
     const float *rows[KEY_BLOCK], *biases[MANY];
 
     explicit ManyQueries(const Task& own) : task(own) {
@@ -142,6 +148,7 @@ struct ManyQueries {
             const float* x = task.query(query);
             for (int64_t d = 0; d < dim; d++) reinterpret_cast<float*>(queries[d])[lane] = x[d] * float(task.params.scale);
             positions[half][lane % LANES] = task.position(query), most[half][lane % LANES] = task.sink(query);
+            behind[half][lane % LANES] = task.farthest(query);
             biases[lane] = task.params.bias ? task.biases(query) : nullptr;
         }
         memset(acc, 0, dim * sizeof(Pair));
@@ -181,7 +188,7 @@ struct ManyQueries {
                 Ints distances = first_key + i - positions[half];
                 Floats score = task.cap(scores[i][half]);
                 if (task.params.bias) score += bias_of(half, distances < -reach ? -reach : distances > reach ? reach : distances);
-                best = larger(best, scores[i][half] = task.mask(score, distances));
+                best = larger(best, scores[i][half] = task.mask(score, distances, behind[half]));
             }
             for (int i = 0; i < keys; i++) added += scores[i][half] = exponential(scores[i][half] - best);
             kept[half] = exponential(most[half] - best), most[half] = best, total[half] = total[half] * kept[half] + added;

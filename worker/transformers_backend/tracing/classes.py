@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from octavo.protocol.errors import StartupError
-from octavo.worker.transformers_backend.forward import ATTENTION
 from octavo.worker.transformers_backend.graph import UnsupportedModelError
+from octavo.worker.transformers_backend.tracing.forward import ATTENTION
 
 
 def parse_config(stored: dict[str, Any]) -> Any:
@@ -26,22 +26,22 @@ def parse_config(stored: dict[str, Any]) -> Any:
         raise StartupError(f"config.json: {' '.join(str(error).split())}") from None
 
 
-def model_class(config: Any) -> Any:
-    """For a multimodal config it is the whole model's class, since a wrapper may change its decoder's answers."""
+def model_class(config: Any) -> tuple[Any, Any]:
+    """The class, and the config that it takes. A wrapper may change its decoder's answers, so its class is used."""
     if getattr(config, "is_encoder_decoder", False):
         raise UnsupportedModelError("it is an encoder-decoder")
     mappings: tuple[Any, ...] = (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
     if not (found := [mapping[type(config)] for mapping in mappings if type(config) in mapping]):
         raise UnsupportedModelError("`transformers` has no class that generates text with it")
-    return next((one for one in found if one.__name__ in (config.architectures or ())), found[0])
+    chosen = next((one for one in found if one.__name__ in (config.architectures or ())), found[0])
+    text = config.get_text_config(decoder=True)
+    return chosen, text if isinstance(text, chosen.config_class) else config
 
 
 @torch.inference_mode()
 def build_without_weights(config: Any, dtype: torch.dtype) -> Any:
     """Its weights are on the meta device. Buffers that follow from the config have their values, as after loading."""
-    chosen, config = model_class(config), copy.deepcopy(config)
-    if not isinstance(config, chosen.config_class):  # the class is the text half of a larger model
-        config = config.get_text_config(decoder=True)
+    chosen, config = model_class(copy.deepcopy(config))
     try:
         with torch.device("meta"):
             model = chosen._from_config(

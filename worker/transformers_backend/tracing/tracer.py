@@ -40,10 +40,10 @@ class Traced(Tensor):
     """It claims to be on the CPU, so that the constants which a class makes for it have values."""
 
     tracer: "Tracer"
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any) -> Any:
         raise NotImplementedError("the tracer takes every operator")
 
     def tolist(self) -> Any:
@@ -93,7 +93,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.model, self.tokens, self.module = model, tokens, ""
         # Each may take over an operator of that name, or return None.
-        self.handlers: dict[str, Callable[..., Tensor | None]] = {}
+        self.handlers: dict[str, Callable[..., Tensor | None]] = {"index_put_": self._fill_by_mask}
         self._values: dict[int, _Value] = {}
         self._known: dict[object, Node] = {}
         self._names: dict[int, list[str]] = {}
@@ -227,6 +227,17 @@ class Tracer(TorchDispatchMode):
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if node.dtype == dtype else self.emit(aten.to.dtype, node, dtype)
 
+    def _fill_by_mask(self, x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Tensor | None:
+        """`x[mask] = value` would wait for the device, to count the mask."""
+        if not any(one is not None and one.dtype == torch.bool for one in indices):
+            return None
+        if len(indices) > 1 or value.ndim or accumulate:
+            raise self._reads_values()
+        shape = (*indices[0].shape, *[1] * (x.ndim - indices[0].ndim))
+        mask = self.emit(aten.reshape.default, self.node(indices[0]), shape)
+        self._write(x, self.emit(aten.where.self, mask, self._cast(self.node(value), x.dtype), self.node(x)))
+        return x
+
     def _is_contiguous(self, tensor: Tensor) -> bool:
         value = self._values[id(tensor)]
         if value.base is None or not value.view:
@@ -234,6 +245,7 @@ class Tracer(TorchDispatchMode):
         return value.view.op is aten.reshape.default and self._is_contiguous(value.base)
 
     def _write(self, tensor: Tensor, node: Node) -> None:
+        self.node(tensor)
         value = self._values[id(tensor)]
         if value.base is None or not (view := value.view):
             value.node = node

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.worker.transformers_backend.forward import Mask, Shares, trace_logits
 from octavo.worker.transformers_backend.graph import (
     POSITIONS,
     TOKENS,
@@ -28,6 +27,7 @@ from octavo.worker.transformers_backend.graph import (
     map_leaves,
     walk,
 )
+from octavo.worker.transformers_backend.tracing.forward import Mask, Shares, trace_logits
 
 # Few models have another size that equals one of these.
 TRACED_TOKENS, _FEWER_TOKENS = 13, 11

@@ -1,5 +1,6 @@
 """Traces a `transformers` model's forward pass, with Octavo's layers in place of its matmuls, attention and experts."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from octavo.worker.loader.sharding import Heads, Shard
 from octavo.worker.loader.stored import StoredLinear
-from octavo.worker.transformers_backend import llama4
 from octavo.worker.transformers_backend.graph import (
     TOKEN_IDS,
     AttentionOp,
@@ -25,7 +25,8 @@ from octavo.worker.transformers_backend.graph import (
     aten,
     walk,
 )
-from octavo.worker.transformers_backend.tracer import Tracer
+from octavo.worker.transformers_backend.tracing import llama4
+from octavo.worker.transformers_backend.tracing.tracer import Tracer
 
 ATTENTION = "octavo"
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
@@ -35,9 +36,10 @@ _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 class Mask:
     """The operator of an attention mask, which is never computed. A class may make one that no layer uses."""
 
-    window: int
+    window: int = 0
+    chunked: bool = False
     # Why our attention cannot apply it, if it cannot.
-    fault: str | None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,10 @@ class Shares:
 @torch.inference_mode()
 def trace_logits(model: Any, tokens: int, shares: Shares | None = None) -> Node:
     """The graph of the logits of one sequence of that many tokens, as [tokens, vocabulary]."""
-    tracer = ModelTracer(model, tokens, shares or Shares())
     try:
+        tracer = ModelTracer(model, tokens, shares or Shares())
         with tracer.following_modules(tracer.run_module), tracer:
-            ids, positions = (tracer.tensor(one).long()[None] for one in (tracer.token_ids, tracer.positions))
-            # Given an attention mask, the class does not search the positions for packed sequences.
-            inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(positions)}
-            logits = model(**inputs, use_cache=False, return_dict=True).logits
+            logits = model(**tracer.inputs(tokens), use_cache=False, return_dict=True).logits
             if logits.shape[:-1] != (1, tokens):
                 raise UnsupportedModelError("it does not give one row of logits for each token")
             return tracer.node(logits.reshape(tokens, -1))
@@ -73,8 +72,18 @@ class ModelTracer(Tracer):
     def __init__(self, model: Any, tokens: int, shares: Shares) -> None:
         super().__init__(model, tokens)
         self.token_ids, self._shares = Node(TOKEN_IDS, (), (tokens,), torch.int32), shares
-        self._dtype = model.get_input_embeddings().weight.dtype
-        self.handlers = {"linear": self._linear, "addmm": self._addmm, "matmul": self._matmul, "embedding": self._embed}
+        self._dtype = model.config.dtype
+        self.handlers |= {
+            "linear": self._linear,
+            "addmm": self._addmm,
+            "matmul": self._matmul,
+            "embedding": self._embed,
+        }
+
+    def inputs(self, length: int) -> dict[str, Tensor]:
+        """Given an attention mask, of the sequence's length, a class does not search for packed sequences."""
+        ids, positions = (self.tensor(one).long()[None] for one in (self.token_ids, self.positions))
+        return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones(1, length, dtype=torch.long)}
 
     def run_module(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
@@ -106,25 +115,19 @@ class ModelTracer(Tracer):
         if (len(heads.queries), len(heads.kv), len(heads.kv)) != (q.shape[1], k.shape[1], v.shape[1]):
             raise UnsupportedModelError(f"the heads of {self.module} do not match")
         parts = [one if one.shape[3] == size else functional.pad(one, (0, size - one.shape[3])) for one in (q, k, v)]
-        op = AttentionOp(heads, scale, own_mask.window, options.get("softcap") or 0.0)
+        op = AttentionOp(heads, scale, own_mask.window, own_mask.chunked, options.get("softcap") or 0.0)
         sinks = {} if options.get("s_aux") is None else {"sinks": options["s_aux"].float()}
         inputs, shape = [one.transpose(1, 2).to(self._dtype) for one in parts], (1, self.tokens, q.shape[1], size)
         return self.layer(op, inputs, shape, self._dtype, **sinks)[..., : v.shape[3]].to(v.dtype)
 
     def mask(self, mask_function: Callable[..., Tensor], window: int, dtype: torch.dtype) -> Tensor:
-        """Asks the mask about some tokens around the window's end, to see that it is causal with that window."""
-        reach = min(self.tokens, 2 * window + 256)
-        rows = sorted({min(row, reach - 1) for row in (0, 1, reach // 2, window, window + 1, reach)})
-        zero, queries, keys = torch.tensor(0), torch.tensor(rows)[:, None], torch.arange(reach)[None]
-        seen, fault = mask_function(zero, zero, queries, keys), None
-        try:
-            if (seen & (keys > queries)).any():
-                fault = "is not causal"
-            elif (seen != (keys <= queries) & (keys > queries - (window or reach))).any():
-                fault = "hides keys other than by a sliding window"
-        except UnsupportedModelError:
-            fault = "has a mask that depends on its input"
-        return self.tensor(Node(Mask(window, fault), (), (1, 1, self.tokens, self.tokens), dtype))
+        """A chunk shows only past its end. But some masks can be asked about no more tokens than there are."""
+        reach = 2 * window + 256
+        with contextlib.suppress(IndexError):
+            if not (mask := _identify_mask(mask_function, window, reach)).fault:
+                return self.tensor(Node(mask, (), (1, 1, self.tokens, self.tokens), dtype))
+        mask = _identify_mask(mask_function, window, min(reach, self.tokens))
+        return self.tensor(Node(mask, (), (1, 1, self.tokens, self.tokens), dtype))
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
         """Any other product, such as one for each head, stays with torch."""
@@ -169,6 +172,22 @@ class ModelTracer(Tracer):
             if isinstance(node.op, LinearOp):  # a router is never quantised
                 node.op = LinearOp(tuple((replace(stored, sensitive=True), rows) for stored, rows in node.op.parts))
         return self.layer(op, [x.to(self._dtype), routes], tuple(x.shape), self._dtype).to(x.dtype)
+
+
+def _identify_mask(mask_function: Callable[..., Tensor], window: int, tokens: int) -> Mask:
+    """Asks the mask which keys some queries see, around the window's end."""
+    rows = sorted({min(row, tokens - 1) for row in (0, 1, tokens // 2, window, window + 1, tokens)})
+    zero, queries, keys = torch.tensor(0), torch.tensor(rows)[:, None], torch.arange(tokens)[None]
+    seen, size = mask_function(zero, zero, queries, keys), window or tokens
+    try:
+        if (seen & (keys > queries)).any():
+            return Mask(fault="is not causal")
+        for chunked, first in ((False, queries - size + 1), (True, queries - queries % size)):
+            if (seen == (first <= keys) & (keys <= queries)).all():
+                return Mask(window, chunked)
+    except UnsupportedModelError:
+        return Mask(fault="has a mask that depends on its input")
+    return Mask(fault="hides keys other than by a sliding window or chunks")
 
 
 def _are_routed_tokens(tensors: list[Tensor]) -> bool:
