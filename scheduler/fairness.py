@@ -42,7 +42,7 @@ class FairShare:
         """If this step's tokens need more pages than there are, takes them from a large call."""
         replica, large = self._replica, self._calls.large_running.values()
         while large and (lacking := replica.pages_lacking_to_decode()) > 0:
-            largest, youngest = max(large, key=lambda call: len(call.pages)), self._calls.of(replica.running[-1])
+            largest, youngest = max(large, key=lambda call: call.pages.total), self._calls.of(replica.running[-1])
             victim = largest if self._yields(largest, youngest, "pages") else youngest
             if not (victim.is_large and self._can_give(victim, "pages", [largest])):
                 return  # the youngest request is preempted, as usual
@@ -184,6 +184,7 @@ class FairShare:
             group.overtaken, group.turn_began = 0, group.generated
         seqs = len(group.seqs)
         if group.can_split and seqs > 1:
-            own_pages = len(self._replica.kv_cache.pages_of(group.seqs[-1:])) or 1
+            kv_cache = self._replica.kv_cache
+            own_pages = kv_cache.pool.count(kv_cache.pages_of(group.seqs[-1:])) or 1
             seqs = min(amount if name == "slots" else math.ceil(amount / own_pages), seqs - 1)
         self._preempt(group, seqs)

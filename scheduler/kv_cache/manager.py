@@ -35,8 +35,8 @@ class Prefix:
     uncached_encoder_tokens: int = 0
     # How many of the available pages it would take.
     taken_pages: int = 0
-    # For each sequence, the pages of the recurrent layers' checkpoint at its start, if that is cached.
-    checkpoints: list[list[int]] = field(default_factory=list)
+    # For each sequence, the recurrent layers' checkpoint at its start, if that is cached.
+    checkpoints: list[int | None] = field(default_factory=list)
 
 
 class KVCacheManager:
@@ -97,9 +97,9 @@ class KVCacheManager:
             # While the first sequence has the shared pages to compute, the others' checkpoint is still to come.
             found = num_seqs if prefix.starts[0] >= self._shared_tokens(group) else 1
             prefix.checkpoints = list(map(self._states.find, group.seqs[:found], prefix.starts))
-            prefix.checkpoints += [[]] * (num_seqs - found)
+            prefix.checkpoints += [None] * (num_seqs - found)
             prefix.taken_pages += self._states.pages_to_start(group, prefix.starts)
-            cached += (page for pages in prefix.checkpoints for page in pages)
+            cached += filter(None, prefix.checkpoints)
         prefix.taken_pages += self.pool.count_idle(cached)
         return prefix
 
@@ -159,8 +159,8 @@ class KVCacheManager:
                     keys = group.page_keys(seq, end := table.start + len(table.pages), self._page_tokens)
                     # The group goes on writing to the pages that only it could find.
                     self.pool.unpublish(table.kind.keys(keys, table.published, end))
-        for pages in prefix.checkpoints:
-            self.pool.hold(pages, holder)
+        for state in filter(None, prefix.checkpoints):
+            self.pool.hold_state(state, holder)
         # An allocation may evict, so none comes before every hit is held.
         if self._states:
             known_tokens = self._longest_prefix(group.seqs[0], 0, UNLIMITED, self._kinds)
@@ -315,7 +315,7 @@ class KVCacheManager:
         """The pages that these sequences hold. A group's first counts as holding those that all of them share."""
         pages = {page for seq in seqs for table in seq.tables for page in table.pages}
         if self._states:
-            pages.update(*map(self._states.pages_of, seqs))
+            pages.update(*map(self._states.held_by, seqs))
         return pages.union(*(self.cross_attention.pages.get(seq.group, ()) for seq in seqs if seq is seq.group.seqs[0]))
 
 

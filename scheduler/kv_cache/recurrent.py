@@ -1,8 +1,8 @@
 """The states of recurrent layers: the one that each sequence updates, and checkpoints from which others can resume.
 
-A state is spread over `Capacity.state_pages` pages of the KV cache's pool. A prefix can be resumed only where a
-checkpoint was saved, so they go where a next request will want them: where prompts part, near the end of a prompt, and
-near the end of an answer. A checkpoint is skipped when the pool has no room for it.
+A state is spread over `Capacity.state_pages` pages of the KV cache's pool, and is named by its first page. A prefix can
+be resumed only where a checkpoint was saved, so they go where a next request will want them: where prompts part, near
+the end of a prompt, and near the end of an answer. A checkpoint is skipped when the pool has no room for it.
 """
 
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ _KEY_SUFFIX = b"state"
 class _Checkpoint:
     # It holds the state after this many tokens.
     position: int
-    pages: list[int]
+    state: int
     is_written: bool = True
 
 
@@ -51,7 +51,7 @@ class RecurrentStates:
         self._capacity, self._pool = capacity, pool
         self._page_tokens, self._size = capacity.page_tokens, capacity.state_pages
         self._of: dict[Sequence, _States] = {}
-        # The first pages of checkpoints that this step writes. Rows run at once, so no other row may read them yet.
+        # The checkpoints that this step writes. Rows run at once, so no other row may read them yet.
         self._being_written: set[int] = set()
         self._updates: dict[tuple[int, StateRole], StateUpdate] = {}
 
@@ -67,35 +67,35 @@ class RecurrentStates:
             pages -= 1
         return pages * self._page_tokens
 
-    def find(self, seq: Sequence, position: int) -> list[int]:
-        """The pages of the checkpoint that `longest_prefix` found."""
-        return self._pool.find_together(self._key(seq, position)) if position else []
+    def find(self, seq: Sequence, position: int) -> int | None:
+        """The checkpoint that `longest_prefix` found."""
+        return self._pool.cached[self._key(seq, position)] if position else None
 
     def pages_to_start(self, group: SequenceGroup, starts: list[int]) -> int:
         """The new pages that `start` takes. Beams read one another's states, so each writes two by turns."""
         live = len(starts) * (2 if _alternates(group) else 1)
         return (live + (len(starts) > 1 and starts[0] < self._fork_position(group))) * self._size
 
-    def start(self, group: SequenceGroup, hits: list[list[int]], known_tokens: int, holder: References) -> None:
+    def start(self, group: SequenceGroup, hits: list[int | None], known_tokens: int, holder: References) -> None:
         """Gives states to sequences that have their slots, and whose `hits` are already held.
 
         The attention layers have KV for `known_tokens`, which is where this prompt parts from an earlier one.
         """
         first, fork = group.seqs[0], self._fork_position(group)
         forks = len(group.seqs) > 1 and first.scheduled < fork
-        forked = self._pool.allocate(self._size, holder) if forks else []
+        forked = self._pool.allocate_state(holder) if forks else None
         for seq, hit in zip(group.seqs, hits, strict=True):
-            self._of[seq] = states = _States(self._pool.allocate(self._size, holder), seq.scheduled)
-            second = self._pool.allocate(self._size, holder) if _alternates(group) else []
-            if forks and seq is not first:
-                self._pool.hold(hit := forked, holder)
+            live = [self._pool.allocate_state(holder) for _ in range(2 if _alternates(group) else 1)]
+            self._of[seq] = states = _States(live, seq.scheduled)
+            if forked and seq is not first:
+                self._pool.hold_state(hit := forked, holder)
             states.initial = _Checkpoint(seq.scheduled, hit) if hit else None
-            self._announce(seq, StateRole.LIVE, _Checkpoint(0, states.live))
-            self._announce(seq, StateRole.SECOND_LIVE, _Checkpoint(0, second) if second else None)
+            self._announce(seq, StateRole.LIVE, _Checkpoint(0, live[0]))
+            self._announce(seq, StateRole.SECOND_LIVE, _Checkpoint(0, live[1]) if live[1:] else None)
             self._announce(seq, StateRole.INITIAL, states.initial)
             self._announce(seq, StateRole.CHECKPOINT, None)
-            states.live += second
-        self._pool.release(forked, holder)
+        if forked:
+            self._pool.release_state(forked, holder)
         # A chat template may write the last few tokens of a prompt differently once the answer follows them.
         prompt_end = (group.prompt_tokens // self._page_tokens - 1) * self._page_tokens
         wanted, latest = {fork} if forks else set(), first.scheduled
@@ -107,7 +107,7 @@ class RecurrentStates:
     def prefill_limit(self, seq: Sequence) -> int:
         """How far the sequence may get in this step. A row can write only one checkpoint."""
         states, first = self._of[seq], seq.group.seqs[0]
-        if (initial := states.initial) and initial.pages[0] in self._being_written:
+        if (initial := states.initial) and initial.state in self._being_written:
             return seq.scheduled
         if seq is not first and first.scheduled < self._fork_position(seq.group):
             return seq.scheduled
@@ -125,10 +125,10 @@ class RecurrentStates:
         if seq is group.seqs[0] and len(group.seqs) > 1 and position == self._fork_position(group):
             forked = self._of[group.seqs[1]].initial
             assert forked
-            self._pool.hold(forked.pages, holder)
-            self._save(seq, position, forked.pages)
+            self._pool.hold_state(forked.state, holder)
+            self._save(seq, position, forked.state)
         elif self._has_room(spare_pages):
-            self._save(seq, position, self._pool.allocate(self._size, holder))
+            self._save(seq, position, self._pool.allocate_state(holder))
 
     def save_in_decode(self, seq: Sequence, holder: References, spare_pages: int) -> None:
         """Asks for a checkpoint at the end of the sequence's newest page, if one is due there."""
@@ -137,18 +137,18 @@ class RecurrentStates:
         if is_due and not position % self._page_tokens and not states.saving and self._has_room(spare_pages):
             while len(states.answer_keys) >= _ANSWER_CHECKPOINTS:
                 self._pool.unpublish([states.answer_keys.pop(0)])
-            self._save(seq, position, self._pool.allocate(self._size, holder))
+            self._save(seq, position, self._pool.allocate_state(holder))
 
     def advance(self, seq: Sequence, tokens: int) -> None:
         """Caches the checkpoint that lies within the first `tokens`, which are final."""
         states = self._of[seq]
         if (saving := states.saving) and not saving.is_written and saving.position <= tokens:
             saving.is_written = True
-            self._pool.publish_together(saving.pages, key := self._key(seq, saving.position))
+            self._pool.publish(saving.state, key := self._key(seq, saving.position))
             if saving.position > seq.prefill_end:
                 states.answer_keys.append(key)
             else:
-                self._being_written.add(saving.pages[0])
+                self._being_written.add(saving.state)
 
     def begin_step(self) -> None:
         self._being_written.clear()
@@ -157,23 +157,24 @@ class RecurrentStates:
         """Releases those that earlier steps have read or written. Call it between steps only."""
         states = self._of[seq]
         if states.initial and states.initial.position < seq.scheduled:
-            self._pool.release(states.initial.pages, holder)
+            self._pool.release_state(states.initial.state, holder)
             states.initial = None
         if states.saving and states.saving.is_written:
-            self._pool.release(states.saving.pages, holder)
+            self._pool.release_state(states.saving.state, holder)
             states.saving = None
 
     def free(self, seq: Sequence, holder: References) -> None:
-        self._pool.release(self.pages_of(seq), holder)
+        for state in reversed(self.held_by(seq)):
+            self._pool.release_state(state, holder)
         del self._of[seq]
 
     def keys(self, keys: list[bytes], start: int, end: int) -> list[bytes]:
         """The keys of checkpoints at the ends of the pages from index `start` to `end`, given the sequence's."""
         return [key + _KEY_SUFFIX for key in keys[start:end]]
 
-    def pages_of(self, seq: Sequence) -> list[int]:
+    def held_by(self, seq: Sequence) -> list[int]:
         states = self._of[seq]
-        return states.live + [page for one in (states.initial, states.saving) if one for page in one.pages]
+        return states.live + [one.state for one in (states.initial, states.saving) if one]
 
     def _has_room(self, spare_pages: int) -> bool:
         """It leaves what running sequences can take before the checkpoint is released, so that it preempts nobody."""
@@ -181,13 +182,13 @@ class RecurrentStates:
         growth = capacity.pages_for(capacity.steps_in_flight * capacity.decode_tokens) + 1
         return spare_pages - self._size >= len(self._of) * len(capacity.kv_cache_groups) * growth
 
-    def _save(self, seq: Sequence, position: int, pages: list[int]) -> None:
+    def _save(self, seq: Sequence, position: int, state: int) -> None:
         states = self._of[seq]
-        states.saving, states.latest = _Checkpoint(position, pages, is_written=False), position
+        states.saving, states.latest = _Checkpoint(position, state, is_written=False), position
         self._announce(seq, StateRole.CHECKPOINT, states.saving)
 
-    def _announce(self, seq: Sequence, role: StateRole, state: _Checkpoint | None) -> None:
-        position, pages = (state.position, codec.pack(state.pages)) if state else (NO_POSITION, b"")
+    def _announce(self, seq: Sequence, role: StateRole, given: _Checkpoint | None) -> None:
+        position, pages = (given.position, codec.pack(self._pool.states[given.state])) if given else (NO_POSITION, b"")
         self._updates[seq.slot, role] = StateUpdate(seq.slot, role, position, pages)
 
     def _key(self, seq: Sequence, position: int) -> bytes:

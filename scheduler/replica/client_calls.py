@@ -23,18 +23,18 @@ class ClientCall:
         self.running: set[SequenceGroup] = set()
         # What the running groups hold.
         self.slots = 0
-        self.pages: References = {}
+        self.pages = References()
         # The waiting groups in the queue's order, and what they would take.
         self.waiting: list[SequenceGroup] = []
         self.waiting_seqs = self.waiting_pages = 0
         self.is_large = False
 
     def held(self, resource: Resource) -> int:
-        return self.slots if resource == "slots" else len(self.pages)
+        return self.slots if resource == "slots" else self.pages.total
 
     def demand(self, resource: Resource) -> int:
         """What it holds, and about what it waits for."""
-        return self.slots + self.waiting_seqs if resource == "slots" else len(self.pages) + self.waiting_pages
+        return self.slots + self.waiting_seqs if resource == "slots" else self.pages.total + self.waiting_pages
 
 
 class ClientCalls:
@@ -71,7 +71,7 @@ class ClientCalls:
             if call.is_large:
                 del self.large[call.id]
                 self.large_running.pop(call.id, None)
-            slots, pages = call.slots + call.waiting_seqs, len(call.pages) + call.waiting_pages
+            slots, pages = call.slots + call.waiting_seqs, call.pages.total + call.waiting_pages
             call.is_large = slots >= large_slots or pages >= large_pages
             if call.is_large:
                 self.large[call.id] = call

@@ -97,6 +97,18 @@ def test_a_small_request_starts_within_a_few_steps_and_no_answer_changes(kind):
     assert computed_tokens(shared) <= 1.05 * computed_tokens(alone) + 40 + 80
 
 
+@pytest.mark.parametrize("seqs", [1, 3])
+def test_a_call_whose_recurrent_states_fill_the_cache_yields_to_a_small_request(seqs):
+    engine = engine_of(pages=440, state_pages=40)
+    outcomes = [engine.submit(ids(3, seed), 30, seqs, call_id=1) for seed in range(12)]
+    run(engine, 5)
+    assert steps_to_answer(engine, ids(120, 999)) <= FEW_STEPS + 2
+    engine.finish()
+    assert [one.seqs for one in outcomes] == [
+        engine_of().generate(ids(3, seed), 30, seqs=seqs).seqs for seed in range(12)
+    ]
+
+
 @pytest.mark.parametrize("options", [{}, {"beams": {}}], ids=["choices", "beams"])
 def test_a_stream_is_not_preempted_when_an_older_large_request_grows_to_fill_the_cache(options):
     engine = engine_of(pages=102)

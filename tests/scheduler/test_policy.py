@@ -220,6 +220,17 @@ def test_ranks_of_different_starts_never_form_a_replica():
     assert requests.scheduler.load().replicas == 0
 
 
+def test_checkpoints_of_recurrent_states_do_not_make_a_cpus_whole_cache_resident():
+    capacity = capacity_of(pages=20_000, step_tokens=400)
+    capacity.spares_memory, capacity.state_pages = True, 30
+    engine = Engine(FakeRunner(capacity), capacity)
+    for seed in range(60):
+        engine.generate(random_ids(20, seed), 14)
+    states = [update.pages for step in engine.steps for update in step.state_updates]
+    assert max(codec.unpack(b"".join(states))) < 128 + 20 * capacity.state_pages
+    assert engine.generate(random_ids(20, 58), 1).cached_tokens == 16
+
+
 @pytest.mark.parametrize("spares_memory", [False, True])
 def test_a_cpus_cache_touches_no_more_pages_than_twice_those_that_were_live(spares_memory):
     capacity = capacity_of(pages=4000, step_tokens=400)
