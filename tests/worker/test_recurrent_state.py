@@ -43,6 +43,23 @@ def test_preempted_requests_give_the_same_tokens(hybrid):
     assert search.seqs == roomy.generate(prompts[0], 50, seqs=2, beams={}).seqs
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"speculate": "ngram", "cpu_kernels": "torch", "kv_cache_dtype": "fp8"}], ids=str
+)
+def test_choices_that_yield_to_small_requests_keep_their_tokens_and_prompt_scores(hybrid, settings):
+    engine, roomy = (Engine.of(hybrid, max_length=128, max_sequences=slots, **settings) for slots in (4, 16))
+    large = {"prompt": random_ids(50), "new_tokens": 60, "seqs": 4, "temperature": 1.0, "seed": 1, "score_prompt": True}
+    outcome = engine.submit(**large)
+    for seed in range(3):
+        for _ in range(12):
+            engine.turn()
+        engine.submit(random_ids(9, seed), 5)
+    engine.finish()
+    expected = roomy.generate(**large)
+    assert outcome.endings == [None] and engine.scheduler.load().preemptions > 0
+    assert (outcome.seqs, outcome.prompt_scores) == (expected.seqs, pytest.approx(expected.prompt_scores, abs=5e-4))
+
+
 def test_every_proposer_gives_the_tokens_and_scores_of_a_plain_run(hybrid, tmp_path):
     expected, rates = run(Engine.of(hybrid)), []
     for proposer in (save_model(tmp_path, "gpt2"), "ngram", hybrid):
@@ -70,6 +87,12 @@ def test_a_ten_turn_chat_recomputes_at_most_64_tokens_of_its_history(hybrid, dro
         computed = prompt + answer.tokens
         history = prompt[:-2] + answer.tokens[-6:] if drops_reasoning else computed
     assert answer.tokens == Engine.of(hybrid).generate(prompt, len(answer.tokens), logit_bias={5: 3.0}).tokens
+
+
+def test_the_default_cache_keeps_a_chats_checkpoints_where_a_state_outweighs_the_longest_sequence(tmp_path):
+    engine = Engine.of(save_hybrid(tmp_path, linear_key_head_dim=128), max_sequences=1, max_length=256)
+    engine.generate(prompt := random_ids(90), 150)
+    assert engine.generate(prompt[:-2] + random_ids(20), 1).cached_tokens == 64
 
 
 def test_prompts_that_part_leave_a_checkpoint_there_even_when_they_arrive_together(hybrid):
