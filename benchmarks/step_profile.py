@@ -17,7 +17,7 @@ import torch
 
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.messages.sampling import SamplingParams
-from octavo.protocol.messages.steps import Admission, NewSequence, Step
+from octavo.protocol.messages.steps import NO_POSITION, Admission, NewSequence, StateRole, StateUpdate, Step
 from octavo.protocol.transport import codec
 from octavo.worker.kernels.interface import PAGE_TOKENS
 from octavo.worker.startup.startup import start_runner
@@ -25,12 +25,18 @@ from octavo.worker.startup.startup import start_runner
 TIMED_STEPS, PROFILED_STEPS = 8, 2
 
 
-def steps(rows: int, cached: int, count: int, temperature: float, vocab_size: int, page_tables: int):
+def steps(rows: int, cached: int, count: int, temperature: float, runner):
     """Decoding rows are admitted once and go on. Prompts are admitted afresh at each step."""
     random, decoding = np.random.default_rng(0), count == 1
+    vocab_size, page_tables = runner.executor.vocab_size, runner.kv_cache.page_tables
     each = -(-(cached + count + 2 * TIMED_STEPS) // PAGE_TOKENS)
     places = itertools.product(range(page_tables), range(rows), range(each))
     pages = [(*place, page) for page, place in enumerate(places, 1)]
+    size, states = runner.input_batch.states.pages.shape[1], []
+    for slot in range(rows if size else 0):
+        first_page = len(pages) + 1 + slot * size
+        states.append(StateUpdate(slot, StateRole.LIVE, 0, codec.pack(range(first_page, first_page + size))))
+        states += [StateUpdate(slot, role, NO_POSITION, b"") for role in StateRole if role != StateRole.LIVE]
     admissions = [
         Admission(
             random.integers(vocab_size, size=cached + count, dtype=np.int32).tobytes(),
@@ -41,17 +47,14 @@ def steps(rows: int, cached: int, count: int, temperature: float, vocab_size: in
         for slot in range(rows)
     ]
     layout = (codec.pack(range(rows)), codec.pack([count] * rows), rows * decoding)
-    yield (first := Step(0, b"", admissions, np.array(pages, np.int32).tobytes(), *layout))
+    yield (first := Step(0, b"", admissions, np.array(pages, np.int32).tobytes(), *layout, state_updates=states))
     while True:
         yield Step(0, b"", [], b"", *layout) if decoding else first
 
 
 def profile(runner, shape: str, temperature: float, most_kernels: int) -> None:
     rows, cached, count = map(int, shape.split("x"))
-    feed, timed = (
-        steps(rows, cached, count, temperature, runner.executor.vocab_size, runner.kv_cache.page_tables),
-        min(TIMED_STEPS, 2 + 8192 // count),
-    )
+    feed, timed = steps(rows, cached, count, temperature, runner), min(TIMED_STEPS, 2 + 8192 // count)
     for _ in range(2):
         runner.launch(next(feed)).reply()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
