@@ -29,6 +29,29 @@ HYBRIDS = {
     "lfm2": _LFM2 | {"block_multiple_of": 16, "conv_bias": True},
     "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
 }
+# Each has a tensor's name as published checkpoints have it.
+HYBRID_VARIANTS = {
+    "qwen3.5": ("qwen3_5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight", {}),
+    "qwen3.5 moe": ("qwen3_5_moe", "model.language_model.layers.0.mlp.shared_expert_gate.weight", {}),
+    "qwen3-next": ("qwen3_next", "model.layers.0.mlp.experts.0.gate_proj.weight", {}),
+    "qwen3-next, one key head": (
+        "qwen3_next",
+        "model.layers.0.linear_attn.in_proj_ba.weight",
+        {"linear_num_key_heads": 1},
+    ),
+    "nemotron": ("nemotron_h", "backbone.layers.1.mixer.experts.0.up_proj.weight", {}),
+    "nemotron, latent experts and biases": (
+        *("nemotron_h", "backbone.layers.1.mixer.fc1_latent_proj.bias"),
+        {"moe_latent_size": 48, "use_bias": True, "mlp_bias": True},
+    ),
+    "granite": ("granitemoehybrid", "model.layers.0.block_sparse_moe.input_linear.weight", {}),
+    "granite, dense with RoPE": (
+        *("granitemoehybrid", "model.layers.0.shared_mlp.input_linear.weight"),
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "lfm2": ("lfm2", "model.layers.0.conv.conv.weight", {}),
+    "lfm2 moe": ("lfm2_moe", "model.layers.1.feed_forward.experts.0.w1.weight", {}),
+}
 
 
 def save_hybrid(folder, model_type="qwen3_5_text", **overrides):

@@ -12,6 +12,7 @@ from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.models.config import FAMILIES
 from support.engine import Engine
+from support.hybrids import HYBRID_VARIANTS
 from support.models import make_model, random_ids, reference_logprobs, save_model
 from support.observing import observe_on_ranks
 from support.parity import VARIANTS, assert_matches_reference, assert_observed_as_in_reference
@@ -38,6 +39,7 @@ def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(v
 
 def test_every_family_has_a_variant(folders):
     configs = [json.loads(Path(folder, "config.json").read_text()) for folder in folders.values()]
+    configs += [transformers.AutoConfig.for_model(kind).to_dict() for kind, _, _ in HYBRID_VARIANTS.values()]
     assert {config.get("text_config", config)["model_type"] for config in configs} == FAMILIES.keys()
 
 

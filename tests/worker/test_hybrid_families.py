@@ -14,48 +14,24 @@ from octavo.worker.recurrent_state import RecurrentLayers
 from octavo.worker.startup.model_config import ModelSource
 from support.adapters import peft_tokens, save_adapter
 from support.engine import Engine
-from support.hybrids import save_hybrid
-from support.models import random_ids
+from support.hybrids import HYBRID_VARIANTS, save_hybrid
+from support.models import random_ids, reference_logprobs, reference_model
 from support.observing import observe_on_ranks
 from support.parity import assert_matches_reference, assert_observed_as_in_reference
-
-# Each has a tensor's name as published checkpoints have it.
-VARIANTS = {
-    "qwen3.5": ("qwen3_5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight", {}),
-    "qwen3.5 moe": ("qwen3_5_moe", "model.language_model.layers.0.mlp.shared_expert_gate.weight", {}),
-    "qwen3-next": ("qwen3_next", "model.layers.0.mlp.experts.0.gate_proj.weight", {}),
-    "qwen3-next, one key head": (
-        "qwen3_next",
-        "model.layers.0.linear_attn.in_proj_ba.weight",
-        {"linear_num_key_heads": 1},
-    ),
-    "nemotron": ("nemotron_h", "backbone.layers.1.mixer.experts.0.up_proj.weight", {}),
-    "nemotron, latent experts and biases": (
-        *("nemotron_h", "backbone.layers.1.mixer.fc1_latent_proj.bias"),
-        {"moe_latent_size": 48, "use_bias": True, "mlp_bias": True},
-    ),
-    "granite": ("granitemoehybrid", "model.layers.0.block_sparse_moe.input_linear.weight", {}),
-    "granite, dense with RoPE": (
-        *("granitemoehybrid", "model.layers.0.shared_mlp.input_linear.weight"),
-        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
-    ),
-    "lfm2": ("lfm2", "model.layers.0.conv.conv.weight", {}),
-    "lfm2 moe": ("lfm2_moe", "model.layers.1.feed_forward.experts.0.w1.weight", {}),
-}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return {
         name: save_hybrid(tmp_path_factory.mktemp("hybrid"), model_type, **overrides)
-        for name, (model_type, _, overrides) in VARIANTS.items()
+        for name, (model_type, _, overrides) in HYBRID_VARIANTS.items()
     }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", HYBRID_VARIANTS)
 def test_logits_tokens_and_beams_equal_transformers(folders, name):
     with safe_open(f"{folders[name]}/model.safetensors", "pt") as file:
-        assert VARIANTS[name][1] in file.keys()  # noqa: SIM118
+        assert HYBRID_VARIANTS[name][1] in file.keys()  # noqa: SIM118
     assert_matches_reference(Engine.of(folders[name], step_tokens=24, max_length=128), folders[name])
 
 
@@ -99,13 +75,27 @@ def no_reset(self, kernels, rows, kept=None, plan=RecurrentLayers.plan):
 def test_a_fault_fails_the_comparison(folders, monkeypatch, name, owner, method, fault):
     monkeypatch.setattr(owner, method, fault)
     engine = Engine.of(folders[name], max_length=128)
-    with pytest.raises((AssertionError, IndexError, RuntimeError)):
+    for cache in engine.runner.kv_cache.tensors:  # so that a stale state gives wrong numbers, and not NaN
+        cache.fill_(0.1)
+    with pytest.raises(AssertionError):
         assert_matches_reference(engine, folders[name])
+
+
+@pytest.mark.parametrize("gate", ["swish", "sigmoid"])
+def test_output_gate_type_chooses_the_delta_nets_gate(folders, gate):
+    model, prompt = reference_model.__wrapped__(folders["qwen3-next"]), random_ids(30)
+    for name, norm in model.named_modules():
+        if name.endswith("linear_attn.norm") and gate == "sigmoid":  # a sigmoid is SiLU over its input
+            norm.register_forward_hook(lambda _, given, gated: gated / given[1])
+    engine = Engine.of(folders["qwen3-next"], max_length=128, hf_overrides={"output_gate_type": gate})
+    expected = reference_logprobs(model, prompt)[range(29), prompt[1:]].tolist()
+    assert engine.generate(prompt, 1, score_prompt=True).prompt_scores == pytest.approx(expected, abs=5e-4)
 
 
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
+        ("qwen3-next", {"attn_output_gate": False}, "attn_output_gate"),
         ("lfm2", {"layer_types": ["conv"] * 3}, "no attention layer"),
         ("granite", {"layer_types": ["attention"]}, "layer_types has 1 entries, for 3 layers"),
         ("nemotron", {"layers_block_type": [], "hybrid_override_pattern": "M*X"}, "hybrid_override_pattern"),

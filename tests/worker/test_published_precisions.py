@@ -13,10 +13,10 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from octavo.protocol.errors import StartupError
+from octavo.worker.layers.gated_delta_net import GatedDeltaNet
 from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.stored import StoredLinear
-from octavo.worker.quantization.formats import read_quantization_config
-from octavo.worker.quantization.random_codes import format_of
+from octavo.worker.quantization.formats import format_of, read_quantization_config
 from support.compressed import save_both, save_compressed
 from support.engine import Engine
 from support.hybrids import HYBRIDS
@@ -36,6 +36,7 @@ COMPRESSED = {
 # Two ranks cut its experts in the middle of a group of 32.
 QWEN = {"moe_intermediate_size": 96, "intermediate_size": 64, "head_dim": 16, "mlp_only_layers": [0], "num_experts": 4}
 NEMOTRON = {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32}
+EXPERTS = "model.layers.3.mlp.experts"
 STATIC = {"weight_block_size": None, "activation_scheme": "static"}
 # A family, whether its experts are stacked, and its quantization_config.
 FP8 = {
@@ -43,6 +44,7 @@ FP8 = {
     "block fp8 with powers of two": ("qwen3_moe", False, {"weight_block_size": [32, 32], "scale_fmt": "ue8m0"}),
     "block fp8, stacked": ("qwen3_moe", True, {"weight_block_size": [32, 32]}),
     "block fp8 as DeepSeek V3 has it": ("deepseek_v3", False, {"weight_block_size": [8, 32]}),
+    "block fp8 as Qwen3-Next has it": ("qwen3_next", False, {"weight_block_size": [16, 16]}),
     "static fp8 as Mistral has it": ("qwen3_moe", True, STATIC),
 }
 LAYOUTS = ["gpt-oss", "int4 as Kimi K2 has it", "nvfp4 in Nemotron", *EXPORTS, *COMPRESSED, *FP8]
@@ -62,12 +64,12 @@ def save_gpt_oss(folder):
 
 
 def save_fp8(folder, model_type, is_stacked, options):
-    model = make_model(model_type, **QWEN if model_type == "qwen3_moe" else {})
+    model = make_model(model_type, **(HYBRIDS | {"qwen3_moe": QWEN}).get(model_type, {}))
     model.save_pretrained(folder, save_original_format=not is_stacked)
     quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(**options))
     tensors, restored = {}, {}
     for name, weight in load_file(Path(folder, "model.safetensors")).items():
-        if "_proj" in name or ".experts." in name:
+        if ("_proj" in name or ".experts." in name) and "in_proj_ba" not in name:
             packed = Fp8Quantize(quantizer).convert({name: weight})
             (_, codes), (scale_name, scales) = packed.items()
             restored[name] = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
@@ -162,6 +164,18 @@ def test_a_missing_or_wrong_tensor_is_named(layout, name, tensor, cause, pairs, 
         Engine.of(folder)
 
 
+@pytest.mark.parametrize("rest", [[f"{EXPERTS}.1.up_proj"], [f"{EXPERTS}*"], ["re:model.layers.3.*"]], ids=str)
+def test_all_of_a_layers_experts_may_be_left_unquantised(rest):
+    given = NVFP4 | {"ignore": [f"{EXPERTS}.0.up_proj", *rest]}
+    config = read_quantization_config({"num_experts": 2, "quantization_config": given})
+    assert (format_of(f"{EXPERTS}.1.up_proj", config), format_of("model.layers.2.mlp", config)) == (None, "nvfp4")
+
+
+def test_a_delta_nets_input_layer_is_two_matrices_where_only_its_gates_are_floats(pairs):
+    layers = Engine.of(pairs["block fp8 as Qwen3-Next has it"][0], max_length=128).runner.executor.model
+    assert [len(layer.in_proj.matrix.parts) for layer in layers.find(GatedDeltaNet)] == [2, 2]
+
+
 def mixed(*algorithms):
     layers = {
         f"model.layers.0.mlp.experts.{index}.up_proj": {"quant_algo": one} for index, one in enumerate(algorithms)
@@ -183,6 +197,9 @@ def compressed(**weights):
         ("llama", NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": [1]}, "quantized_layers"),
         ("qwen3_moe", mixed("FP8", "NVFP4_AWQ"), "ModelOpt's NVFP4_AWQ"),
         ("qwen3_moe", mixed("FP8", "NVFP4"), "several formats within layers.0.mlp.experts"),
+        ("qwen3_moe", mixed("FP8", "FP8"), "modelopt in only some of layers.0.mlp.experts"),
+        ("qwen3_moe", compressed() | {"ignore": [f"{EXPERTS}.7.down_proj"]}, f"only some of {EXPERTS}"),
+        ("qwen3_moe", NVFP4 | {"exclude_modules": [f"{EXPERTS}.0"]}, f"only some of {EXPERTS}"),
         ("llama", compressed(symmetric=False), "float4 with zero points"),
         ("llama", compressed(group_size=64), "group size 64"),
         ("llama", {"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 with experts in fp4"),

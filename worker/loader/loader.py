@@ -80,9 +80,10 @@ class Loader:
             return self.layout.floats(floats, padded_rows, bias)
         if codes := _all_alike(weights):
             return (self.layout.rounded if self.quantize else self.layout.codes)(*pack(codes, padded_rows), bias)
-        sizes = [len(one if isinstance(one, Tensor) else one.values) for one in weights]
+        runs = _alike_runs(weights)
+        sizes = [sum(len(one if isinstance(one, Tensor) else one.values) for one in run) for run in runs]
         biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
-        return ConcatenatedMatrix([self.matrix([weight], own) for weight, own in zip(weights, biases, strict=True)])
+        return ConcatenatedMatrix([self.matrix(run, own) for run, own in zip(runs, biases, strict=True)])
 
     def float32_matrix(self, weights: Sequence[Tensor | Codes], bias: Tensor | None) -> Matrix:
         return self.layout.float32([one if isinstance(one, Tensor) else one.weights() for one in weights], bias)
@@ -104,6 +105,16 @@ class Loader:
             self.lora_targets[name] = replace(target, number=number)
         widths = (sum(map(len, target.rows)) for target in targets.values())
         return LoraTargets(first, (0, *itertools.accumulate(widths)))
+
+
+def _alike_runs(weights: Sequence[Tensor | Codes]) -> list[list[Tensor | Codes]]:
+    """Groups the neighbours that can be rows of one matrix. A layer that is read head by head has hundreds."""
+    runs = [[weights[0]]]
+    for pair in itertools.pairwise(weights):
+        if not (_all_floats(pair) or _all_alike(pair)):
+            runs.append([])
+        runs[-1].append(pair[1])
+    return runs
 
 
 def _all_floats(weights: Sequence[Tensor | Codes]) -> list[Tensor] | None:

@@ -10,8 +10,8 @@ from octavo.worker.kernels.interface import FP4_GROUPS, FP8
 from octavo.worker.kernels.reference.packed import float_scales
 from octavo.worker.loader.checkpoint import Checkpoint, RandomWeights
 from octavo.worker.quantization.codes import Codes
-from octavo.worker.quantization.formats import QuantizationConfig
-from octavo.worker.quantization.random_codes import format_of, random_codes
+from octavo.worker.quantization.formats import QuantizationConfig, format_of
+from octavo.worker.quantization.random_codes import random_codes
 
 # Which of a word's eight fields holds each of eight outputs.
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -30,6 +30,9 @@ class Qwen35Config(HybridConfig, kw_only=True):
     linear_num_value_heads: Size = 32
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: Size = 4
+    # Published configs have these. `transformers` reads the first only for Qwen4, and vLLM reads both.
+    output_gate_type: Literal["sigmoid", "silu", "swish"] | None = None
+    attn_output_gate: Literal[True] = True
 
     def read_rope(self, stored: dict[str, Any]) -> Rope:
         return read_rope(stored, self.max_position_embeddings, {"partial_rotary_factor": 0.25})
@@ -44,6 +47,21 @@ class Qwen35Config(HybridConfig, kw_only=True):
 
 def zero_centered_norm(config: DecoderConfig, loader: Loader, name: str, size: int | None = None) -> RMSNorm:
     return RMSNorm(loader, name, size or config.hidden_size, config.rms_norm_eps, offset=1.0)
+
+
+def delta_net(
+    config: Qwen35Config, loader: Loader, norm: RMSNorm | None, layer_class: type[GatedDeltaNet] = GatedDeltaNet
+) -> GatedDeltaNet:
+    return layer_class(
+        loader.scope("linear_attn"),
+        config.hidden_size,
+        config.recurrent_heads(loader.shard),
+        config.linear_key_head_dim,
+        config.linear_conv_kernel_dim,
+        config.rms_norm_eps,
+        norm,
+        "sigmoid" if config.output_gate_type == "sigmoid" else "silu",
+    )
 
 
 class GatedAttention(Layer):
@@ -84,20 +102,13 @@ class Qwen35ForCausalLM(LlamaForCausalLM):
 
     def decoder_layer(self, config: Qwen35Config, loader: Loader, index: int) -> list[Layer]:
         norm = zero_centered_norm(config, loader, "input_layernorm")
-        mixer = GatedAttention(config, loader, norm) if config.attends(index) else self.delta_net(config, loader, norm)
+        mixer = (
+            GatedAttention(config, loader, norm)
+            if config.attends(index)
+            else delta_net(config, loader, norm, self.delta_net_class)
+        )
         norm = zero_centered_norm(config, loader, "post_attention_layernorm")
         return [mixer, self.mlp(config, loader.scope("mlp"), norm, index)]
-
-    def delta_net(self, config: Qwen35Config, loader: Loader, norm: RMSNorm) -> Layer:
-        return self.delta_net_class(
-            loader.scope("linear_attn"),
-            config.hidden_size,
-            config.recurrent_heads(loader.shard),
-            config.linear_key_head_dim,
-            config.linear_conv_kernel_dim,
-            config.rms_norm_eps,
-            norm,
-        )
 
     def mlp(self, config: Any, loader: Loader, norm: RMSNorm, index: int) -> Layer:
         return MLP(loader, config.hidden_size, config.intermediate_size, config.activation, norm)

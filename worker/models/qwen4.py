@@ -35,7 +35,7 @@ from octavo.worker.loader.stored import StoredLinear
 from octavo.worker.models.base import CausalLM
 from octavo.worker.models.config import Size, register
 from octavo.worker.models.mixtral import check_expert_counts
-from octavo.worker.models.qwen3_5 import GatedAttention, Qwen35Config, zero_centered_norm
+from octavo.worker.models.qwen3_5 import GatedAttention, Qwen35Config, delta_net, zero_centered_norm
 
 AtLeastTwo = Annotated[int, msgspec.Meta(ge=2)]
 
@@ -44,7 +44,6 @@ class Qwen4Config(Qwen35Config, kw_only=True):
     num_key_value_heads: Size | None = 2
     # Published checkpoints call the layers that have an indexer "full_attention".
     layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = None  # type: ignore[assignment]
-    output_gate_type: Literal["sigmoid", "silu"] | None = None
     hc_count: AtLeastTwo = 4
     hc_lowrank: Size = 320
     indexer_n_heads: Size = 16
@@ -232,7 +231,7 @@ class Qwen4ForCausalLM(CausalLM):
         return self.embed_tokens(batch).repeat(1, self._streams)
 
     def decoder_layer(self, config: Any, loader: Loader, index: int) -> list[Layer]:
-        mixer = SparseAttention(config, loader) if config.attends(index) else _delta_net(config, loader)
+        mixer = SparseAttention(config, loader) if config.attends(index) else delta_net(config, loader, None)
         return [
             HyperConnection(config, loader.scope("attn_hyper_connection"), mixer),
             HyperConnection(config, loader.scope("mlp_hyper_connection"), self.mlp(config, loader.scope("mlp"))),
@@ -240,14 +239,6 @@ class Qwen4ForCausalLM(CausalLM):
 
     def mlp(self, config: Any, loader: Loader) -> Block:
         return MLP(loader, config.hidden_size, config.intermediate_size, config.activation, None)
-
-
-def _delta_net(config: Qwen4Config, loader: Loader) -> GatedDeltaNet:
-    heads = config.recurrent_heads(loader.shard)
-    sizes = (config.hidden_size, heads, config.linear_key_head_dim, config.linear_conv_kernel_dim)
-    return GatedDeltaNet(
-        loader.scope("linear_attn"), *sizes, config.rms_norm_eps, None, config.output_gate_type or "silu"
-    )
 
 
 @register("qwen4_moe_text", Qwen4MoeConfig)

@@ -1,7 +1,10 @@
 """Reads `quantization_config`. A layer's own tensors say whether it is quantised, and in which format."""
 
+import fnmatch
+import functools
 import logging
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -30,7 +33,7 @@ _MODELOPT_FORMATS: dict[str, PackedFormat] = {
 }
 _NESTING = re.compile(r"^((model|language_model|backbone)\.)+")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_EXPERT_LAYER = re.compile(r"(.*experts)\.\d+\.(\w+)")
+_EXPERT_LAYER = re.compile(r"(?P<block>[\w.]*experts)\.(?P<index>\d+)(?P<layer>\.\w+|)")
 
 
 @dataclass(frozen=True)
@@ -129,12 +132,27 @@ def read_quantization_config(config: dict[str, Any]) -> QuantizationConfig | Non
         return None
     if not isinstance(given, dict):
         raise _refusal(str(given))
-    has_experts = any(map(with_text_defaults(config).get, _EXPERT_COUNTS))
+    experts = next(filter(None, map(with_text_defaults(config).get, _EXPERT_COUNTS)), 0)
     try:
-        found, lists = _read(given, has_experts), msgspec.structs.astuple(msgspec.convert(given, _Exclusions))
+        found, lists = _read(given, bool(experts)), msgspec.structs.astuple(msgspec.convert(given, _Exclusions))
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json, quantization_config: {blame_field(error)}") from None
-    return replace(found, ignored=tuple(name for names in lists for name in names or ()))
+    found = replace(found, ignored=tuple(name for names in lists for name in names or ()))
+    if isinstance(experts, int):
+        _check_no_expert_is_left_out(found, experts)
+    return found
+
+
+def _check_no_expert_is_left_out(config: QuantizationConfig, count: int) -> None:
+    """Refuses a config that names only some of a layer's experts, and so gives them another format than the rest."""
+    named: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for found in filter(None, map(_EXPERT_LAYER.fullmatch, (*config.ignored, *config.layer_formats))):
+        named[found["block"], found["layer"]].add(int(found["index"]))
+    for (block, layer), indices in named.items():
+        if (other := next((index for index in range(count) if index not in indices), None)) is not None:
+            formats = {format_of(f"{block}.{index}{layer}", config) for index in (min(indices), other)}
+            if len(formats) > 1:
+                raise _refusal(f"{config.method} in only some of {block}")
 
 
 def _read(given: dict[str, Any], has_experts: bool) -> QuantizationConfig:
@@ -222,7 +240,7 @@ def _fp8(given: _Fp8Config) -> QuantizationConfig:
 
 
 def _modelopt(given: _ModelOptConfig) -> QuantizationConfig:
-    def format_of(layer: _ModelOptLayer) -> PackedFormat:
+    def format_named(layer: _ModelOptLayer) -> PackedFormat:
         if not (found := _MODELOPT_FORMATS.get(str(layer.quant_algo))):
             raise _refusal(f"ModelOpt's {layer.quant_algo}")
         if found in FP4_GROUPS and layer.group_size not in (None, *FP4_GROUPS.values()):
@@ -231,16 +249,36 @@ def _modelopt(given: _ModelOptConfig) -> QuantizationConfig:
 
     layers = given.quantized_layers or {}
     # No algorithm at all means that only the KV cache was calibrated.
-    usual = None if given.quant_algo in (None, "MIXED_PRECISION") else format_of(given)
-    formats = {module_key(name): format_of(layer) for name, layer in layers.items()}
+    usual = None if given.quant_algo in (None, "MIXED_PRECISION") else format_named(given)
+    formats = {module_key(name): format_named(layer) for name, layer in layers.items()}
     stacks: dict[tuple[str, bool], PackedFormat] = {}
     for name, own in formats.items():  # a layer's experts are stacked into one up matrix and one down matrix
         found = _EXPERT_LAYER.fullmatch(name)
-        if found and stacks.setdefault((found[1], found[2] in ("down_proj", "w2")), own) != own:
-            raise _refusal(f"ModelOpt in several formats within {found[1]}")
+        if found and stacks.setdefault((found["block"], found["layer"] in (".down_proj", ".w2")), own) != own:
+            raise _refusal(f"ModelOpt in several formats within {found['block']}")
     _say_weights_only()
     sizes = {one.group_size for one in (given, *layers.values()) if one.quant_algo == "FP8_PB_WO"}
     return QuantizationConfig("modelopt", usual, tuple(size or 128 for size in sizes), layer_formats=formats)
+
+
+def format_of(name: str, config: QuantizationConfig) -> PackedFormat | None:
+    """The format in which the checkpoint would have that layer, or None for floats."""
+    parts = module_key(name).split(".")
+    modules = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+    wildcards, expressions = _compile(config.ignored)
+    if any(map(wildcards.match, modules)) or any(one.match(name) for one in expressions):
+        return None
+    return next((config.layer_formats[one] for one in modules if one in config.layer_formats), config.usual_format)
+
+
+@functools.cache
+def _compile(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], list[re.Pattern[str]]]:
+    """Names may have wildcards, and compressed-tensors marks a regular expression with `re:`."""
+    wildcards = (fnmatch.translate(module_key(one)) for one in ("", *ignored) if not one.startswith("re:"))
+    try:
+        return re.compile("|".join(wildcards)), [re.compile(one[3:]) for one in ignored if one.startswith("re:")]
+    except re.error as error:
+        raise StartupError(f"config.json, quantization_config: an ignored module is no pattern: {error}") from None
 
 
 def module_key(name: str) -> str:

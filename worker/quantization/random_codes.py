@@ -1,40 +1,14 @@
 """Quantised layers for `--random-weights`, in the formats that config.json gives them."""
 
-import fnmatch
-import functools
-import re
-
 import torch
 from torch import Tensor
 
-from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.interface import FP4_GROUPS, FP8, PackedFormat
 from octavo.worker.quantization.codes import Codes
-from octavo.worker.quantization.formats import QuantizationConfig, module_key
 
 _STEP = 0.01
 # As an e8m0 and as an e4m3 number.
 _NEARLY_STEP, _ONE = 120, 0x38
-
-
-def format_of(name: str, config: QuantizationConfig) -> PackedFormat | None:
-    """The format in which the checkpoint would have that layer, or None for floats."""
-    parts = module_key(name).split(".")
-    modules = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
-    wildcards, expressions = _compile(config.ignored)
-    if any(map(wildcards.match, modules)) or any(one.match(name) for one in expressions):
-        return None
-    return next((config.layer_formats[one] for one in modules if one in config.layer_formats), config.usual_format)
-
-
-@functools.cache
-def _compile(ignored: tuple[str, ...]) -> tuple[re.Pattern[str], list[re.Pattern[str]]]:
-    """Names may have wildcards, and compressed-tensors marks a regular expression with `re:`."""
-    wildcards = (fnmatch.translate(module_key(one)) for one in ("", *ignored) if not one.startswith("re:"))
-    try:
-        return re.compile("|".join(wildcards)), [re.compile(one[3:]) for one in ignored if one.startswith("re:")]
-    except re.error as error:
-        raise StartupError(f"config.json, quantization_config: an ignored module is no pattern: {error}") from None
 
 
 def random_codes(weights: Tensor, kind: PackedFormat, group: int, inputs: int, columns: range) -> Codes:
