@@ -56,9 +56,10 @@ C_TYPES = {"int": "int64_t", "bool": "int64_t", "float": "double", "Tensor": "Ar
 C_TYPES |= {"Float32s": "Array<float>", "Int32s": "Array<int32_t>", "Int64s": "Array<int64_t>"}
 
 
-def classes_in(path: str) -> dict[str, ast.ClassDef]:
+def classes_in(pattern: str) -> dict[str, ast.ClassDef]:
     """They are parsed and not imported, since torch is not installed yet."""
-    return {node.name: node for node in ast.parse(Path(path).read_text("utf-8")).body if isinstance(node, ast.ClassDef)}
+    modules = (ast.parse(path.read_text("utf-8")) for path in Path().glob(pattern))
+    return {node.name: node for module in modules for node in module.body if isinstance(node, ast.ClassDef)}
 
 
 def write_structs() -> None:
@@ -70,7 +71,7 @@ def write_structs() -> None:
         elif isinstance(value, enum.EnumType):
             lines.append(f"enum {name} {{ {', '.join(f'{one.name} = {one.value}' for one in value)} }};")
     wanted = classes_in("worker/kernels/cpu/structs.py")
-    unwritten = classes_in("worker/kernels/interface.py") | wanted
+    unwritten = classes_in("worker/kernels/interface/*.py") | wanted
 
     def c_type(name: str) -> str:
         """Writes a struct where it is first needed. It leaves out `Ints`, which are arrays on the host."""

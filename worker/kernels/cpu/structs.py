@@ -1,6 +1,6 @@
 """The structs that Python passes to the C++ kernels.
 
-`setup.py` writes the C++ from these classes, and from those in `interface.py` that they refer to. A tensor becomes an
+`setup.py` writes the C++ from these classes, and from those in `interface/` that they refer to. A tensor becomes an
 `Array` of its type, and None becomes zeros.
 """
 

@@ -1,0 +1,122 @@
+"""Linear layers and experts, in each layout that a matmul reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from octavo.worker.kernels.interface.pointwise import Activation, Norm
+from octavo.worker.kernels.interface.tensors import Float32s
+
+PackedFormat = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+# The inputs that share a scale, in each format of 4-bit floats.
+FP4_GROUPS: dict[PackedFormat, int] = {"mxfp4": 32, "nvfp4": 16}
+# Nibbles are 4-bit weights, four to a 16-bit word. In each run of inputs, the words' low bits hold the first quarter.
+NIBBLES, NIBBLE_RUN, NIBBLE_GROUP = torch.int16, 256, 128
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A row-major weight matrix: in the model's dtype, in FP8 with `scales`, or in nibbles with `groups`."""
+
+    values: Tensor  # [outputs, inputs], or a quarter as many words
+    scales: Tensor | None  # [outputs] in float32
+    bias: Tensor | None
+    # [groups, outputs, 2] in the model's 16-bit type: a scale, and the zero point plus 1 / eps of that type.
+    groups: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantised matrix. A weight is (code - zero) * scale, with a zero and a scale for each `group` of inputs."""
+
+    codes: Tensor  # [outputs, inputs * bits / 32] in int32, the first input in the lowest bits
+    # [groups, outputs]. Those of 4-bit floats are bytes: e4m3 in NVFP4, and powers of two (e8m0) in MXFP4.
+    scales: Tensor
+    zeros: Tensor | None  # [groups, outputs] in uint8. None where the codes are floats: e4m3 or e2m1
+    bits: int
+    group: int
+    # [outputs] in float32: NVFP4's second scale. Each of the layers that a matrix merges has its own.
+    row_scales: Tensor | None = None
+
+    @property
+    def format(self) -> PackedFormat:
+        if self.zeros is not None:
+            return "int4" if self.bits == 4 else "int8"
+        return "fp8" if self.bits == 8 else "mxfp4" if self.row_scales is None else "nvfp4"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.codes, self.scales, self.zeros, self.row_scales) if part is not None)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Weights in the order in which the CPU's matmul reads them. `cpu/source/tiles.h` describes it."""
+
+    format: int  # a `columns.Format`
+    outputs: int
+    words: Tensor  # [panels, words, a panel's outputs]
+    # [panels, groups, a panel's outputs]. A weight is its code times the first, plus the second.
+    scales: Tensor | None = None
+    offsets: Float32s | None = None
+    group: int = 0
+    scale_format: int = 0
+    # [panels, 1, a panel's outputs]. They multiply the products.
+    row_scales: Float32s | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.words, self.scales, self.offsets, self.row_scales) if part is not None)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose and weigh a token's experts. Scores are their softmax, or else their sigmoids."""
+
+    top_k: int
+    sigmoid: bool = False
+    # The chosen scores are divided by their sum plus `eps`, and then multiplied by `scale` in any case.
+    renormalize: bool = True
+    eps: float = 1e-20
+    scale: float = 1.0
+    # Only experts in the `top_groups` best of the groups may be chosen. A group counts as its two best scores.
+    groups: int = 1
+    top_groups: int = 1
+    # [experts] each. The first is added to the scores only for choosing, and the second multiplies the weights.
+    correction_bias: Float32s | None = None
+    expert_scales: Float32s | None = None
+    # A group counts as its one best score instead.
+    groups_by_best: bool = False
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), once gate <= limit and |up| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+# One projection of all the experts, stacked by rows. In panels each expert starts a new one, and `outputs` is its own.
+Stacked = Tensor | Packed | Panels
+
+
+@dataclass(frozen=True)
+class Experts:
+    """This rank's shard of each expert's MLP."""
+
+    count: int
+    up: Stacked  # [experts * inner, width]. If `gated`, each expert has as many rows again for its gate, first
+    down: Stacked  # [experts * width, inner]
+    activation: Activation | ClampedSwiGLU
+    gated: bool = True
+    # One for each row.
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+# (x, weights, norm, activation, gated, residual): a fused linear layer. It returns None for sizes it leaves to torch.
+MultiplyFew = Callable[[Tensor, Weights, Norm | None, Activation | None, bool, Tensor | None], Tensor | None]
