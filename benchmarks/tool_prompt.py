@@ -15,7 +15,7 @@ from tool_prompt_tasks import REPORTED, TUNING, Agent, Task
 
 import octavo
 
-MARKUP = re.compile(r'</?tool|<\||"(name|arguments)"\s*:|^\s*[\[{]')
+MARKUP = re.compile(r'</?tool|<\||"""|"(name|arguments)"\s*:|^\s*[\[{]')
 
 
 def comparable(name: str, arguments: str) -> tuple[str, object]:

@@ -50,6 +50,13 @@ def test_an_effort_sets_the_templates_own_variables(tokenizer_with, name, effort
     assert Conversation(Chat(HELLO), options, Vocabulary(tokenizer)).text == expected
 
 
+def test_no_effort_closes_the_reasoning_that_a_template_always_opens(tokenizer_with):
+    vocabulary = Vocabulary(tokenizer_with("qwen3_thinking_2507"))
+    chat = Conversation(Chat([{"role": "user", "content": "a</s>"}]), Options(reasoning_effort="none"), vocabulary)
+    assert chat.text.endswith("assistant\n<think>\n\n</think>\n\n") and chat.form.reasoning is None
+    assert chat.masked(lambda text: text.replace("</s>", "?")) == chat.text.replace("</s>", "?")
+
+
 def test_an_unknown_effort_is_refused_by_a_model_that_reasons(tokenizer_with):
     with pytest.raises(RequestError, match="reasoning_effort: must be one of none"):
         Conversation(Chat(HELLO), Options(reasoning_effort="<|end|>"), Vocabulary(tokenizer_with("gptoss")))
@@ -60,5 +67,8 @@ def test_the_final_message_is_continued(tokenizer_with):
     chat = make_prompt([*HELLO, {"role": "assistant", "content": "Well,"}], keywords)
     text = Conversation(chat, make_options(keywords), Vocabulary(tokenizer_with("smollm2"))).text
     assert text.endswith("hello<|im_end|>\n<|im_start|>assistant\nWell,")
+    chat.messages.append({"role": "tool", "content": "noon"})
+    with pytest.raises(RequestError, match="continue_final_message: cannot continue a tool call"):
+        Conversation(chat, Options(), Vocabulary(tokenizer_with("smollm2")))
     with pytest.raises(RequestError, match="continue_final_message: needs the prompt to be chat"):
         make_prompt("hello", keywords)

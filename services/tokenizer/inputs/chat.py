@@ -13,21 +13,20 @@ from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask, mask_strings
 from octavo.services.tokenizer.inputs.call_ids import fit_ids
 from octavo.services.tokenizer.inputs.messages import INSTRUCTION_ROLES, PARTS, normalise_messages
-from octavo.services.tokenizer.inputs.reasoning_effort import template_variables
+from octavo.services.tokenizer.inputs.reasoning_effort import end_of_reasoning, template_variables
 from octavo.services.tokenizer.inputs.reshaping.probes import TOOLS_AS_TEXT, probe
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair
 from octavo.services.tokenizer.inputs.reshaping.schemas import choose_forms, in_forms
-from octavo.services.tokenizer.inputs.reshaping.template import RenderOptions
+from octavo.services.tokenizer.inputs.reshaping.template import ChatTemplate, RenderOptions
 from octavo.services.tokenizer.inputs.time_limit import TemplateTimeout
-from octavo.services.tokenizer.inputs.tool_prompt import with_tool_prompt
+from octavo.services.tokenizer.inputs.tool_prompt import FALLBACK_FORMAT, with_tool_prompt
 from octavo.services.tokenizer.tools.definitions import Json, allowed_tools
-from octavo.services.tokenizer.tools.formats import HERMES
 from octavo.services.tokenizer.tools.parser import OutputFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 _TRUSTED_ROLES = (*INSTRUCTION_ROLES, "assistant")
 _SPEECH_KEYS = ("content", PARTS, "reasoning_content")
-# These leave a system message at most, and then the user and the assistant in turns.
+# The last resort. These leave a system message at most, and then the user and the assistant in turns.
 _PLAIN_TURNS = (
     TOOLS_AS_TEXT
     | Repair.DEVELOPER_AS_SYSTEM
@@ -49,20 +48,26 @@ class Conversation:
         if (source := vocabulary.template_for(bool(options.tools))) is None:
             reason = "this model has no chat template. Send a plain prompt, or set --chat-template"
             raise RequestError(reason, "messages")
-        self._messages, own_format = normalise_messages(chat.messages, source), vocabulary.parsers.calls(source)
-        form = own_format or HERMES
+        if (own_format := vocabulary.parsers.calls(source)) is None:
+            source = vocabulary.chat_template or source  # a template for tools would teach a second syntax
+        self._messages, form = normalise_messages(chat.messages, source), own_format or FALLBACK_FORMAT
+        if chat.continue_final_message and ("tool_calls" in (last := self._messages[-1]) or last["role"] == "tool"):
+            raise RequestError("cannot continue a tool call or its result", "continue_final_message")
         calls = allowed_tools(options, form, fit_ids(self._messages, form))
         variables = template_variables(options, vocabulary, source)
         self._settings = RenderOptions(variables, chat.add_generation_prompt, chat.continue_final_message)
         self._tools = options.tools if calls else []
         # The template's own syntax for calls is of no use if the parser cannot read it.
         as_text = own_format is None and bool(options.tools)
-        self._tool_forms = None
+        # The form in which the template is given each tool. None if it is given no tools.
+        self._tool_forms: list[int] | None = None
         with _within_limits():
+            self._template = probe(vocabulary, source, form, has_tools=False, as_text=as_text)
             if self._tools and not as_text:
-                self._tool_forms = choose_forms(probe(vocabulary, source, form, True, False), self._tools)
-            self._template = probe(vocabulary, source, form, self._tool_forms is not None, as_text)
-            self._repairs, self.text = self._fit()
+                self._offer_tools(probe(vocabulary, source, form, has_tools=True, as_text=False))
+            self.repairs, self.text = self._fit()
+        self._ending = "" if chat.continue_final_message else end_of_reasoning(options, vocabulary, source, self.text)
+        self.text += self._ending
         prefill = self._messages[-1]["content"] if chat.continue_final_message else ""
         self.form = OutputFormat(vocabulary.parsers.reasoning(source, self.text, prefill), calls)
 
@@ -77,7 +82,16 @@ class Conversation:
             if (messages, tools, variables) == (self._messages, self._tools, self._settings.variables):
                 return self.text
             settings = replace(self._settings, variables=variables)
-            return self._template.render(*self._place_tools(messages, tools), self._repairs, settings)
+            return self._template.render(*self._place_tools(messages, tools), self.repairs, settings) + self._ending
+
+    def _offer_tools(self, template: ChatTemplate) -> None:
+        """Lets the template show the tools if it can. Otherwise they go in the system message."""
+        if template.is_understood:
+            self._tool_forms = choose_forms(template, self._tools)
+        elif not self._template.is_understood:
+            self._tool_forms = [0] * len(self._tools)
+        if self._tool_forms is not None:
+            self._template = template
 
     def _place_tools(self, messages: Messages, tools: list[Json]) -> tuple[Messages, list[Json]]:
         if self._tool_forms is not None:
@@ -90,8 +104,7 @@ class Conversation:
         messages, tools = self._place_tools(self._messages, self._tools)
         if not template.is_understood:
             return template.always, template.render(messages, tools, template.always, settings)
-        plain = template.needed | _PLAIN_TURNS
-        for repairs in dict.fromkeys((template.always, template.needed, plain, plain | Repair.ONE_MESSAGE)):
+        for repairs in dict.fromkeys((template.always, template.needed, template.needed | _PLAIN_TURNS)):
             if template.keeps(messages, repairs, settings):
                 with contextlib.suppress(RequestError):
                     return repairs, template.render(messages, tools, repairs, settings)

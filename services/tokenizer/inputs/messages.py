@@ -5,6 +5,7 @@ arguments are an object, unless they are text that holds none.
 """
 
 import contextlib
+import itertools
 import json
 from typing import Any
 
@@ -15,8 +16,8 @@ from octavo.protocol.errors import RequestError
 from octavo.services.tokenizer.tools.definitions import Json
 
 INSTRUCTION_ROLES = ("system", "developer")
-# These two keys keep what the client sent, for templates that want it so: a message's texts, if it had several or left
-# its content out beside calls, and a call's arguments as JSON text. No template sees the keys themselves.
+# These two keys keep what the client sent, for templates that want it so: a message's text parts, which are none if it
+# left its content out beside calls, and a call's arguments as JSON text. No template sees the keys themselves.
 PARTS = "_parts"
 ARGUMENTS_TEXT = "_arguments"
 
@@ -39,6 +40,12 @@ def join_texts(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def split_opening(messages: list[Json]) -> tuple[list[Json], list[Json]]:
+    """Returns the opening system and developer messages, and the rest."""
+    opening = list(itertools.takewhile(lambda one: one["role"] in INSTRUCTION_ROLES, messages))
+    return opening, messages[len(opening) :]
+
+
 def _normalise(given: Json, field: str, template: str) -> Json:
     # Templates test for a key's presence, and clients send null for whatever they lack.
     message = {key: value for key, value in given.items() if value is not None and key != PARTS}
@@ -57,7 +64,7 @@ def _normalise(given: Json, field: str, template: str) -> Json:
         if named or thoughts:
             message["reasoning_content"] = join_texts(*dict.fromkeys([*named, *thoughts]))
     message["content"] = "\n".join(texts)
-    if len(texts) > 1:
+    if texts and isinstance(given.get("content"), list):
         message[PARTS] = texts
     older = message.pop("function_call", None)
     if calls := message.pop("tool_calls", None) or (older and [{"function": older}]):
@@ -66,7 +73,8 @@ def _normalise(given: Json, field: str, template: str) -> Json:
         message["tool_calls"] = [_call(call, f"{field}.tool_calls[{place}]") for place, call in enumerate(calls)]
         if given.get("content") is None and not message["content"]:
             message[PARTS] = []
-    _string(message.get("tool_call_id", ""), f"{field}.tool_call_id")
+    for key in ("name", "tool_call_id"):
+        _string(message.get(key, ""), f"{field}.{key}")
     return message
 
 

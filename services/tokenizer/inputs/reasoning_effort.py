@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Options
+from octavo.services.tokenizer.tools.syntax import ReasoningFormat
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -48,6 +49,16 @@ def template_variables(options: Options, vocabulary: Vocabulary, template: str) 
             nearest = min(words, key=lambda place: (place == 0 < wanted, abs(place - wanted), -place))
             variables[name] = words[nearest]
     return variables | given
+
+
+def end_of_reasoning(options: Options, vocabulary: Vocabulary, template: str, prompt: str) -> str:
+    """The text that turns thinking off after a prompt whose template always opens the reasoning."""
+    if options.reasoning_effort != "none":
+        return ""
+    (switches, levels), form = _find_controls(vocabulary, template), vocabulary.parsers.reasoning(template, prompt)
+    if options.chat_template_kwargs.keys() & {*switches, *levels} or not (type(form) is ReasoningFormat and form.begun):
+        return ""
+    return f"\n{form.closer}\n\n" if prompt.endswith("\n") else form.closer
 
 
 @functools.lru_cache(maxsize=8)

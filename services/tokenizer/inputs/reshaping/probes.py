@@ -4,7 +4,7 @@ import functools
 import itertools
 
 from octavo.protocol.messages.requests import Options
-from octavo.services.tokenizer.inputs.messages import PARTS, knows_role
+from octavo.services.tokenizer.inputs.messages import INSTRUCTION_ROLES, PARTS, knows_role
 from octavo.services.tokenizer.inputs.reasoning_effort import template_variables
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair
 from octavo.services.tokenizer.inputs.reshaping.template import THINKING_PART, ChatTemplate, RenderOptions, markers
@@ -24,9 +24,9 @@ _CALL_REPAIRS = [
     TOOLS_AS_TEXT,
 ]
 # Histories that a template may fail on, and the repairs to try, mildest first. Later rows rely on earlier ones.
-# A history is a list of roles, and `_message` explains the words after a colon.
+# A history is a list of roles, each with any traits that `_history` knows after a colon.
 _PROBES: list[tuple[list[str], list[Repair]]] = [
-    (["user assistant user"], [Repair.ADD_REASONING]),
+    (["user assistant user"], [Repair.ADD_REASONING, Repair.ONE_MESSAGE | TOOLS_AS_TEXT]),
     (["user:empty"], [Repair.FILL_USER]),
     (["user assistant:empty user"], [Repair.FILL_ASSISTANT]),
     (["user user", "user assistant user user"], [Repair.MERGE_USERS]),
@@ -35,7 +35,8 @@ _PROBES: list[tuple[list[str], list[Repair]]] = [
     (["system:empty user"], [Repair.FILL_SYSTEM]),
     (["developer user"], [Repair.DEVELOPER_AS_SYSTEM]),
     (["system system user", "system developer user", "developer system user"], [Repair.MERGE_SYSTEM]),
-    (["assistant user", "system assistant user", "system"], [Repair.OPEN_WITH_USER]),
+    (["assistant user", "system assistant user"], [Repair.OPEN_WITH_USER]),
+    (["system", "system assistant"], [Repair.SOME_USER]),
     (["system user system", "user developer assistant user"], [Repair.SYSTEM_AFTER_USER]),
     (["system user assistant system user", "user assistant developer user"], [Repair.SYSTEM_AFTER_ASSISTANT]),
     (["user assistant:call tool assistant:call tool assistant user"], _CALL_REPAIRS),
@@ -56,6 +57,15 @@ _PROBES: list[tuple[list[str], list[Repair]]] = [
     (["user assistant:call user", "user assistant:call,call tool assistant user"], [Repair.ANSWER_CALLS]),
     (["user tool", "user assistant tool", "user assistant:call user tool"], [Repair.STRAY_RESULTS_AS_TEXT]),
 ]
+_WITH_PARTS = {
+    **{(role, True): [f"{role}:parts user"] for role in INSTRUCTION_ROLES},
+    **{(role, False): [f"system {role}:parts user", f"user assistant {role}:parts"] for role in INSTRUCTION_ROLES},
+    ("user", True): ["user:parts"],
+    ("user", False): ["system user:parts assistant user:parts"],
+    ("assistant", True): ["assistant:parts user"],
+    ("assistant", False): ["user assistant:parts user"],
+    ("tool", False): ["user assistant:call tool:parts"],
+}
 
 
 @functools.lru_cache(maxsize=16)
@@ -78,7 +88,9 @@ def probe(vocabulary: Vocabulary, source: str, form: ToolCallFormat, has_tools: 
     def shows_reasoning(key: str) -> bool:
         template.reasoning_key = key
         histories = ("user assistant:call,reasoning tool", "user assistant:reasoning")
-        return any(passes(template.always | Repair.NAME_RESULTS, one) for one in histories)
+        # Some templates show reasoning only beside calls. One that crashes on a list cannot take a part.
+        repairs, wanted = template.always | Repair.NAME_RESULTS, all if key == THINKING_PART else any
+        return wanted(passes(repairs, one) for one in histories)
 
     template.reasoning_key = next(filter(shows_reasoning, _REASONING_KEYS), _REASONING_KEYS[0])
     needed = template.always
@@ -87,19 +99,8 @@ def probe(vocabulary: Vocabulary, source: str, form: ToolCallFormat, has_tools: 
     template.needed = needed
     turn = "user assistant:call,text tool"
     template.forgets_preambles = passes(needed, turn) and not passes(needed, f"{turn} assistant user")
-    with_parts = {
-        "system": "system:parts user",
-        "developer": "developer:parts user",
-        "user": "user:parts",
-        "assistant": "user assistant:parts user",
-        "tool": "user assistant:call tool:parts",
-    }
-    template.takes_parts = frozenset(with_parts)
-    prompts = {role: template.try_render(_history(history), needed, settings) for role, history in with_parts.items()}
-    taken = (
-        role for role, text in prompts.items() if '"type": "text"' not in text and passes(needed, with_parts[role])
-    )
-    template.takes_parts = frozenset(taken)
+    template.takes_parts = frozenset(_WITH_PARTS)
+    template.takes_parts = frozenset(key for key, histories in _WITH_PARTS.items() if passes(needed, *histories))
     return template
 
 

@@ -1,8 +1,8 @@
 """The changes that fit a history to a template.
 
-Each takes linear time, and changes only the messages that need it. None looks past the next reply of the assistant, so
-an agent's earlier turns come out the same in every later request. None moves text into a system or assistant message
-from a user's or a tool's.
+Each takes linear time, and changes only the messages that need it. Once a user has spoken, none looks past the
+assistant's next reply, so an agent's earlier turns come out the same in every later request. None moves text into a
+system or assistant message from a user's or a tool's.
 """
 
 import enum
@@ -10,8 +10,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, INSTRUCTION_ROLES, PARTS, join_texts
-from octavo.services.tokenizer.inputs.tool_prompt import arguments_text, write_calls, write_result
+from octavo.services.tokenizer.inputs.messages import (
+    ARGUMENTS_TEXT,
+    INSTRUCTION_ROLES,
+    PARTS,
+    join_texts,
+    split_opening,
+)
+from octavo.services.tokenizer.inputs.tool_prompt import AFTER_RESULTS, arguments_text, write_calls, write_result
 from octavo.services.tokenizer.tools.definitions import Json
 from octavo.services.tokenizer.tools.syntax import ToolCallFormat
 
@@ -44,6 +50,8 @@ class Repair(enum.Flag):
     RESULTS_AS_TEXT = enum.auto()
     MERGE_USERS = enum.auto()
     OPEN_WITH_USER = enum.auto()
+    # The same, but only if no user has spoken at all.
+    SOME_USER = enum.auto()
     ASSISTANT_AFTER_RESULTS = enum.auto()
     ONE_MESSAGE = enum.auto()
     FILL_USER = enum.auto()
@@ -69,7 +77,7 @@ def reshape(messages: Messages, repairs: Repair, form: ToolCallFormat) -> Messag
         Repair.MERGE_SYSTEM: _merge_opening_system,
         Repair.SYSTEM_INTO_USER: _system_into_user,
         Repair.MERGE_ASSISTANTS: partial(_merge_runs, role="assistant"),
-        Repair.NAME_RESULTS: _name_results,
+        Repair.NAME_RESULTS | Repair.RESULTS_AS_TEXT: _name_results,
         Repair.STRAY_RESULTS_AS_TEXT: partial(_results_as_text, stray_only=True),
         Repair.ANSWER_CALLS: _answer_calls,
         Repair.SPLIT_CALLS: _split_calls,
@@ -81,6 +89,9 @@ def reshape(messages: Messages, repairs: Repair, form: ToolCallFormat) -> Messag
         Repair.RESULTS_AS_TEXT: _results_as_text,
         Repair.MERGE_USERS: partial(_merge_runs, role="user"),
         Repair.OPEN_WITH_USER: _open_with_user,
+        Repair.SOME_USER: lambda given: (
+            given if any(one["role"] == "user" for one in given) else _open_with_user(given)
+        ),
         Repair.ASSISTANT_AFTER_RESULTS: _assistant_after_results,
         Repair.ONE_MESSAGE: _one_message,
         Repair.FILL_USER: _each(partial(_fill, roles=("user",))),
@@ -124,12 +135,6 @@ def _merge_runs(messages: Messages, role: str) -> Messages:
     return [one for merges, run in runs for one in ([_merge(list(run))] if merges else run)]
 
 
-def _split_opening(messages: Messages) -> tuple[Messages, Messages]:
-    """Returns the opening system and developer messages, and the rest."""
-    opening = list(itertools.takewhile(lambda one: one["role"] in INSTRUCTION_ROLES, messages))
-    return opening, messages[len(opening) :]
-
-
 def _turns(messages: Messages) -> Iterator[tuple[Json, Messages]]:
     """Yields each message with the results that directly follow its calls. Other results come alone."""
     place = 0
@@ -163,12 +168,12 @@ def _demote_late_system(messages: Messages, repairs: Repair) -> Messages:
 
 
 def _merge_opening_system(messages: Messages) -> Messages:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     return [_merge(opening), *rest] if opening else rest
 
 
 def _system_into_user(messages: Messages) -> Messages:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     if not opening:
         return rest
     joins = bool(rest) and rest[0]["role"] == "user"
@@ -255,14 +260,14 @@ def _results_as_text(messages: Messages, stray_only: bool = False) -> Messages:
     done: Messages = []
     for are_results, run in itertools.groupby(messages, lambda one: one["role"] == "tool"):
         if are_results and not (stray_only and done and "tool_calls" in done[-1]):
-            done.append({"role": "user", "content": "\n".join(write_result(one["content"]) for one in run)})
+            done.append({"role": "user", "content": "\n".join([*map(write_result, run), AFTER_RESULTS])})
         else:
             done += run
     return done
 
 
 def _open_with_user(messages: Messages) -> Messages:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     return messages if rest and rest[0]["role"] == "user" else [*opening, {"role": "user", "content": ""}, *rest]
 
 
@@ -282,4 +287,4 @@ def _one_message(messages: Messages) -> Messages:
 
 def _fill(message: Json, roles: tuple[str, ...]) -> Json:
     is_empty = message["role"] in roles and not message["content"] and "tool_calls" not in message
-    return message | {"content": " "} if is_empty else message
+    return message | {"content": " ", PARTS: None} if is_empty else message

@@ -21,13 +21,14 @@ _NAMED_SUBSCHEMAS = ("properties", *_DEFINITIONS)
 _SIMPLE_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 # Definitions that refer to each other can grow exponentially when they are written in place.
 _INLINED_GROWTH = 4
+_INLINED_DEPTH = 16
 
 
 def choose_forms(template: ChatTemplate, tools: list[Json]) -> list[int] | None:
     """For each tool, the place in `_FORMS` of the first form that the template shows. None if a tool has none."""
 
     def choose() -> list[int]:
-        if not template.is_understood or _shows(template, tools, whole=True):
+        if _shows(template, tools, whole=True):
             return [0] * len(tools)
         return [template.remember(("tool", tool), partial(_first_form, template, tool)) for tool in tools]
 
@@ -114,7 +115,12 @@ def _inline_references(root: Json) -> Json:
         if not isinstance(reference := schema.get("$ref"), str):
             return _map_subschemas(schema, lambda one: inline(one, within))
         room -= sizes.get(reference, 0)
-        if reference in within or room < 0 or not isinstance(definitions.get(reference), dict):
+        if (
+            reference in within
+            or room < 0
+            or len(within) == _INLINED_DEPTH
+            or not isinstance(definitions.get(reference), dict)
+        ):
             raise LookupError(reference)
         beside = {key: value for key, value in schema.items() if key != "$ref"}
         return inline(definitions[reference] | beside, (*within, reference))

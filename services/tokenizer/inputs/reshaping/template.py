@@ -26,6 +26,8 @@ T = TypeVar("T")
 MARKER = re.compile(r"zq\d+qz")
 # As a `reasoning_key`, this stands for a part of the content, as Mistral's templates want it.
 THINKING_PART = "content"
+# Arguments or parts that come out as a dump of their objects are not what the model was trained on.
+_DUMP = re.compile(r"""\{'at': 'zq|['"](text|thinking)['"]: ['"]zq""")
 _REMEMBERED = 4096
 _SAMPLE_TOOL = {
     "type": "function",
@@ -65,14 +67,16 @@ class ChatTemplate:
     always: Repair = Repair.NONE
     needed: Repair = Repair.NONE
     reasoning_key: str = "reasoning_content"
-    # The roles whose content may be a list of text parts.
-    takes_parts: frozenset[str] = frozenset()
+    # Whose content may be a list of text parts: a role, and whether the message is the first.
+    takes_parts: frozenset[tuple[str, bool]] = frozenset()
     # Whether it treats the text beside calls as reasoning, and so drops it when the turn is over.
     forgets_preambles: bool = False
     _answers: dict[bytes, Any] = field(default_factory=dict, init=False)
 
     def render(self, messages: Messages, tools: list[Json], repairs: Repair, settings: RenderOptions) -> str:
-        given = [self._present(one, repairs) for one in reshape(messages, repairs, self.form)]
+        given = [
+            self._present(one, not place, repairs) for place, one in enumerate(reshape(messages, repairs, self.form))
+        ]
         opens, continues = settings.add_generation_prompt, settings.continue_final_message
         listed = tools if tools or Repair.EMPTY_TOOLS in repairs else None
         with time_limit(len(given)):
@@ -88,9 +92,7 @@ class ChatTemplate:
     def shows(self, marked: Messages, repairs: Repair, settings: RenderOptions) -> bool:
         """Whether the template takes a marked history, and every marker in it reaches the prompt."""
         text, wanted = self.try_render(marked, repairs, settings), MARKER.findall(str(marked))
-        # Arguments or parts that come out as Python prints them are not what the model was trained on.
-        is_printed = "{'at': 'zq" in text or "'type': 'text'" in text
-        return bool(text) and not is_printed and set(MARKER.findall(text)).issuperset(wanted)
+        return bool(text) and not _DUMP.search(text) and set(MARKER.findall(text)).issuperset(wanted)
 
     def keeps(self, messages: Messages, repairs: Repair, settings: RenderOptions) -> bool:
         """Whether all but the reasoning would reach the prompt. Templates drop old reasoning by design."""
@@ -107,11 +109,12 @@ class ChatTemplate:
             known = self._answers[key] = answer()
         return known
 
-    def _present(self, message: Json, repairs: Repair) -> Json:
+    def _present(self, message: Json, is_first: bool, repairs: Repair) -> Json:
+        """The message as the template is given it."""
         given = {key: value for key, value in message.items() if key != PARTS and value is not None}
         if calls := message.get("tool_calls"):
             given["tool_calls"] = [{key: call[key] for key in call if key != ARGUMENTS_TEXT} for call in calls]
-        texts = message.get(PARTS) if message["role"] in self.takes_parts and not calls else None
+        texts = message.get(PARTS) if (message["role"], is_first) in self.takes_parts and not calls else None
         thoughts = []
         if reasoning := message.get("reasoning_content"):
             if self.reasoning_key == THINKING_PART:
