@@ -174,10 +174,11 @@ def test_the_format_is_chosen_from_the_template(template, form):
 def test_a_template_without_tools_is_shown_them_as_text():
     text, form = render(Chat(CALLED), Options(tools=TOOLS), vocabulary_with(PLAIN))
     lesson, history = text.split(";user=Q;")
-    assert form.calls.format is HERMES and all(json.dumps(tool["function"]) in lesson for tool in TOOLS)
+    assert form.calls.format is formats.HERMES_LIST and json.dumps(TOOLS) in lesson
     assert history == (
-        'assistant=<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>;'
-        "user=<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>;"
+        'assistant=<tool_call>[{"name": "now", "arguments": {}}]</tool_call>;'
+        'user=The tool now returned:\n"""\n1\n"""\nThe tool now returned:\n"""\n2\n"""\n'
+        "Use this to answer me in plain words, unless you need another tool.;"
     )
     text, form = render(Chat(CALLED), Options(tools=TOOLS, tool_choice="none"), vocabulary_with(PLAIN))
     assert (text, form.calls) == (f"user=Q;{history}", None)
