@@ -96,7 +96,7 @@ class Conversation:
     def _place_tools(self, messages: Messages, tools: list[Json]) -> tuple[Messages, list[Json]]:
         if self._tool_forms is not None:
             return messages, in_forms(tools, self._tool_forms)
-        return with_tool_prompt(messages, tools, self._template.form) if tools else messages, []
+        return (with_tool_prompt(messages, tools, self._template.form) if tools else messages), []
 
     def _fit(self) -> tuple[Repair, str]:
         """Renders the history with the fewest repairs that keep all of it."""

@@ -99,7 +99,7 @@ def probe(vocabulary: Vocabulary, source: str, form: ToolCallFormat, has_tools: 
     template.needed = needed
     turn = "user assistant:call,text tool"
     template.forgets_preambles = passes(needed, turn) and not passes(needed, f"{turn} assistant user")
-    template.takes_parts = frozenset(_WITH_PARTS)
+    template.takes_parts = frozenset(_WITH_PARTS)  # so that the probes' parts reach the template
     template.takes_parts = frozenset(key for key, histories in _WITH_PARTS.items() if passes(needed, *histories))
     return template
 
