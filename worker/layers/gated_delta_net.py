@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import GateActivation, ScanParams
@@ -10,7 +9,7 @@ from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.gates import GatedRMSNorm
 from octavo.worker.layers.linear import Linear, RowParallelLinear, merge
 from octavo.worker.layers.norm import NormLayer
-from octavo.worker.layers.recurrent import CausalConv, Scan
+from octavo.worker.layers.recurrent import CausalConv, Scan, by_head
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads, scaled
 from octavo.worker.loader.stored import StoredLinear
@@ -30,10 +29,6 @@ class GatedDeltaNet(Layer):
         norm: NormLayer | None,
         gate_activation: GateActivation = "silu",
     ) -> None:
-        def by_head(name: str) -> Tensor:
-            own = loader.view(name, heads.count)[heads.queries.start : heads.queries.stop]
-            return loader.place([own], dtype=torch.float32)
-
         keys, channels = heads.kv_count * key_dim, 2 * heads.kv_count * key_dim + heads.size
         shares = [scaled(heads.kv, key_dim), scaled(heads.kv, key_dim, keys), scaled(heads.share, 1, 2 * keys)]
         self.input_norm = norm
@@ -43,7 +38,8 @@ class GatedDeltaNet(Layer):
         self.in_proj = Linear(*merge(loader, self.input_parts(loader.prefix, size, heads, key_dim, shares)))
         self.conv = CausalConv(loader, "conv1d", channels, kernel_size, *shares, activation="silu")
         sizes = (len(heads.queries), len(heads.kv), key_dim, heads.dim)
-        self.scan = Scan(ScanParams(*sizes, True, -by_head("A_log").exp(), by_head("dt_bias")))
+        log_rates, step_bias = (by_head(loader, name, heads) for name in ("A_log", "dt_bias"))
+        self.scan = Scan(ScanParams(*sizes, True, -log_rates.exp(), step_bias))
         self.out_proj = RowParallelLinear(loader, "out_proj", heads.size, size, heads.share)
         self._widths = [sum(map(len, shares)), len(heads.share), 2 * len(heads.queries)]
 

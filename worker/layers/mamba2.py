@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import ScanParams
@@ -10,7 +9,7 @@ from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.gates import GatedRMSNorm
 from octavo.worker.layers.linear import ColumnParallelLinear, RowParallelLinear
 from octavo.worker.layers.norm import NormLayer
-from octavo.worker.layers.recurrent import CausalConv, Scan
+from octavo.worker.layers.recurrent import CausalConv, Scan, by_head
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads, scaled
 
@@ -38,10 +37,6 @@ class Mamba2(Layer):
         conv_bias: bool,
         step_limits: StepLimits | None,
     ) -> None:
-        def by_head(name: str) -> Tensor:
-            own = loader.view(name, heads.count)[heads.queries.start : heads.queries.stop]
-            return loader.place([own], dtype=torch.float32)
-
         inner, keys = heads.size, heads.kv_count * state_size
         channels, (least, most) = inner + 2 * keys, step_limits or (0.0, math.inf)
         shares = [scaled(heads.kv, state_size, inner + keys), scaled(heads.kv, state_size, inner), heads.share]
@@ -56,9 +51,9 @@ class Mamba2(Layer):
         )
         self.conv = CausalConv(loader, "conv1d", channels, kernel_size, *shares, bias=conv_bias, activation="silu")
         sizes = (len(heads.queries), len(heads.kv), state_size, heads.dim)
-        vectors = (-by_head("A_log").exp(), by_head("dt_bias"), by_head("D"))
+        log_rates, step_bias, skip = (by_head(loader, name, heads) for name in ("A_log", "dt_bias", "D"))
         limits = (least, float(most["__float__"]) if isinstance(most, dict) else most)
-        self.scan = Scan(ScanParams(*sizes, False, *vectors, *limits))
+        self.scan = Scan(ScanParams(*sizes, False, -log_rates.exp(), step_bias, skip, *limits))
         self.norm = GatedRMSNorm(
             loader, "norm", inner, inner // heads.kv_count, heads.share, eps, norm_before_gate=False
         )

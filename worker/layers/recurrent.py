@@ -8,6 +8,12 @@ from torch import Tensor
 from octavo.worker.kernels.interface import Activation, ConvParams, Kernels, ScanParams, StateMemory, StatePlan
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.loader.loader import Loader
+from octavo.worker.loader.sharding import Heads
+
+
+def by_head(loader: Loader, name: str, heads: Heads) -> Tensor:
+    """This rank's part of a tensor that has one value for each head, in float32."""
+    return loader.place([loader.view(name, heads.count)[heads.queries.start : heads.queries.stop]], dtype=torch.float32)
 
 
 class RecurrentLayer(Layer):
