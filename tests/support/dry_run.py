@@ -170,7 +170,7 @@ def serve_varied_requests(engine, count):
         for _ in range(pick.randint(0, 2)):
             engine.turn()
     engine.finish()
-    assert all(outcome.endings == [None] for outcome in engine.outcomes.values())
+    assert not (failed := [one.endings for one in engine.outcomes.values() if one.endings != [None]]), failed
 
 
 def attend_with_every_option(dtype, head_dim):

@@ -22,7 +22,7 @@ from octavo.worker.kernels.interface import PAGE_TOKENS
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
-from octavo.worker.loader.checkpoint import Checkpoint
+from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.experts import StoredExperts
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
@@ -46,15 +46,13 @@ class CacheSize(NamedTuple):
 
 def cache_size(stored):
     """What the pool gives up on one rank, including any part of a page that no layer uses."""
-    config, shapes = read_with_overrides(stored, {})[1], Checkpoint("shapes", [])
+    config, shapes = read_with_overrides(stored, {})[1], RandomWeights(META, torch.bfloat16)
     shapes.view = lambda _, shape: torch.empty(shape, device=META)
     with mock.patch.object(StoredExperts, "load"):  # thousands of experts take a while, and keep no KV
         model = config.load(Loader(shapes, Shard(), Layout(META, torch.bfloat16), None))
     cache = KVCache(model.find(CachingLayer), [], False, torch.bfloat16, config.context, 8192, lambda own: own)
-    windows, token_bytes = (
-        sum(isinstance(one, SlidingWindowSpec) for one in cache.groups),
-        cache.page_bytes // PAGE_TOKENS,
-    )
+    windows = sum(isinstance(one, SlidingWindowSpec) for one in cache.groups)
+    token_bytes = cache.page_bytes // PAGE_TOKENS
     state_bytes = cache.place_states(model.find(RecurrentLayer)) * cache.page_bytes
     return CacheSize((len(cache.groups) - windows) * token_bytes, windows * token_bytes, state_bytes)
 
@@ -68,27 +66,19 @@ def with_few_layers(stored):
     if attending := stored.get("full_attn_idxs"):
         stored = {"layer_types": ["full_attention" if at in attending else "conv" for at in range(count)]} | stored
     lists = [key for key, value in stored.items() if isinstance(value, list) or key == "hybrid_override_pattern"]
-    lists = [key for key in lists if len(stored[key]) == count]
+    lists = [key for key in lists if count <= len(stored[key]) <= count + 1]  # one may end with a draft layer
     first_shared = count - stored.get(_LAST, 0)
 
     def kind(layer):
-        counted = [layer < stored.get(key, 0) for key in _FIRST]
-        return str(
-            [
-                *counted,
-                layer < first_shared,
-                (layer + 1) % stored.get(_EVERY, 1) > 0,
-                *(stored[key][layer] for key in lists),
-            ]
-        )
+        counted = [layer < end for end in (first_shared, *(stored.get(key, 0) for key in _FIRST))]
+        return str([*counted, (layer + 1) % stored.get(_EVERY, 1) > 0, *(stored[key][layer] for key in lists)])
 
     kept = sorted({kind(layer): layer for layer in reversed(range(count))}.values())
     few = {key: [stored[key][layer] for layer in kept] for key in lists}
     few |= {key: "".join(few[key]) for key in lists if isinstance(stored[key], str)}
     few |= {key: sum(layer < stored[key] for layer in kept) for key in _FIRST if key in stored}
-    few |= {
-        key: value for key, value in ((_LAST, sum(one >= first_shared for one in kept)), (_EVERY, 2)) if key in stored
-    }
+    counts = {_LAST: sum(layer >= first_shared for layer in kept), _EVERY: 2}
+    few |= {key: value for key, value in counts.items() if key in stored}
     return stored | few | {"num_hidden_layers": len(kept)}
 
 
@@ -102,13 +92,13 @@ def read_files(model):
 
 def check(model, compiled, checked, arguments):
     stored, exported = read_files(model)
+    kv, window_kv, state = cache_size(stored)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(with_few_layers(stored)))
         if exported:
             Path(folder, "hf_quant_config.json").write_text(json.dumps(exported))
         options = json.dumps({"hf_overrides": {}} | arguments.settings)
         dry_run.serve(compiled, checked, arguments.capability, folder, "bfloat16", "", options, arguments.requests)
-    kv, window_kv, state = cache_size(stored)
     return f"passed. A token takes {kv} bytes, and {window_kv} more within the window. A state takes {state}"
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.dry_run_models import cache_size, with_few_layers
+from support.engine import Engine
+from support.hybrids import save_hybrid
 from support.published import PUBLISHED
 from support.triton_kernels import triton_kernels
 
@@ -20,6 +22,11 @@ def test_the_cache_is_as_large_as_the_arithmetic_says(name):
     assert (size.kv, size.window_kv) == (2 * model.kv, 2 * model.window_kv)
     # A state takes whole pages, and each layer's part of it starts a new one.
     assert 4 * model.state <= size.state <= 4 * model.state * 1.02 + bool(model.state) * 2 * 16 * size.kv
+
+
+def test_the_default_cache_lets_a_request_fill_every_slot_though_states_dwarf_its_kv(tmp_path):
+    capacity = Engine.of(save_hybrid(tmp_path, linear_value_head_dim=256), max_sequences=2, max_length=64).capacity
+    assert capacity.can_hold(30, 64, 2, 0)
 
 
 def test_a_dry_run_keeps_one_layer_of_each_kind():

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from compressed_tensors import transform
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -114,6 +115,22 @@ def test_awqs_scales_on_an_ungated_activation_divide_it(tmp_path):
     tensors = {f"{name}.act.scales": scales, f"{name}.c_proj.weight": down * scales}
     quantised, floats = save_pair(tmp_path, model, tensors, PACKED["awq"] | {"zero_point": False})
     assert_matches_reference(Engine.of(quantised), floats)
+
+
+@pytest.mark.parametrize("location", ["weight_input", "input"])
+def test_a_rotation_is_served_only_if_it_is_fused_into_the_weights(location, tmp_path):
+    places = [transform.TransformArgs(targets="re:.*down_proj", location=location)]
+    scheme = transform.TransformScheme(type="hadamard", apply=places, head_dim=16)
+    transform.apply_transform_config(
+        model := make_model(), config := transform.TransformConfig(config_groups={"R": scheme})
+    )
+    stored = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {}}
+    quantised, floats = save_pair(tmp_path, model, {}, stored | {"transform_config": config.model_dump(mode="json")})
+    if location == "input":
+        with pytest.raises(StartupError, match="transform_config that is not fused"):
+            Engine.of(quantised)
+    else:
+        assert_matches_reference(Engine.of(quantised), floats)
 
 
 def test_gptqs_second_version_stores_its_zero_points_as_they_are(pairs, tmp_path):

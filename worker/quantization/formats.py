@@ -21,6 +21,8 @@ _SUPPORTED = (
     "AWQ (GEMM), GPTQ (4 and 8 bits), compressed-tensors (4- and 8-bit integers, FP8, MXFP4, NVFP4), "
     "ModelOpt (FP8, MXFP4, NVFP4), fp8 and mxfp4"
 )
+# compressed-tensors multiplies these rotations into the weights before it saves them, so none is left to apply.
+_FUSED_LOCATIONS = ("weight_input", "weight_output")
 _COMPRESSED_FORMATS = {
     *("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
@@ -91,12 +93,25 @@ class _Scheme(msgspec.Struct):
     format: str | None = None
 
 
+class _TransformPlace(msgspec.Struct):
+    location: str
+
+
+class _Transform(msgspec.Struct):
+    apply: list[_TransformPlace] = []
+    requires_grad: bool = False
+
+
+class _TransformConfig(msgspec.Struct):
+    config_groups: dict[str, _Transform] = {}
+
+
 class _CompressedTensorsConfig(msgspec.Struct):
     config_groups: dict[str, _Scheme]
     format: str
     kv_cache_scheme: dict[str, Any] | None = None
     sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _TransformConfig | None = None
 
 
 class _Fp8Config(msgspec.Struct):
@@ -198,8 +213,9 @@ def _compressed(given: _CompressedTensorsConfig) -> QuantizationConfig:
     for name in (given.format, *(scheme.format or given.format for scheme in schemes)):
         if name not in _COMPRESSED_FORMATS:
             raise _refusal(f"compressed-tensors in the {name} format")
-    if (given.transform_config or {}).get("config_groups"):
-        raise _refusal("compressed-tensors with a transform_config")
+    for transform in given.transform_config.config_groups.values() if given.transform_config else ():
+        if transform.requires_grad or not all(one.location in _FUSED_LOCATIONS for one in transform.apply):
+            raise _refusal("compressed-tensors with a transform_config that is not fused into its weights")
     if (given.sparsity_config or {}).get("format", "dense") != "dense":
         raise _refusal("compressed-tensors with a sparsity_config")
     weights = [scheme.weights for scheme in schemes if scheme.weights]

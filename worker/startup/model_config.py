@@ -69,7 +69,7 @@ def read_with_overrides(
 
     In the config.json that it returns, the dtype and the quantization_config are at the top level.
     """
-    if is_nested(stored):
+    if is_nested(stored) and str(stored.get("model_type")) not in FAMILIES:
         flat = flat_overrides(overrides)
         outer = {key: overrides[key] for key in _NAMES_OF_THE_MODEL if key in overrides}
         inner = {key: value for key, value in flat.items() if key not in outer} | overrides.get("text_config", {})
