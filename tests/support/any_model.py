@@ -12,7 +12,7 @@ from support.observing import VOCAB
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed emb_dim embed_dim word_embed_proj_dim embedding_size "
-    "input_embedding_size adapter_out_dim",
+    "input_embedding_size adapter_out_dim adapter_input_size",
     48: "intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner dff intermediate_size_mlp "
     "dense_intermediate_size prefix_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "

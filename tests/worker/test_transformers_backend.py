@@ -200,7 +200,9 @@ def test_the_gpu_path_matches_and_has_graphs_where_the_class_allows(model_type, 
     engine = Engine.of(folder, **sizes, device=DEVICE.type, dtype="float32")
     assert engine.generate(random_ids(6), 3).tokens == reference_tokens(folder, random_ids(6), 3)
     assert engine.paths.path == path
-    assert ("no CUDA graphs are captured: transformer.blocks.0.ffn.experts" in caplog.text) == (path == "eager")
+    assert ("no CUDA graphs are captured: the experts of transformer.blocks.0.ffn.experts" in caplog.text) == (
+        path == "eager"
+    )
 
 
 @pytest.mark.parametrize(
@@ -216,7 +218,7 @@ def test_the_gpu_path_matches_and_has_graphs_where_the_class_allows(model_type, 
         ("bert", {"is_decoder": False}, "not causal"),
         ("pegasus", {}, "encoder-decoder"),
         ("vit", {}, "no class that generates text"),
-        ("dbrx", {"quantization_config": {"quant_method": "fp8"}}, "quantised, and .* runs its own `forward`"),
+        ("dbrx", {"quantization_config": {"quant_method": "fp8"}}, "quantised, and .* run their own code"),
     ],
 )
 def test_what_cannot_run_is_refused_from_its_configuration_with_the_list(model_type, fields, cause, tmp_path):

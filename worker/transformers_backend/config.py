@@ -65,10 +65,7 @@ class TransformersConfig(ModelConfig, kw_only=True):
             if odd := sorted(set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS):
                 raise UnsupportedModelError(f"it has layers of type {odd[0]!r}, and {error}") from None
             raise
-        experts = ((node.op.name, describe_experts(node.op)) for node in nodes if isinstance(node.op, ExpertsOp))
-        eager = next(
-            (f"{name} runs its own `forward`, since {why}" for name, why in experts if isinstance(why, str)), None
-        )
+        eager = _why_experts_are_eager(nodes)
         if eager and stored.get("quantization_config"):
             raise UnsupportedModelError(f"it is quantised, and {eager}")
         return cls(
@@ -84,7 +81,7 @@ class TransformersConfig(ModelConfig, kw_only=True):
         for heads in self.all_heads:
             Shard(0, settings.tensor_parallel).heads(heads.count, heads.kv_count)
         if settings.quantize and self.eager_experts:
-            raise StartupError(f"--quantize would leave out the experts: {self.eager_experts}")
+            raise StartupError(f"--quantize cannot be applied: {self.eager_experts}")
 
     @property
     def keys_read(self) -> set[str]:
@@ -97,9 +94,9 @@ class TransformersConfig(ModelConfig, kw_only=True):
 
     @property
     def context_limit_reason(self) -> str:
-        return (
-            f"past that, {self.past_longest}" if self.past_longest else f"{self._class_name} is served only within it"
-        )
+        if self.past_longest:
+            return f"past that, {self.past_longest}"
+        return f"{self._class_name} is served only within it"
 
     @property
     def depth_and_width(self) -> tuple[int, int]:
@@ -114,10 +111,11 @@ class TransformersConfig(ModelConfig, kw_only=True):
 
     @torch.inference_mode()
     def load(self, loader: Loader) -> TransformersModel:
+        """Traces the class again, since the graph depends on the type and on the rank's shares."""
+        model = self.model
         try:
-            model = (
-                self.model if loader.dtype == torch.float32 else build_without_weights(self.model.config, loader.dtype)
-            )
+            if loader.dtype != torch.float32:
+                model = build_without_weights(model.config, loader.dtype)
             logits = trace_any_batch(model, follow_plan(model, loader.shard))
         except UnsupportedModelError as error:
             raise StartupError(f"{self._class_name} cannot run in {loader.dtype}: {error}") from None
@@ -137,9 +135,7 @@ class TransformersConfig(ModelConfig, kw_only=True):
         computed = (node for node in nodes if node.is_torch and node.module and not getattr(node.op, "is_view", True))
         if in_torch := Counter(re.sub(r"\.\d+\b", ".*", node.module) for node in computed):
             modules = ", ".join(name for name, _ in in_torch.most_common())
-            log.info(
-                "%d of its operators have no kernel of Octavo's, and run in torch: in %s", in_torch.total(), modules
-            )
+            log.info("%d of its operators have no kernel here, and run in torch: in %s", in_torch.total(), modules)
         if self.eager_experts:
             log.warning("%s. That is slower, and they stay whole on every rank", self.eager_experts)
         if self.past_longest:
@@ -153,6 +149,13 @@ class TransformersConfig(ModelConfig, kw_only=True):
     @property
     def _class_name(self) -> str:
         return type(self.model).__name__
+
+
+def _why_experts_are_eager(nodes: list[Node]) -> str | None:
+    for node in nodes:
+        if isinstance(node.op, ExpertsOp) and isinstance(why := describe_experts(node.op), str):
+            return f"the experts of {node.op.name} run their own code, since {why}"
+    return None
 
 
 def _possible_contexts(text: Any) -> list[int]:

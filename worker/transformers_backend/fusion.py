@@ -72,6 +72,9 @@ class TracedRope(Rope, frozen=True, kw_only=True):
     interleaved: bool
     # How many times in a row each angle is repeated in `cos` and `sin`.
     repeats: int
+    # The class's own operators have no use for these.
+    max_position_embeddings: int = 1
+    original_max_position_embeddings: int = 1
 
     def table(self, head_dim: int, positions: int, device: torch.device) -> Tensor:
         cos, sin = self.angles(torch.arange(positions, dtype=torch.int32))
@@ -187,8 +190,9 @@ class Fuser:
         return all(set(self._users[one]) <= between for one in needed)
 
     def _fuse_norm(self, node: Node) -> None:
+        """Tries each innermost module whose result has its input's shape, with random weights."""
         given = node.module_input
-        if given not in self._activations or given is None or not node.dtype == given.dtype == self._dtype:
+        if given is None or given not in self._activations or not node.dtype == given.dtype == self._dtype:
             return
         inside = [one for one in walk(node, lambda one: one is given or not one.is_torch) if one is not given]
         weights, size = [one for one in inside if not one.is_torch], node.shape[-1]
@@ -209,10 +213,8 @@ class Fuser:
 
     def _columns(self, node: Node, start: int, rope: TracedRope | None = None, size: int = 0) -> Node | None:
         """The layer's result that `rope` rotates into this value, or its columns from `start` if it is wider."""
-        if (
-            len(sources := self._sources(node, (rope.cos, rope.sin) if rope else ())) != 1
-            or sources[0].dtype != node.dtype
-        ):
+        sources = self._sources(node, (rope.cos, rope.sin) if rope else ())
+        if len(sources) != 1 or sources[0].dtype != node.dtype:
             return None
         (source,), width = sources, node.shape[1]
         x, start = probe(source.shape[1]), start if source.shape[1] > width else 0
@@ -232,7 +234,7 @@ class Fuser:
                 q, k, node.op = plain_q, plain_k, replace(node.op, rope=rope)
                 break
         are_normed = all(isinstance(one.op, NormOp) and one.op.size == size and not one.op.is_centred for one in (q, k))
-        if are_normed and not (node.op.rope and node.op.rope.interleaved):
+        if are_normed and q.op.eps == k.op.eps and not (node.op.rope and node.op.rope.interleaved):
             node.op, q, k = replace(node.op, qk_norms=(q.op, k.op)), q.args[0], k.args[0]
         starts = itertools.accumulate((q.shape[1], k.shape[1]), initial=0)
         node.args = tuple(self._columns(one, start) or one for one, start in zip((q, k, v), starts, strict=True))
@@ -240,15 +242,15 @@ class Fuser:
     def _possible_ropes(self, q: Node, size: int) -> Iterator[TracedRope]:
         inside = walk(q, lambda one: one in self._by_position or not one.is_torch)
         tables = [one for one in inside if one in self._by_position and one.dtype.is_floating_point]
-        if len(tables) == 2 and self._sources(q, tables):
-            if any(isinstance(one.op, Weight) for table in tables for one in walk(table)):
-                return
-            width = _flat(tables[0]).shape[1]
-            layouts = ((width // 2, False, 1), (width, False, 1), (width // 2, True, 2), (width, True, 1))
-            for (pairs, interleaved, repeats), (cos, sin) in itertools.product(layouts, itertools.permutations(tables)):
-                if 0 < 2 * pairs <= size and _flat(tables[1]).shape[1] == width:
-                    lengths = {"max_position_embeddings": 1, "original_max_position_embeddings": 1}
-                    yield TracedRope(cos=cos, sin=sin, pairs=pairs, interleaved=interleaved, repeats=repeats, **lengths)  # type: ignore[arg-type]
+        if len(tables) != 2 or not self._sources(q, tables):
+            return
+        width, other_width = (_flat(table).shape[1] for table in tables)
+        if width != other_width or any(isinstance(one.op, Weight) for table in tables for one in walk(table)):
+            return
+        layouts = ((width // 2, False, 1), (width, False, 1), (width // 2, True, 2), (width, True, 1))
+        for (pairs, interleaved, repeats), (cos, sin) in itertools.product(layouts, itertools.permutations(tables)):
+            if 0 < 2 * pairs <= size:
+                yield TracedRope(cos=cos, sin=sin, pairs=pairs, interleaved=interleaved, repeats=repeats)
 
     def _merge_qkv(self, node: Node) -> None:
         """Attention overwrites its input, so nothing else may need that."""
@@ -265,6 +267,7 @@ class Fuser:
             node.args = (Node(aten.cat.default, (parts, 1), (TOKENS, sum(widths)), node.dtype),)
 
     def _fuse_activation(self, node: Node) -> None:
+        """Merges the one or two linear layers before this one, with the activation or gate between them and it."""
         sources, width = self._sources(node.args[0]), node.args[0].shape[1]
         if not (sources and _merged(sources) and self._are_private(sources, node)):
             return
@@ -294,13 +297,9 @@ class Fuser:
     def _fuse_residual(self, node: Node, ranks: int) -> None:
         choices = [(x, y) for x, y in itertools.permutations(node.args) if self._may_overwrite(x, y, node)]
         for x, y in choices:
-            is_plain = isinstance(y.op, LinearOp) and len(y.op.parts) == len(y.args) == len(self._users[y]) == 1
-            if (
-                is_plain
-                and not (y.op.activation or y.op.is_reused)
-                and y.args[0] is not x
-                and (y.op.columns or ranks == 1)
-            ):
+            is_plain = isinstance(y.op, LinearOp) and y.op == LinearOp(y.op.parts[:1], y.op.columns)
+            is_free = len(y.args) == len(self._users[y]) == 1 and y.args[0] is not x
+            if is_plain and is_free and (y.op.columns or ranks == 1):
                 node.op, node.args = replace(y.op, columns=y.op.columns or range(y.args[0].shape[1])), (y.args[0], x)
                 return
         if choices:
@@ -346,5 +345,5 @@ def norm_params(op: NormOp, read: Callable[[str], Tensor], dtype: torch.dtype, d
     """`read` gives a weight by its name. An RMSNorm's gain with an offset stays exact, in float32."""
     zeros = torch.zeros(op.size, dtype=dtype, device=device)
     gain = read(op.weight).float() + op.offset if op.weight else zeros + 1
-    bias = read(op.bias) if op.bias else zeros if op.is_centred else None
+    bias = read(op.bias).to(dtype) if op.bias else zeros if op.is_centred else None
     return Norm(gain if op.offset and not op.is_centred else gain.to(dtype), bias, op.eps)
