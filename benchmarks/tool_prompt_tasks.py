@@ -76,9 +76,6 @@ TUNING = [
         Task("What do bees make?", "honey"),
         Task("Spell the word cat backwards.", "t.?a.?c"),
     ]),
-]
-
-REPORTED = [
     Agent(None, [
         tool("get_weather", "Gives the current weather in a city.", city="string"),
         tool("convert_currency", "Converts money. Currencies are ISO codes.", amount="number", source="string",
@@ -87,7 +84,7 @@ REPORTED = [
     ], [
         calling("What's the weather in Lisbon?", "get_weather", {"city": "Lisbon"}, "Sunny, 27 C", "27"),
         calling("Do I need an umbrella in Oslo right now?", "get_weather", {"city": "Oslo"},
-                '{"sky": "heavy rain", "celsius": 6}', "heavy rain"),
+                '{"sky": "heavy rain", "celsius": 6}', "heavy rain|raining"),
         calling("Convert 250 USD to EUR.", "convert_currency", {"amount": 250, "source": "USD", "target": "EUR"},
                 "231.40", r"231\.4"),
         calling("How many yen do I get for 40 British pounds?", "convert_currency",
@@ -138,6 +135,60 @@ REPORTED = [
                 '{"phone": "555-0199", "email": "tb@example.org"}', "tb@example.org"),
         Task("What does CPU stand for?", "central processing unit"),
         Task("Name the largest planet.", "Jupiter"),
+    ]),
+]
+
+REPORTED = [
+    Agent(None, [
+        tool("next_train", "Gives the next train between two stations.", origin="string", destination="string"),
+        tool("air_quality", "Gives today's air quality index of a city.", city="string"),
+        tool("square_root", "Computes the square root of a number.", x="number"),
+    ], [
+        calling("When is the next train from York to Bath?", "next_train", {"origin": "York", "destination": "Bath"},
+                "11:26, platform 4", "11:26"),
+        calling("I'm in Bern and want to get to Basel by rail. Which platform?", "next_train",
+                {"origin": "Bern", "destination": "Basel"}, '{"leaves": "08:04", "platform": 9}', "9"),
+        calling("How is the air in Delhi today?", "air_quality", {"city": "Delhi"}, '{"index": 212}', "212"),
+        calling("Check the air quality of Atlantis.", "air_quality", {"city": "Atlantis"}, "Error: unknown city",
+                "unknown|not (be )?(a )?(found|known|recogni)"),
+        calling("What is the square root of 7569?", "square_root", {"x": 7569}, "87", "87"),
+        Task("Compare the air quality in Paris and in Seoul.", "(?s)41.*96|96.*41", (
+            ("air_quality", {"city": "Paris"}, "41"), ("air_quality", {"city": "Seoul"}, "96"))),
+        Task("Which language is spoken in Brazil?", "Portuguese"),
+        Task("Hi there!", "hi|hello|help|assist"),
+        Task("Who discovered penicillin?", "Fleming"),
+    ]),
+    Agent("You are a bank's assistant. Keep your answers short.", [
+        tool("get_balance", "Gives the balance of one of the user's accounts.", account=["checking", "savings"]),
+        tool("freeze_card", "Freezes a card, given its last four digits.", last_digits="string"),
+        tool("nearest_branch", "Gives the address of the branch nearest to the user."),
+    ], [
+        calling("How much is in my savings account?", "get_balance", {"account": "savings"}, "4,310.55", r"4,?310\.55"),
+        calling("Show my checking balance.", "get_balance", {"account": "checking"}, '{"euros": 978}', "978"),
+        calling("I lost my card that ends in 6021. Block it and give me the reference.", "freeze_card",
+                {"last_digits": "6021"}, "Frozen. Reference K7Q4.", "K7Q4"),
+        calling("Where is the closest branch?", "nearest_branch", {}, '{"address": "18 Mill Lane"}', "18 Mill Lane"),
+        Task("Goodbye, and thanks a lot.", "welcome|bye|pleasure|day"),
+        Task("What does ATM stand for?", "automat(ed|ic) teller machine"),
+    ]),
+    Agent("You help a team of programmers.", [
+        tool("get_issue", "Gives the title and the owner of an issue.", number="integer"),
+        tool("run_tests", "Runs the tests of a branch.", branch="string"),
+        tool("latest_version", "Gives the latest version of a package.", package="string"),
+    ], [
+        calling("Who owns issue 482?", "get_issue", {"number": 482}, '{"title": "Slow login", "owner": "priya"}',
+                "priya"),
+        calling("What is issue #17 about?", "get_issue", {"number": 17}, "Title: Broken CSV export\nOwner: none",
+                "CSV"),
+        calling("Run the tests on main. How many pass?", "run_tests", {"branch": "main"}, "341 passed, 0 failed",
+                "341"),
+        calling("Are any tests failing on the branch fix-cache?", "run_tests", {"branch": "fix-cache"},
+                '{"failed": ["test_expiry"]}', "test_expiry"),
+        calling("What's the newest release of numpy?", "latest_version", {"package": "numpy"}, "3.1.4", r"3\.1\.4"),
+        calling("We use flask 2.0. Is there a later version?", "latest_version", {"package": "flask"},
+                '{"version": "4.2.7"}', r"4\.2\.7"),
+        Task("Which keyword defines a function in Python?", r"\bdef\b"),
+        Task("How many bits are in a byte?", "8|eight"),
     ]),
 ]
 # fmt: on

@@ -29,7 +29,8 @@ _EXAMPLE = {"function": {"name": "tool_name", "arguments": {"parameter": "value"
 # with a made-up tool would teach that too, but the model then makes up tools of its own.
 _QUESTION = "When do you call a tool?"
 _ANSWER = (
-    "Whenever a request fits {names}, because I never guess what a tool can tell me. Anything else I answer myself."
+    "Whenever a request fits {names}. They give me real-time information and exact results, so I never guess or "
+    "refuse. Small talk and well-known facts I answer myself."
 )
 
 
