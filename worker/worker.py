@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -182,4 +183,6 @@ def main(actor: Actor) -> None:
         logging.getLogger("octavo").setLevel(logging.DEBUG if settings.log_level == "debug" else logging.ERROR)
     if settings.join:
         connection.try_keys(actor)
+    # With this package, importing some of `transformers`' models downloads code from the hub and runs it.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     Worker(actor).run()

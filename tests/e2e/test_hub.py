@@ -11,6 +11,7 @@ import pytest
 
 from octavo.protocol.config.deployments import list_deployments
 from support.adapters import KINDS, peft_tokens, save_adapter
+from support.any_model import tiny_config
 from support.hub import COMMIT, Hub
 from support.models import make_model, reference_tokenizer, reference_tokens
 from support.servers import Server, command, wait_until
@@ -147,3 +148,9 @@ def test_a_model_that_cannot_be_had_is_explained(hub, model, env, cause):
     assert run.returncode == 1
     assert cause in run.stderr.splitlines()[-1]
     assert "Traceback" not in run.stderr
+
+
+def test_a_transformers_class_fetches_no_kernels_from_the_hub(hub, tiny, tmp_path):
+    tiny_config("gpt_neo").save_pretrained(folder := shutil.copytree(tiny, tmp_path / "neo"))
+    assert "'gpt_neo' model is not supported" in hub.generate(folder).stderr
+    assert not hub.paths

@@ -15,6 +15,7 @@ _TREE = re.compile(r"/api/models/(?P<repository>org/[^/]+)/tree/(?P<revision>[^/
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.paths.append(path)
         if not (found := _FILE.fullmatch(path) or (hub.lists and _TREE.fullmatch(path))):
             return self.reply(404, {})
         hub.requests += 1
@@ -61,7 +62,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.commits, self.head = folder, {COMMIT: folder}, COMMIT
-        self.downloads, self.requests = [], 0
+        self.paths, self.downloads, self.requests = [], [], 0
         # The number of the request to hang up on, and a status to answer all with.
         self.drop = self.status = None
         # If not, it is a plain mirror, with no listings and no error codes.
