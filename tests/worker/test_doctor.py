@@ -77,8 +77,9 @@ def test_it_reports_the_machine_and_checks_every_build():
     assert report["devices"][0]["back_ends"]["kernels"].startswith(runnable_builds()[0])
     for build in runnable_builds():
         cases = {check["case"] for check in report["checks"] if check["back_end"] == build}
-        matmuls = {f"matmul, {one.name.lower()}" for one in Format if "_BY_" not in one.name}
-        assert {"attention", "sampling", *matmuls} <= {case.removesuffix(" with zero points") for case in cases}
+        matmuls = {f"matmul, {one.name.lower()}" for one in Format if "_BY_" not in one.name} - {"matmul, e8m0"}
+        assert {"attention", "sampling", *matmuls} <= {case.partition(" with ")[0] for case in cases}
+        assert "matmul, float4 with e8m0 scales" in cases
 
 
 def test_a_wrong_kernel_and_a_deadly_one_are_named_and_fail_it(tmp_path):
@@ -87,6 +88,6 @@ def test_a_wrong_kernel_and_a_deadly_one_are_named_and_fail_it(tmp_path):
     assert [line.strip() for line in run.stdout.splitlines() if "FAILED" in line] == [
         "FAILED RMSNorm: it differs from its reference by 1.00%",
         "FAILED LayerNorm: it differs from its reference by 1.00%",
-        "FAILED matmul, float32: the process ended with Killed",
+        "FAILED latent attention: the process ended with Killed",  # the first case that has a matmul
     ]
     assert (run.returncode, run.stderr.splitlines()[-1][:12]) == (1, "error: 3 of ")

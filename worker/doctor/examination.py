@@ -53,9 +53,10 @@ def examine(question: Examine) -> Iterator[Answer]:
             yield from _examine_triton(_CPU, dtype)
 
 
-def kernel_comparisons(kernels: Kernels, by_head: latent.ByHead = lambda weights: weights) -> Iterator[Comparison]:
+def kernel_comparisons(kernels: Kernels, layout: PanelLayout | None = None) -> Iterator[Comparison]:
     """A comparison for each case in which the back end has a kernel of its own."""
-    for fields, name, case in (*layers.CASES, *latent.cases(by_head), *recurrent.CASES, *selection.CASES):
+    with_weights = (*layers.expert_cases(layout), *latent.cases(layout))
+    for fields, name, case in (*layers.CASES, *with_weights, *recurrent.CASES, *selection.CASES):
         if any(getattr(kernels, field) is not getattr(reference.KERNELS, field) for field in fields):
             yield layers.against_reference(name, case, kernels)
 
@@ -103,8 +104,8 @@ def _examine_cpu() -> Iterator[Answer]:
     torch.set_num_threads(1)  # torch's thread pool would compete with the library's
     for library in map(open_library, builds):
         library.use_threads(threads)
-        by_head = PanelLayout(library, torch.float32, False).by_head
-        comparisons = (*kernel_comparisons(cpu_kernels(Launcher(library)), by_head), *panels.comparisons(library))
+        layout = PanelLayout(library, torch.float32, False)
+        comparisons = (*kernel_comparisons(cpu_kernels(Launcher(library)), layout), *panels.comparisons(library))
         yield from _run(comparisons, _CPU, torch.float32, library.name)
 
 

@@ -1,6 +1,5 @@
 """Test cases for the kernels of latent and sparse attention. The sizes of heads are real models'."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,12 +14,9 @@ from octavo.worker.kernels.interface import (
     KeyBudget,
     LatentShape,
     Norm,
-    Panels,
     UpProjection,
 )
-
-# Puts a matrix for each head in the layout that the kernels take.
-ByHead = Callable[[Tensor], Tensor | list[Panels]]
+from octavo.worker.loader.layouts import PanelLayout
 
 _LATENT = AttentionParams(heads=5, kv_heads=5, head_dim=192, scale=0.07, latent=LatentShape(512, 64, 128))
 _INDEXER = AttentionParams(heads=20, kv_heads=1, head_dim=128, scale=1.0)
@@ -53,9 +49,9 @@ def _selected(rand: RandomInputs) -> Tensor:
     return (every_other := rand.ints(range(0, 280, 2))).where(every_other <= positions, -1)
 
 
-def _attend_latent(by_head: ByHead, sparse: bool, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+def _attend_latent(layout: PanelLayout | None, sparse: bool, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     rows, keys, queries, cache, *halves = rand.latent_attention(_LATENT, _ROWS, True, None)
-    up = UpProjection(*(by_head(half) if kernels.multiply_panels else half for half in halves))
+    up = UpProjection(*(layout.by_head(half) if layout and kernels.multiply_panels else half for half in halves))
     plan, selected = kernels.plan_attention(rows, keys), _selected(rand) if sparse else None
     return [kernels.attend_latent(plan, queries, cache, _LATENT, up, selected)]
 
@@ -82,11 +78,11 @@ def _select(group: int, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [selected.int()]
 
 
-def cases(by_head: ByHead) -> list[tuple[tuple[str, ...], str, Case]]:
+def cases(layout: PanelLayout | None) -> list[tuple[tuple[str, ...], str, Case]]:
     return [
         (("store_latents",), "norms, RoPE and the write of latents", _store),
-        (("attend_latent",), "latent attention", partial(_attend_latent, by_head, False)),
-        (("attend_latent",), "sparse latent attention", partial(_attend_latent, by_head, True)),
+        (("attend_latent",), "latent attention", partial(_attend_latent, layout, False)),
+        (("attend_latent",), "sparse latent attention", partial(_attend_latent, layout, True)),
         (("attend_selected",), "sparse attention", _attend_selected),
         (("pool_keys",), "pooling an indexer's keys", _pool),
         (("select_keys",), "an indexer's choice of keys", partial(_select, 1)),

@@ -29,6 +29,7 @@ from octavo.worker.kernels.interface import (
     Routing,
 )
 from octavo.worker.kernels.reference import nibbles
+from octavo.worker.loader.layouts import PanelLayout
 from octavo.worker.lora.slots import tile_tokens
 
 Case = Callable[[Kernels, RandomInputs], list[Tensor]]
@@ -131,13 +132,19 @@ def _unpack_nibbles(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [kernels.unpack_nibbles(nibbles.repack(packed, None, dtype)).float() for dtype in types]
 
 
-def _mix_experts(codes: PackedFormat | None, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+def _mix_experts(
+    layout: PanelLayout | None, codes: PackedFormat | None, kernels: Kernels, rand: RandomInputs
+) -> list[Tensor]:
     count, width = 5, 128
     up, down = (
         random_packed(rand, codes, outputs, width) if codes else rand.floats(outputs, width, scale=0.1)
         for outputs in (2 * count * width, count * width)
     )
     experts, steps = Experts(count, up, down, "silu"), []
+    if layout and kernels.multiply_panels:
+        stacks = (one if isinstance(one, Packed) else list(one.chunk(count)) for one in (up, down))
+        panels_up, panels_down = (layout.experts(one, count) for one in stacks)
+        experts = Experts(count, panels_up, panels_down, "silu")
     for tokens in (3, 20):  # a step of few tokens takes its own path
         routes = torch.cat([rand.float32(tokens, count).argsort()[:, :2], rand.float32(tokens, 2)], dim=1)
         x, residual, shared = (rand.floats(tokens, width) for _ in range(3))
@@ -205,8 +212,11 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     *((("multiply_packed",), f"matmul, {codes}", partial(_multiply_packed, codes)) for codes in CODES),
     (("unpack_nibbles",), "unpacking, int4", _unpack_nibbles),
     (("route",), "routing", _route),
-    (("mix_experts",), "experts", partial(_mix_experts, None)),
-    (("mix_experts",), "experts, int4", partial(_mix_experts, "int4")),
-    (("mix_experts",), "experts, mxfp4", partial(_mix_experts, "mxfp4")),
     (("plan_adapters",), "adapters", _apply_lora),
 ]
+
+
+def expert_cases(layout: PanelLayout | None) -> list[tuple[tuple[str, ...], str, Case]]:
+    """`layout` arranges the weights for the CPU's kernels."""
+    formats: dict[str, PackedFormat | None] = {"experts": None, "experts, int4": "int4", "experts, mxfp4": "mxfp4"}
+    return [(("mix_experts",), name, partial(_mix_experts, layout, codes)) for name, codes in formats.items()]

@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7: DeepSeek V3's experts, with ordinary attention that rotates half of each head."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from octavo.worker.layers import Layer
 from octavo.worker.layers.rope import Rope, read_rope
@@ -11,8 +11,6 @@ from octavo.worker.models.llama import LlamaAttention
 
 
 class Glm4MoeConfig(SharedExpertsConfig, kw_only=True):
-    unused_fields: ClassVar[tuple[str, ...]] = ("mlp_bias",)
-
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
     rms_norm_eps: float = 1e-5

@@ -16,6 +16,7 @@ from octavo.worker.models.config import Size, activation_named, register
 from octavo.worker.models.hybrid import AttentionBlock, HybridConfig
 from octavo.worker.models.mixtral import check_expert_counts
 
+_BlockType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 _LETTERS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
 _MLP_NAMES = ("up_proj", "down_proj")
 # Some checkpoints have the first of each pair.
@@ -31,7 +32,7 @@ _OTHER_NAMES = {
 class NemotronHConfig(HybridConfig, kw_only=True):
     unused_fields: ClassVar[tuple[str, ...]] = ("hidden_act", "rms_norm_eps", "attention_bias")
 
-    layers_block_type: list[Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]] = []
+    layers_block_type: list[_BlockType] | None = None
     hybrid_override_pattern: Annotated[str, Meta(pattern=r"^[M*E-]*$")] = ""
     num_hidden_layers: Size = 1
     num_key_value_heads: Size | None = 8
@@ -70,7 +71,7 @@ class NemotronHConfig(HybridConfig, kw_only=True):
         check_expert_counts(self.num_experts_per_tok, self.n_routed_experts)
 
     def listed_layers(self) -> list[str]:
-        return [*self.layers_block_type] or [_LETTERS[letter] for letter in self.hybrid_override_pattern]
+        return [*(self.layers_block_type or map(_LETTERS.__getitem__, self.hybrid_override_pattern))]
 
     def recurrent_heads(self, shard: Shard) -> Heads:
         return shard.heads(self.mamba_num_heads, self.n_groups, self.mamba_head_dim)
