@@ -180,6 +180,8 @@ def test_hf_overrides_change_the_model(tmp_path):
         ("mixtral", {"num_experts_per_tok": 6}, {}, "there are 5 experts"),
         ("gemma2", {"layer_types": ["full_attention"]}, {}, "1 entries, for 2 layers"),
         ("gemma3_text", {"use_bidirectional_attention": True}, {}, "does not generate"),
+        ("llama", {"architectures": ["LlamaModel"], "is_causal": False}, {}, "is_causal is false"),
+        ("llama", {"model_type": "llava", "text_config": {"is_causal": False}}, {}, "is_causal is false"),
         ("gemma2", {}, {"dtype": "float16"}, "overflow float16"),
         ("t5", {}, {"dtype": "float16"}, "overflow float16. Use --dtype bfloat16"),
         ("bart", {"architectures": ["BartForSequenceClassification"]}, {}, "does not generate"),

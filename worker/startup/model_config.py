@@ -114,6 +114,8 @@ def read_model_config(stored: dict[str, Any], impl: ModelImpl = "auto") -> Model
     for architecture in map(str, architectures if isinstance(architectures, list) else [architectures]):
         if "For" in architecture and not architecture.endswith(suffixes):
             raise _refusal(model_type, f"the checkpoint is a {architecture}, which does not generate text")
+    if any(one.get("is_causal") is False for one in (stored, text or {})):
+        raise _refusal(model_type, "is_causal is false, so it attends in both directions and does not generate text")
     if family:
         config = family.read(text or stored)
         if text and (key := ignored_by_head(str(model_type), text["model_type"], config)):
