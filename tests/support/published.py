@@ -169,12 +169,13 @@ PUBLISHED = {
                 quantization={"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}),
         kv=36 * (256 + 64),
     ),
-    # These are the sizes that `transformers` gives it by default, with n-grams in its second layer.
-    "Qwen4 with experts": Published(
-        _config("qwen4_moe_text", 248320, 2048, None, 40, 16, 2, 256, 32768, layers="LLLF" * 10, wrapper="qwen4_moe",
-                partial_rotary_factor=0.25, ple_layer_ids=[2], eos_token_id=248044),
+    "Qwen3.8-Flash-Next": Published(
+        _config("qwen4_exp_text", 248320, 2560, None, 48, 24, 2, 256, 262144, layers="LLLF" * 12, wrapper="qwen4_exp",
+                **_DELTA_NET, linear_num_value_heads=48, moe_intermediate_size=640, shared_expert_intermediate_size=640,
+                indexer_head_dim=128, output_gate_type="sigmoid", partial_rotary_factor=0.25, ple_layer_ids=[2],
+                eos_token_id=248044),
         # The scans fill attention's part of a state's pages. The convolutions leave most of the indexers' part spare.
-        kv=10 * (2 * 2 * 256 + 256), state=30 * 32 * 128 * 128 * (1024 + 256) // 1024,
+        kv=12 * (2 * 2 * 256 + 128), state=36 * 48 * 128 * 128 * (1024 + 128) // 1024,
         compiled="_attend_selected|_pool_keys",
     ),
 }  # fmt: skip
