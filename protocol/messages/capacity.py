@@ -89,6 +89,10 @@ class Capacity(Message):
         """Sequences share the prompt's full pages, but each computes the last token, whose logits it samples."""
         return (prompt_tokens - 1) // self.page_tokens
 
+    def shared_tokens(self, prompt_tokens: int) -> int:
+        """Up to here a request's first sequence computes the prompt for all."""
+        return self.shared_pages(prompt_tokens) * self.page_tokens
+
     def most_pages(self, prompt_tokens: int, length: int, seqs: int, encoder_tokens: int) -> int:
         """The most that a request holds at once, in all KV cache groups, while its sequences grow to `length`."""
         # Each sequence has a recurrent state, and a second as a beam or to resume from. A fork takes two more.

@@ -95,7 +95,7 @@ class KVCacheManager:
                 prefix.taken_pages += len(table.missing(len(seq.tokens)))
         if self._states:
             # While the first sequence has the shared pages to compute, the others' checkpoint is still to come.
-            found = num_seqs if prefix.starts[0] >= self._shared_tokens(group) else 1
+            found = num_seqs if prefix.starts[0] >= self._capacity.shared_tokens(group.prompt_tokens) else 1
             prefix.checkpoints = list(map(self._states.find, group.seqs[:found], prefix.starts))
             prefix.checkpoints += [None] * (num_seqs - found)
             prefix.taken_pages += self._states.pages_to_start(group, prefix.starts)
@@ -122,9 +122,6 @@ class KVCacheManager:
         tables = [self._find_tables(seq, shared, UNLIMITED, hit, slowest) for seq, hit, slowest in places]
         tables[0] += self._find_tables(seqs[0], 0, shared, hits[0], min(starts))
         return Prefix(starts, tables, [])
-
-    def _shared_tokens(self, group: SequenceGroup) -> int:
-        return self._capacity.shared_pages(group.prompt_tokens) * self._page_tokens
 
     def _longest_prefix(self, seq: Sequence, known_pages: int, most_tokens: int, caches: _Caches = ()) -> int:
         """The longest that suits every cache. Each may shorten it, and then the others are asked again."""

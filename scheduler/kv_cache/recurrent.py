@@ -196,8 +196,7 @@ class RecurrentStates:
         return seq.group.page_keys(seq, pages, self._page_tokens)[pages - 1] + _KEY_SUFFIX
 
     def _fork_position(self, group: SequenceGroup) -> int:
-        """Up to here the first sequence computes the prompt for all."""
-        return self._capacity.shared_pages(group.prompt_tokens) * self._page_tokens
+        return self._capacity.shared_tokens(group.prompt_tokens)
 
 
 def _alternates(group: SequenceGroup) -> bool:

@@ -50,13 +50,16 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     is_native: ClassVar[bool] = True
     # Inherited fields that the family does not read. `--hf-overrides` refuses them.
     unused_fields: ClassVar[tuple[str, ...]] = ()
+    # Keys that some checkpoints have in place of a field, each with that field. Such a key wins over the field's own.
+    other_names: ClassVar[dict[str, str]] = {}
 
     vocab_size: Size
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
+        renamed = {field: stored[key] for key, field in cls.other_names.items() if key in stored}
         try:
-            config = msgspec.convert(stored, cls)
+            config = msgspec.convert(stored | renamed, cls)
         except msgspec.ValidationError as error:
             raise StartupError(f"config.json: {blame_field(error)}") from None
         config.check()
@@ -154,6 +157,11 @@ class DecoderConfig(ModelConfig, kw_only=True):
     def check(self) -> None:
         _ = self.activation
 
+    def check_layer_count(self, name: str, entries: list[Any] | str | None) -> None:
+        """Refuses a setting that has an entry for each layer, if it has too few."""
+        if entries is not None and len(entries) < self.num_hidden_layers:
+            raise StartupError(f"config.json: {name} has {len(entries)} entries, for {self.num_hidden_layers} layers")
+
     def window(self, layer: int) -> int:
         """The layer's sliding window, or 0 if it has none."""
         return 0
@@ -200,8 +208,7 @@ class SlidingWindowConfig(DecoderConfig, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        if self.layer_types and (count := len(self.layer_types)) < self.num_hidden_layers:
-            raise StartupError(f"config.json: layer_types has {count} entries, for {self.num_hidden_layers} layers")
+        self.check_layer_count("layer_types", self.layer_types or None)
 
     def window(self, layer: int) -> int:
         return (self.sliding_window or 0) if self.slides(layer) else 0

@@ -137,10 +137,6 @@ class LayerTypesConfig(DeepseekV3Config, kw_only=True):
         super().check()
         self.check_layer_count("mlp_layer_types", self.mlp_layer_types)
 
-    def check_layer_count(self, name: str, entries: list[Any] | str | None) -> None:
-        if entries is not None and len(entries) < self.num_hidden_layers:
-            raise StartupError(f"config.json: {name} has {len(entries)} entries, for {self.num_hidden_layers} layers")
-
     def has_experts(self, layer: int) -> bool:
         return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else super().has_experts(layer)
 

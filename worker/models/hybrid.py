@@ -16,8 +16,7 @@ _OLDER_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"
 class HybridConfig(DecoderConfig, kw_only=True):
     def check(self) -> None:
         super().check()
-        if (count := len(self.layer_kinds)) < self.num_hidden_layers:
-            raise StartupError(f"config.json: layer_types has {count} entries, for {self.num_hidden_layers} layers")
+        self.check_layer_count("layer_types", self.layer_kinds)
         if "full_attention" not in self.layer_kinds[: self.num_hidden_layers]:
             raise StartupError("config.json: the model has no attention layer, and at least one is needed")
 

@@ -1,6 +1,6 @@
 """LFM2 and LFM2.5, dense and with experts: a gated short convolution in most layers, and attention in the rest."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -26,12 +26,14 @@ from octavo.worker.models.llama import LlamaForCausalLM
 from octavo.worker.models.mixtral import check_expert_counts
 
 _MLP_NAMES = ("w1", "w3", "w2")
-# A checkpoint may have the first of each pair, which then wins.
-_OTHER_NAMES = {"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size"}
 
 
 class _Lfm2Config(HybridConfig, kw_only=True):
     unused_fields: ClassVar[tuple[str, ...]] = ("hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias")
+    other_names: ClassVar[dict[str, str]] = {
+        "tie_embedding": "tie_word_embeddings",
+        "block_ff_dim": "intermediate_size",
+    }
 
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 128000
@@ -41,10 +43,6 @@ class _Lfm2Config(HybridConfig, kw_only=True):
     conv_L_cache: Size = 3
     layer_types: list[Literal["conv", "full_attention"]] | None = None
     full_attn_idxs: list[int] | None = None
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        return super().read(stored | {new: stored[old] for old, new in _OTHER_NAMES.items() if old in stored})
 
     def read_rope(self, stored: dict[str, Any]) -> Rope:
         return read_rope(stored, self.max_position_embeddings, {"rope_theta": 1e6})

@@ -1,6 +1,6 @@
 """Nemotron-H and Nemotron 3: each layer is one block, of Mamba2, attention without positions, an MLP or experts."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -19,18 +19,17 @@ from octavo.worker.models.mixtral import check_expert_counts
 _BlockType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 _LETTERS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
 _MLP_NAMES = ("up_proj", "down_proj")
-# Some checkpoints have the first of each pair.
-_OTHER_NAMES = {
-    "layer_types": "layers_block_type",
-    "mamba_n_groups": "n_groups",
-    "mamba_d_conv": "conv_kernel",
-    "mamba_dt_limit": "time_step_limit",
-    "mamba_conv_bias": "use_conv_bias",
-}
 
 
 class NemotronHConfig(HybridConfig, kw_only=True):
     unused_fields: ClassVar[tuple[str, ...]] = ("hidden_act", "rms_norm_eps", "attention_bias")
+    other_names: ClassVar[dict[str, str]] = {
+        "layer_types": "layers_block_type",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_dt_limit": "time_step_limit",
+        "mamba_conv_bias": "use_conv_bias",
+    }
 
     layers_block_type: list[_BlockType] | None = None
     hybrid_override_pattern: Annotated[str, Meta(pattern=r"^[M*E-]*$")] = ""
@@ -58,10 +57,6 @@ class NemotronHConfig(HybridConfig, kw_only=True):
     norm_topk_prob: bool = True
     n_group: Size = 1
     topk_group: Size = 1
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        return super().read(stored | {new: stored[old] for old, new in _OTHER_NAMES.items() if old in stored})
 
     def check(self) -> None:
         if not (layers := self.listed_layers()):
