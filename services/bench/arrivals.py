@@ -111,8 +111,11 @@ class _Run:
                 group.create_task(self._send(request, began_s + offset_s))
                 await asyncio.sleep(0)
         wall_s, answered = time.perf_counter() - began_s - times_s[0], self._answered
-        only_prefills = WORKLOADS[self._curve.workload].only_prefills
-        tokens = self._prompt_tokens if only_prefills else sum(one.tokens for _, one in answered)
+        workload = WORKLOADS[self._curve.workload]
+        tokens = self._prompt_tokens if workload.only_prefills else sum(one.tokens for _, one in answered)
+        if workload.only_decodes and tokens > len(answered):
+            tokens -= len(answered)
+            wall_s -= min(one.first_s for _, one in answered) - began_s - times_s[0]
         self._add_notes(f"at {rate:g} a second" if rate else "all at once")
         return Point(
             *(rate, len(times_s), self._failures.total(), tokens, round(wall_s, 4), round(tokens / wall_s, 1)),

@@ -19,7 +19,7 @@ def _pairs(lengths: NDArray[np.float64], window: int) -> float:
     return float((seen * (seen + 1) / 2 + (lengths - seen) * seen).sum())
 
 
-def roofline_time_s(requests: list[Request], costs: Costs, rates: Rates) -> float:
+def roofline_time_s(requests: list[Request], costs: Costs, rates: Rates, with_prefill: bool = True) -> float:
     """The least time that the requests could take. Prefill is compute-bound. Each decode step serves all unfinished
     requests: it reads the weights or multiplies by them, whichever is slower, and then reads the KV cache, and reads
     and writes any recurrent states."""
@@ -41,7 +41,7 @@ def roofline_time_s(requests: list[Request], costs: Costs, rates: Rates) -> floa
     for layers in costs.attention:  # beams share their prompt's KV
         own = np.minimum(generated, window := layers.window or np.inf)
         kv_bytes += layers.kv_bytes * (live * (np.minimum(prompts, window - own) + beams * own)).sum()
-    return float(prefill_s + linear_s.sum() + kv_bytes / rates.bytes_per_s)
+    return float(with_prefill * prefill_s + linear_s.sum() + kv_bytes / rates.bytes_per_s)
 
 
 def add_roofline(benchmark: Benchmark, given: dict[str, Any]) -> None:
@@ -64,5 +64,6 @@ def add_roofline(benchmark: Benchmark, given: dict[str, Any]) -> None:
         print(f"warning: no limit is given: {obstacle}", file=sys.stderr)
         return
     for one in benchmark.workloads:
-        limit = one.tokens / roofline_time_s(WORKLOADS[one.workload].requests(0), costs, rates)
+        workload = WORKLOADS[one.workload]
+        limit = one.tokens / roofline_time_s(workload.requests(0), costs, rates, not workload.only_decodes)
         one.limit_tokens_per_s, one.share_of_limit = round(limit, 1), round(one.tokens_per_s / limit, 3)

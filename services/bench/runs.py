@@ -103,6 +103,8 @@ async def _time(
     finally:
         sampler.cancel()
     wall_s, tokens = time.perf_counter() - began_s, workload.counted_tokens(requests)
+    if workload.only_decodes:
+        wall_s -= min(first_tokens_s)
     rates = (round(wall_s, 4), round(tokens / wall_s, 1), percentiles_ms(first_tokens_s), percentiles_ms(gaps_s))
     return WorkloadResult(workload.name, len(requests), tokens, *rates, max(resident_bytes))
 

@@ -25,6 +25,8 @@ class Workload:
     new_tokens: tuple[int, int]
     temperature: float = 0.0
     beams: int = 1
+    # Only the tokens after the first count, and only the time after it.
+    only_decodes: bool = False
 
     @property
     def only_prefills(self) -> bool:
@@ -46,7 +48,7 @@ class Workload:
 
     def counted_tokens(self, requests: list[Request]) -> int:
         """The tokens that count towards throughput: one beam's output, or the prompts if it only prefills."""
-        return sum(len(request.prompt) if self.only_prefills else request.new_tokens for request in requests)
+        return sum(len(one.prompt) if self.only_prefills else one.new_tokens - self.only_decodes for one in requests)
 
 
 GPU_WORKLOADS = [
@@ -59,12 +61,19 @@ CPU_WORKLOADS = [
     Workload("cpu-single", 1, (128, 128), (128, 128)),
     Workload("cpu-batch", 16, (128, 128), (64, 64)),
 ]
+CPU_LONG_WORKLOADS = [
+    Workload("cpu-prefill", 1, (4000, 4000), (1, 1)),
+    Workload("cpu-deep", 1, (4000, 4000), (128, 128), only_decodes=True),
+]
 GPU_BEAM_WORKLOADS = [
     Workload("beams", 1, (512, 512), (64, 64), beams=4),
     Workload("beams32", 32, (512, 512), (64, 64), beams=4),
 ]
 CPU_BEAM_WORKLOADS = [replace(workload, name=f"{workload.name}-beams", beams=4) for workload in CPU_WORKLOADS]
-WORKLOADS = {one.name: one for one in (*GPU_WORKLOADS, *CPU_WORKLOADS, *GPU_BEAM_WORKLOADS, *CPU_BEAM_WORKLOADS)}
+WORKLOADS = {
+    one.name: one
+    for one in (*GPU_WORKLOADS, *CPU_WORKLOADS, *CPU_LONG_WORKLOADS, *GPU_BEAM_WORKLOADS, *CPU_BEAM_WORKLOADS)
+}
 
 
 def named(names: list[str]) -> list[Workload]:

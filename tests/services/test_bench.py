@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.diagnosis import Rates
-from octavo.services.bench import arrivals, report
+from octavo.services.bench import arrivals, report, runs
 from octavo.services.bench.endpoint import route_of
 from octavo.services.bench.roofline import roofline_time_s
 from octavo.services.bench.workloads import GPU_WORKLOADS, WORKLOADS, Request
@@ -46,6 +46,23 @@ def test_limits_on_an_h100_are_those_worked_out_separately(shape, parameters, li
     costs, batches = costs_of(shape, parameters), [(one, one.requests(0)) for one in GPU_WORKLOADS]
     found = [workload.counted_tokens(batch) / roofline_time_s(batch, costs, H100) for workload, batch in batches]
     assert found == pytest.approx(limits, rel=0.002)
+
+
+def test_cpu_deep_leaves_out_the_first_token_and_the_time_to_it(monkeypatch):
+    deep, clock_s = WORKLOADS["cpu-deep"], [0.0]
+    monkeypatch.setattr(runs.time, "perf_counter", lambda: clock_s[0])
+
+    async def send(request):
+        await asyncio.sleep(0)
+        for step_s in [9.0] + [0.5] * (request.new_tokens - 1):
+            clock_s[0] += step_s
+            yield 1
+
+    result = asyncio.run(runs._time(deep, deep.requests(0), send, []))
+    assert (result.tokens, result.wall_s, result.tokens_per_s) == (127, 63.5, 2)
+    costs = costs_of("qwen3-0.6b", 596_049_920)
+    whole, prefill = (roofline_time_s(WORKLOADS[name].requests(0), costs, H100) for name in ("cpu-deep", "cpu-prefill"))
+    assert roofline_time_s(deep.requests(0), costs, H100, with_prefill=False) == pytest.approx(whole - prefill)
 
 
 def test_limits_allow_for_experts_encoders_windows_beams_and_slow_multiplying():
