@@ -22,6 +22,11 @@ TEMPLATE_TIME_S = 10
 TEXTS_TO_TOKENIZE = 4096
 TOKENS_TO_DECODE_FLOOR = 1 << 20
 
+# In one pooling request. A query counts once for each input, and REQUEST_TOKENS bounds the sum of their tokens.
+POOLING_INPUTS = 16_384
+POOLING_CHARS = 64 << 20
+POOLED_VALUES = 1 << 24
+
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
 STOP_TOKEN_IDS = 256

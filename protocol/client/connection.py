@@ -19,6 +19,7 @@ from octavo.protocol.errors import STOPPING, ErrorInfo, RequestError, Unavailabl
 from octavo.protocol.logs import TRACE, Trace, loggable_reason
 from octavo.protocol.messages.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.messages.control import AskStatus, Status
+from octavo.protocol.messages.pooling import Pool, Pooled
 from octavo.protocol.messages.requests import (
     Abort,
     Accepted,
@@ -47,13 +48,13 @@ from octavo.protocol.transport.sockets import ClientSocket, Lost
 
 # Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
 _MAX_OPEN_PROMPTS = 1024
-_Request = Generate | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
+_Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
 _checker = codec.Decoder(_Request)
 
 Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
 
 T = TypeVar("T")
-_ENDINGS = {Finished, Failed, Status, AdapterNames, Tokenized, Detokenized}
+_ENDINGS = {Finished, Pooled, Failed, Status, AdapterNames, Tokenized, Detokenized}
 
 
 class Connection:
@@ -273,6 +274,10 @@ class RequestGroup:
         self._last_options = options
         self.indices[request_id] = len(self.indices)
         return request_id
+
+    def submit_pooling(self, request: Pool) -> None:
+        request.label, request.reply_id = self._trace.request_id, self._trace.reply_id
+        self.indices[self._connection.open(self, request)] = 0
 
     async def submit_all(
         self, prompts: Iterable[Prompt], options: Options, stream: bool, upload: Upload | None = None

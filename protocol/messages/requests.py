@@ -8,6 +8,7 @@ from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.adapters import AdapterNames, Upload
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.logprobs import Logprobs
+from octavo.protocol.messages.pooling import Pooled, PooledRows, PoolingInfo
 from octavo.protocol.messages.sampling import RequestFields
 from octavo.protocol.transport.codec import Message
 
@@ -259,7 +260,8 @@ class Tokenized(Message):
     encodings: list[list[bytes]]
 
 
-Update = Accepted | Delta | Echoed | EarlyLogprobs | Finished | Failed | Status | AdapterNames | Tokenized | Detokenized
+_Answer = Status | AdapterNames | Tokenized | Detokenized
+Update = Accepted | Delta | Echoed | EarlyLogprobs | Finished | PooledRows | Pooled | Failed | _Answer
 
 
 class Updates(Message):
@@ -287,3 +289,5 @@ class ModelInfo(Message):
     commit: str | None = None
     device_type: str = "cpu"
     dtype: str = "float32"
+    # None for a model that generates. A model does one or the other.
+    pooling: PoolingInfo | None = None
