@@ -121,6 +121,7 @@ setup(
     options={"build_ext": {"parallel": len(KERNEL_FLAGS)}},
     install_requires=[
         "aiohttp>=3.10",
+        "gguf>=0.19",
         "huggingface_hub>=1.33",
         "jinja2>=3.1.6",
         "llguidance>=1.9,<2",

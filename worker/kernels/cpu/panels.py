@@ -53,7 +53,7 @@ class Packer:
         kind, scale_format = _PACKED_FORMATS[packed.format]
         # Without offsets, the matmul takes the middle code as zero.
         offsets, scales = None, packed.scales
-        if zeros is not None and bool((zeros != 1 << (packed.bits - 1)).any()):
+        if zeros is not None and bool(torch.as_tensor(zeros != 1 << (packed.bits - 1)).any()):
             offsets = lay_out(-(scales.float() * zeros).T, torch.float32)
         elif narrow_inputs and kind == Format.INT8 and packed.group == DOT_GROUP and self._library.has_int8_dots:
             kind, scales = Format.INT8_BY_INT8, scales.float()

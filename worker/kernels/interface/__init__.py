@@ -28,6 +28,7 @@ from octavo.worker.kernels.interface.sequences import (
 from octavo.worker.kernels.interface.tensors import FP8, FP8_MAX, Float32s, Int32s, Int64s, Ints
 from octavo.worker.kernels.interface.weights import (
     FP4_GROUPS,
+    IQ4_LEVELS,
     NIBBLE_GROUP,
     NIBBLE_RUN,
     NIBBLES,
@@ -47,6 +48,7 @@ __all__ = [
     "FP4_GROUPS",
     "FP8",
     "FP8_MAX",
+    "IQ4_LEVELS",
     "MOST_GATHERED_KEYS",
     "MOST_SCORES",
     "NIBBLES",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,12 @@ from torch import Tensor
 from octavo.worker.kernels.interface.pointwise import Activation, Norm
 from octavo.worker.kernels.interface.tensors import Float32s
 
-PackedFormat = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+# The later names are ggml's. Its Q4_0 and Q8_0 are int4 and int8.
+PackedFormat = Literal[
+    "int4", "int8", "fp8", "mxfp4", "nvfp4", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
+]
+# What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # The inputs that share a scale, in each format of 4-bit floats.
 FP4_GROUPS: dict[PackedFormat, int] = {"mxfp4": 32, "nvfp4": 16}
 # Nibbles are 4-bit weights, four to a 16-bit word. In each run of inputs, the words' low bits hold the first quarter.
@@ -30,26 +35,49 @@ class Weights:
 
 @dataclass(frozen=True)
 class Packed:
-    """A quantised matrix. A weight is (code - zero) * scale, with a zero and a scale for each `group` of inputs."""
+    """A quantised matrix. A weight is (code - zero) * scale - min, with those of its `group` of inputs."""
 
-    codes: Tensor  # [outputs, inputs * bits / 32] in int32, the first input in the lowest bits
+    # [outputs, inputs * bits / 32] in int32, the first input in the lowest bits. Of 5 or 6 bits, it holds the low 4.
+    codes: Tensor
     # [groups, outputs]. Those of 4-bit floats are bytes: e4m3 in NVFP4, and powers of two (e8m0) in MXFP4.
     scales: Tensor
-    zeros: Tensor | None  # [groups, outputs] in uint8. None where the codes are floats: e4m3 or e2m1
+    # [groups, outputs] in uint8, or one number for all. None where the codes are floats (e4m3 or e2m1) or `levels`.
+    zeros: Tensor | int | None
     bits: int
     group: int
     # [outputs] in float32: NVFP4's second scale. Each of the layers that a matrix merges has its own.
     row_scales: Tensor | None = None
+    # [outputs, inputs * (bits - 4) / 32, rounded up] in int32: the rest of 5-bit and 6-bit codes, in the same order.
+    high_bits: Tensor | None = None
+    mins: Tensor | None = None  # [groups, outputs]
+    # [super-groups, outputs] in float16. With these, `scales` and `mins` are int8 multiples of them.
+    super_scales: Tensor | None = None
+    super_mins: Tensor | None = None
+    # The codes index `IQ4_LEVELS`.
+    levels: bool = False
 
     @property
     def format(self) -> PackedFormat:
-        if self.zeros is not None:
-            return "int4" if self.bits == 4 else "int8"
-        return "fp8" if self.bits == 8 else "mxfp4" if self.row_scales is None else "nvfp4"
+        if self.levels:
+            return "iq4_nl" if self.super_scales is None else "iq4_xs"
+        if self.zeros is None:
+            return "fp8" if self.bits == 8 else "mxfp4" if self.row_scales is None else "nvfp4"
+        variant = "k" if self.super_scales is not None else "0" if self.mins is None else "1"
+        is_plain = variant == "0" and self.high_bits is None
+        return cast(PackedFormat, f"int{self.bits}" if is_plain else f"q{self.bits}_{variant}")
+
+    @property
+    def inputs(self) -> int:
+        return len(self.scales) * self.group
+
+    @property
+    def super_group(self) -> int:
+        """The inputs that share a super-scale, if any: 256, or a smaller power of two where a rank's share cuts one."""
+        return 0 if self.super_scales is None else self.inputs // len(self.super_scales)
 
     @property
     def size_bytes(self) -> int:
-        return sum(part.nbytes for part in (self.codes, self.scales, self.zeros, self.row_scales) if part is not None)
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor))
 
 
 @dataclass(frozen=True)

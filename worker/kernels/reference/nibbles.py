@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import NIBBLE_GROUP, NIBBLE_RUN, NIBBLES, Packed, Weights
+from octavo.worker.kernels.reference.packed import byte_codes
 
 
 def suits(packed: Packed, dtype: torch.dtype) -> bool:
@@ -13,10 +14,9 @@ def suits(packed: Packed, dtype: torch.dtype) -> bool:
 
 def repack(packed: Packed, bias: Tensor | None, dtype: torch.dtype) -> Weights:
     assert packed.zeros is not None
-    pairs = packed.codes.view(torch.uint8)
-    quarters = torch.stack([pairs & 15, pairs >> 4], dim=2).view(len(pairs), -1, 4, NIBBLE_RUN // 4)
-    words = (quarters[:, :, ::2] | quarters[:, :, 1::2] << 4).transpose(2, 3).reshape(len(pairs), -1)
-    offsets = packed.zeros.to(dtype) + 1 / torch.finfo(dtype).eps
+    quarters = byte_codes(packed, slice(None)).unflatten(1, (-1, 4, NIBBLE_RUN // 4))
+    words = (quarters[:, :, ::2] | quarters[:, :, 1::2] << 4).transpose(2, 3).flatten(1)
+    offsets = torch.full_like(packed.scales, 1 / torch.finfo(dtype).eps, dtype=dtype) + packed.zeros
     return Weights(words.view(NIBBLES), None, bias, torch.stack([packed.scales.to(dtype), offsets], dim=2))
 
 

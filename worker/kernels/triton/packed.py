@@ -36,6 +36,7 @@ def default_tile(tokens: int, element_bytes: int) -> PackedTile:
 
 def kernel_arguments(packed: Packed) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
     """A matrix as kernels take it. They read a group at a time, but 4-bit floats' groups are too short for that."""
+    assert not isinstance(packed.zeros, int) and not packed.levels
     block = math.gcd(len(packed.scales) * packed.group, 128) if packed.format in FP4_GROUPS else packed.group
     sizes = {"FORMAT": packed.format, "GROUP": packed.group, "INPUT_BLOCK": block}
     return (packed.codes, packed.scales, packed.zeros, packed.row_scales), sizes
