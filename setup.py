@@ -140,6 +140,7 @@ setup(
         "transformers>=5.17",
         "typer>=0.15",
         "uvloop>=0.21",
+        "xxhash>=3.4",
     ],
     extras_require={
         **EXTRAS,

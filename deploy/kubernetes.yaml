@@ -36,6 +36,8 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        # Otherwise each mount changes every file's status, and the weight cache takes the checkpoint for a new one.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: octavo
@@ -80,7 +82,7 @@ spec:
       volumes:
         - {name: config, configMap: {name: octavo}}
         - {name: key, secret: {secretName: octavo, defaultMode: 0440}}
-        # With a persistent volume here, a new pod does not download the model again.
+        # With a persistent volume here, a new pod does not download the model again, nor round it again on a CPU.
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         # NCCL needs more than a container's usual 64 MB.

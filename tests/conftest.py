@@ -32,11 +32,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_run_dir():
     """Keeps the tests' deployments apart from the user's own, and stops any that a failed test left."""
+    from huggingface_hub.constants import HF_HOME
+
     from octavo.protocol.config import deployments
 
     os.environ["OCTAVO_RUN_DIR"] = folder = tempfile.mkdtemp(prefix="octavo-tests-", dir="/tmp")
     os.environ["OCTAVO_TUNING_DIR"] = f"{folder}-tuning"  # so that the user's own records are not used
+    # The weight cache is private too, but downloads stay where they were.
+    os.environ["HF_HOME"], os.environ["XDG_CACHE_HOME"] = HF_HOME, f"{folder}-cache"
     yield
     for record in deployments.list_deployments():
         deployments.stop_deployment(record, drain=False)
     shutil.rmtree(folder)
+    shutil.rmtree(f"{folder}-cache", ignore_errors=True)

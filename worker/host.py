@@ -2,9 +2,10 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -61,6 +62,17 @@ def free_bytes(root: Path = Path("/")) -> int:
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 free = min(free, limit[0] - int(stats.get(stat, 0)))
     return free
+
+
+def drop_mapped_pages(paths: Iterable[Path]) -> None:
+    """Takes what has been read of these mapped files out of the resident memory. It comes back if it is read again."""
+    if sys.platform != "linux":
+        return
+    names, advise = {os.fsencode(path.resolve()) for path in paths}, ctypes.CDLL(None).madvise
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        if (fields := line.split(maxsplit=5))[-1] in names:
+            start, stop = (int(one, 16) for one in fields[0].split(b"-"))
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
 def return_freed_memory() -> None:

@@ -106,6 +106,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     cpu_kernels: Annotated[
         Literal["auto", "avx512", "avx2", "portable", "torch"], _device("auto, avx512, avx2, portable or torch.")
     ] = "auto"
+    weight_cache_gb: Annotated[
+        float, Meta(ge=0, le=1e6), _device("Disk space for a CPU's quantised weights; 0 keeps none.")
+    ] = 64.0
+    weight_cache_folder: Annotated[Text | None, _device("Where they go. By default, ~/.cache/octavo/weights.")] = None
 
     max_sequences: Annotated[Count | None, _batch("The most sequences running at once (GPU 256, CPU 64).")] = None
     step_tokens: Annotated[Count | None, _batch("The most tokens computed in a step (GPU 8192, CPU 512).")] = None

@@ -39,8 +39,7 @@ class LatentAttention(Attention):
         width = plain + latent.value_dim
         stored = StoredLinear(f"{loader.prefix}kv_b_proj", latent.rank, heads.count * width, sensitive=True)
         weight = loader.read(stored, scaled(heads.queries, width), range(latent.rank))
-        by_head = (weight if isinstance(weight, Tensor) else weight.weights()).unflatten(0, (-1, width))
-        self.up = UpProjection(loader.layout.by_head(by_head[:, :plain].mT), loader.layout.by_head(by_head[:, plain:]))
+        self.up = UpProjection(*loader.by_head(weight, width, plain))
 
     def forward(self, queries: Tensor, latents: Tensor, batch: Batch, selected: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """Takes `kv_a_proj_with_mqa`'s output as `latents`, and overwrites `queries`. Returns each head's values."""

@@ -30,7 +30,9 @@ class Checkpoint:
 
     def __init__(self, model: str, paths: Iterable[Path]) -> None:
         self._model = model
-        self._tensors = {name: tensor for path in paths for name, tensor in map_file(path).items()}
+        # Each file's status from before it was opened, by which the weight cache knows it again.
+        self.files = {path: path.stat() for path in paths}
+        self._tensors = {name: tensor for path in self.files for name, tensor in map_file(path).items()}
         self._published = {decoder_name(name): name for name in self._tensors}
         self._unread, self._read, self._skipped = set(self._tensors), set[str](), list[str]()
         self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
@@ -58,6 +60,15 @@ class Checkpoint:
             self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
             log.info("loading weights: %d of %d tensors", len(self._tensors) - len(self._unread), len(self._tensors))
         return tensor
+
+    @property
+    def read_names(self) -> set[str]:
+        return self._read
+
+    def mark_read(self, names: Iterable[str]) -> None:
+        """Takes the `read_names` of an earlier start, whose results are in the weight cache."""
+        self._read.update(names)
+        self._unread -= self._read
 
     def skip(self, *names: str) -> None:
         """Marks tensors, or whole modules, as known and not needed."""

@@ -25,7 +25,8 @@ class Layout:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.placed_bytes = 0
+        # All the weights, and those of them that are mapped from the weight cache.
+        self.placed_bytes = self.mapped_bytes = 0
 
     def place(self, parts: list[Tensor], padded_rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
         """Concatenates the parts on the device, and pads them with rows of zeros to `padded_rows`."""

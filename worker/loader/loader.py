@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels.interface import LoraTargets, Stacked
+from octavo.worker.kernels.interface import LoraTargets, Panels, Stacked
 from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.matrices import ConcatenatedMatrix, Matrix
@@ -40,7 +40,7 @@ class Loader:
         depth_and_width: tuple[int, int] | None = None,
     ) -> None:
         self.source, self.layout, self.quant_config, self.prefix = source, layout, quant_config, ""
-        self.device, self.dtype, self.place = layout.device, layout.dtype, layout.place
+        self.device, self.dtype = layout.device, layout.dtype
         self.quantize = None if quant_config else quantize
         self._fp8_shape = depth_and_width if self.quantize == "fp8" else None
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if quant_config else shard
@@ -59,6 +59,10 @@ class Loader:
     def view(self, name: str, *shape: int) -> Tensor:
         """A tensor as it is stored in the checkpoint. To keep any part of it, give that part to `place`."""
         return self.source.view(self.prefix + name, shape)
+
+    def place(self, parts: list[Tensor], padded_rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
+        """Concatenates the parts on the device, and pads them with rows of zeros to `padded_rows`."""
+        return self.layout.place(parts, padded_rows, dtype)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A whole tensor, on the device, in the type of the activations unless `dtype` says otherwise."""
@@ -97,6 +101,11 @@ class Loader:
                 f"{self.prefix}experts must be quantised alike, without act-order, in groups of 16 or more"
             )
         return self.layout.experts(packed, count)
+
+    def by_head(self, weight: Tensor | Codes, width: int, first: int) -> list[Tensor | list[Panels]]:
+        """Two matrices for each head of `width` rows: its `first` rows transposed, and the others."""
+        heads = (weight if isinstance(weight, Tensor) else weight.weights()).unflatten(0, (-1, width))
+        return [self.layout.by_head(heads[:, :first].mT), self.layout.by_head(heads[:, first:])]
 
     def add_lora_targets(self, targets: dict[str, LoraTarget]) -> LoraTargets:
         """Registers and numbers the checkpoint's layers that one matrix merges, as LoRA targets."""

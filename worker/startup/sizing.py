@@ -130,10 +130,12 @@ class MemoryProfiler:
         on_gpu = device.type == "cuda"
         self._sharers = settings.all_cards.count(device.index) if on_gpu else len(settings.all_cards)
         self._untouchable_bytes = int(self._free_bytes() * (1 - settings.memory_fraction))
+        # Weights that are mapped from a file. The kernel counts them as free, though every step reads them.
+        self.mapped_bytes = 0
 
     def spare_bytes(self) -> int:
         margin_bytes = _GPU_MARGIN_BYTES if self._device.type == "cuda" else _CPU_MARGIN_BYTES
-        return (self._free_bytes() - self._untouchable_bytes) // self._sharers - margin_bytes
+        return (self._free_bytes() - self._untouchable_bytes) // self._sharers - margin_bytes - self.mapped_bytes
 
     def room_bytes(self, largest_step: Callable[[], None], gathered_bytes: int, estimated_bytes: int) -> int:
         """The memory left for the KV cache. A GPU runs the largest step to measure it, and a CPU uses the estimate.

@@ -30,13 +30,16 @@ from octavo.worker.kernels.trials import choose_trials, find_obstacles, is_wante
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import Attention, CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
+from octavo.worker.loader.cache.loader import load_cached
 from octavo.worker.loader.layouts import Fp8Layout, Int4Layout, Layout, PanelLayout
+from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.lora.cache import HostLoraCache
 from octavo.worker.lora.slots import LoraSlots, make_tables
 from octavo.worker.lora.updates import LoraConverter
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
+from octavo.worker.models.base import Model
 from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, RecurrentDraftModelProposer
 from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
@@ -136,13 +139,19 @@ class _Startup:
         self.loader = self.source.loader(settings, ranks.shard, self.layout, self.dtype)
         if ranks.is_first_rank:
             ranks.barrier(device)
-        self.model, self.draft_model = self.source.load(self.loader), None
+        self.model, self.draft_model = self._load(self.source, self.loader), None
         if (draft := self.draft_source) and ranks.is_first_rank:
-            self.draft_model = draft.load(draft.loader(settings, Shard(), self.layout, self.dtype))
+            self.draft_model = self._load(draft, draft.loader(settings, Shard(), self.layout, self.dtype))
+        self.memory.mapped_bytes = self.layout.mapped_bytes
         host.return_freed_memory()
         ranks.barrier(device)  # the phases that follow have time limits, which must not count another rank's loading
         if method := self.source.quant_config.method if self.source.quant_config else settings.quantize:
             log.info("the %s weights stay packed, and take %.2f GB a rank", method, self.layout.placed_bytes / 1e9)
+
+    def _load(self, source: ModelSource, loader: Loader) -> Model:
+        if self.library:
+            return load_cached(source.load, loader, source.stored, self.library, self.settings)
+        return source.load(loader)
 
     def _choose_layout(self) -> Layout:
         settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
