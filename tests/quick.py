@@ -1,7 +1,7 @@
 """`--quick`: a pytest plugin that picks the tests that need no network and little time.
 
-A test is in the quick run unless it is marked `slow` or `gpu`, or names a checkpoint on the hub or
-`real_templates`. End-to-end tests are in it only if they are marked `quick`. Of a worker's test with many cases, it
+A test is in the quick run unless it is marked `slow` or `gpu`, or names a checkpoint on the hub, `real_templates` or
+`llama_cpp_source`. End-to-end tests are in it only if they are marked `quick`. Of a worker's test with many cases, it
 takes the first and the last.
 """
 
@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from support.llama_cpp import llama_cpp_source
 from support.templates import real_templates
 
 _TESTS = Path(__file__).parent
@@ -39,10 +40,11 @@ def _is_quick(item):
 
 
 def _needs_the_network(item):
-    """Whether a hub id or `real_templates` is among the test's parameters, or the globals that it or a fixture uses."""
+    """Whether a hub id or a package is among the test's parameters, or the globals that it or a fixture uses."""
     fixtures = [found[-1].func for found in item._fixtureinfo.name2fixturedefs.values()]
     values = [*item.callspec.params.values()] if hasattr(item, "callspec") else []
     test = item.function.hypothesis.inner_test if hasattr(item.function, "hypothesis") else item.function
     for function in map(inspect.unwrap, (test, *fixtures)):
         values += [function.__globals__.get(name) for name in re.findall(r"\w+", inspect.getsource(function))]
-    return any(one is real_templates or (isinstance(one, str) and one.startswith(_HUB_OWNERS)) for one in values)
+    names_a_package = any(one is real_templates or one is llama_cpp_source for one in values)
+    return names_a_package or any(isinstance(one, str) and one.startswith(_HUB_OWNERS) for one in values)

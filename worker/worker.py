@@ -168,7 +168,8 @@ def _weights_digest(settings: Settings, files: ModelFiles) -> str:
     if settings.fake_workers or settings.random_weights:
         return "fake" if settings.fake_workers else f"random {settings.quantize}"
     digest = hashlib.sha256(str(settings.quantize).encode())
-    for path in sorted(files.folder.glob("*.safetensors")) or sorted(files.folder.glob("pytorch_model*.bin")):
+    paths = sorted(files.folder.glob("*.safetensors")) or sorted(files.folder.glob("pytorch_model*.bin"))
+    for path in files.gguf.paths if files.gguf else paths:
         with path.open("rb") as file:
             size_bytes = file.seek(0, os.SEEK_END)
             for sample in range(_SAMPLES):

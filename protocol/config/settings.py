@@ -62,7 +62,7 @@ class MiiSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[Text, _common("A Hugging Face hub id, or a folder.")]
+    model: Annotated[Text, _common("A Hugging Face hub id, a folder, a GGUF file, or REPOSITORY:QUANTISATION.")]
     host: Annotated[Text, _common("The address that HTTP listens on.")] = "127.0.0.1"
     port: Annotated[Port | None, _common("The HTTP port, by default 8000; 0 takes a free one.")] = None
     api_key: Annotated[Text | None, _common("The bearer token for every route but the health probes.")] = None
@@ -75,7 +75,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     model_alias: Annotated[list[Text], _model("Another name for the model in requests. May be repeated.")] = []
     revision: Annotated[Text | None, _model("A branch, tag or commit of a hub model.")] = None
-    tokenizer: Annotated[Text | None, _model("A hub id or folder to take the tokenizer from.")] = None
+    tokenizer: Annotated[Text | None, _model("A hub id, folder or GGUF file to take the tokenizer from.")] = None
     chat_template: Annotated[Text | None, _model("A Jinja chat template, or a file that holds one.")] = None
     tool_call_parser: Annotated[Text | None, _model("The format of tool calls, if the template's is wrong.")] = None
     reasoning_parser: Annotated[Text | None, _model("The format of reasoning, if the template's is wrong.")] = None

@@ -6,11 +6,14 @@ import io
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from octavo.protocol.errors import StartupError
@@ -18,6 +21,9 @@ from octavo.protocol.errors import StartupError
 log = logging.getLogger(__name__)
 
 _PROGRESS_EVERY_S = 3.0
+_GATED = "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+# The anchor for a kind of model that has no file of a fixed name. It is fetched with the listing, and may be absent.
+ANY_ANCHOR = ".gitattributes"
 
 
 class NoAnchorError(StartupError):
@@ -44,6 +50,29 @@ class Snapshot:
                 place = f"{self._model} into {self.folder}"
                 raise StartupError(f"cannot download {name} of {place}: {_reason(error)}") from None
 
+    def stream(self, name: str, start: int) -> Iterator[bytes]:
+        """A file's bytes from `start` on, for a caller that needs only a few. They are not cached."""
+        url = hub.hf_hub_url(self._model, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+        try:
+            timeout_s = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+            with http_stream_backoff("GET", url, headers=headers, timeout=timeout_s, follow_redirects=True) as reply:
+                hub.hf_raise_for_status(reply)
+                unwanted = 0 if reply.status_code == HTTPStatus.PARTIAL_CONTENT else start  # a mirror may send it all
+                for chunk in reply.iter_bytes():
+                    if len(chunk) > unwanted:
+                        yield chunk[unwanted:]
+                    unwanted = max(unwanted - len(chunk), 0)
+        except errors.GatedRepoError:
+            raise StartupError(f"cannot load {self._model}: {_GATED}") from None
+        except Exception as error:
+            raise StartupError(f"cannot download {name} of {self._model}: {_reason(error)}") from None
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        """Those in the listing, or without one, those in the cache."""
+        return self.listing or {str(path.relative_to(self.folder)) for path in self.folder.rglob("*")}
+
     @functools.cached_property
     def listing(self) -> set[str] | None:
         """The names of the commit's files. None if they are not cached, and the hub or its mirror gives none."""
@@ -62,8 +91,7 @@ class Snapshot:
             return None
 
     def _is_absent(self, name: str) -> bool:
-        known = hub.try_to_load_from_cache(self._model, name, revision=self.commit)
-        if known is not None and not isinstance(known, str):  # the cache's mark for a file that the hub lacked
+        if _is_marked_absent(self._model, name, self.commit):
             return True
         return self._is_cut_off if self.listing is None else name not in self.listing
 
@@ -88,23 +116,23 @@ class Snapshot:
         return None
 
 
-def list_files(model: str, revision: str | None) -> list[str]:
-    """Lists a repository's files for an error message, so a failure just gives no names."""
-    with contextlib.suppress(Exception):
-        return list(hub.list_repo_files(model, revision=revision))
-    return []
-
-
 def _download_anchor(model: str, revision: str | None, anchor: str) -> Path:
     try:
+        if anchor == ANY_ANCHOR:
+            only, progress = [anchor], _logged_progress("")
+            return Path(
+                hub.snapshot_download(model, revision=revision, allow_patterns=only, tqdm_class=progress), anchor
+            )
         return Path(hub.hf_hub_download(model, anchor, revision=revision))
     except errors.GatedRepoError:
-        cause = "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+        cause = _GATED
     except errors.RevisionNotFoundError:
         cause = f"it has no revision {revision!r}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "it is neither a folder nor a hub model that you can read. A private model needs HF_TOKEN"
     except errors.LocalEntryNotFoundError as error:
+        if _is_marked_absent(model, anchor, revision):
+            raise NoAnchorError(f"cannot load {model}: it has no {anchor}") from None
         cause = f"it is not in the local cache, and the hub did not supply it ({_reason(error)})"
     except errors.EntryNotFoundError:
         raise NoAnchorError(f"cannot load {model}: it has no {anchor}") from None
@@ -113,6 +141,11 @@ def _download_anchor(model: str, revision: str | None, anchor: str) -> Path:
             return Path(cached)
         cause = f"cannot download its {anchor} into {hub.constants.HF_HUB_CACHE}: {_reason(error)}"
     raise StartupError(f"cannot load {model}: {cause}")
+
+
+def _is_marked_absent(model: str, name: str, revision: str | None) -> bool:
+    """Whether the cache has its mark for a file that the hub lacked."""
+    return not isinstance(hub.try_to_load_from_cache(model, name, revision=revision), str | None)
 
 
 def _says_absent(error: Exception) -> bool:

@@ -1,18 +1,34 @@
 """Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.converted import refuse_converted
+from octavo.protocol.storage.gguf.config import model_config
+from octavo.protocol.storage.gguf.generation import generation_config
+from octavo.protocol.storage.gguf.model import GGUFModel, is_gguf_file
+from octavo.protocol.storage.gguf.naming import USUAL_QUANTISATIONS, choose_file, models_among
 
 if TYPE_CHECKING:
     from octavo.protocol.storage.hub import Snapshot
 
+WEIGHT_LAYOUTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 _NAMED_TEMPLATES = "additional_chat_templates/"
+# A model and a tokenizer may be in GGUF, and an adapter may not.
+_GGUF_ANCHORS = ("config.json", "tokenizer_config.json")
+_GGUF_JSON = {"config.json": model_config, "generation_config.json": generation_config}
+_OLLAMA_HOST = re.compile(r"\A(hf|huggingface)\.co/(?=[^/]+/)")
+_HUB_FILE = re.compile(r"(?P<repository>(?P<owner>\w[^/]*)/[^/]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
 
 _commits: dict[str, str] = {}
 
@@ -27,37 +43,68 @@ def hub_reference(model: str, revision: str | None) -> str:
 
 
 def is_hub_id(model: str) -> bool:
-    return not (model.startswith(("/", ".", "~")) or model.lower().endswith(".gguf") or Path(model).exists())
+    source = _split_choice(model)[0]
+    return not (source.startswith(("/", ".", "~")) or source.lower().endswith(".gguf") or os.path.exists(source))
+
+
+def _split_choice(model: str) -> tuple[str, str | None]:
+    """The folder, file or repository, and the GGUF model in it that MODEL names, if any."""
+    if os.path.lexists(os.path.expanduser(model)):
+        return model, None
+    source, _, wanted = _OLLAMA_HOST.sub("", model).partition(":")
+    if not wanted and (found := _HUB_FILE.fullmatch(source)) and not os.path.exists(found["owner"]):
+        return found["repository"], found["file"]
+    return source, wanted or None
 
 
 class ModelFiles:
-    """A model's files. `anchor` is one that a hub model must have, and fetching it pins the commit."""
+    """A model's files. `anchor` is one that a hub model must have, and fetching it pins the commit.
+
+    A model in GGUF has `gguf`. It has no other files, but `read_json` gives the two that its metadata amounts to.
+    """
 
     def __init__(self, model: str, revision: str | None = None, anchor: str = "config.json") -> None:
-        self.model = model
-        self.folder = Path(model).expanduser()
+        may_be_gguf = anchor in _GGUF_ANCHORS
+        source, wanted = _split_choice(model) if may_be_gguf else (model, None)
+        self.model, self.folder = model, Path(source).expanduser()
         self._snapshot: Snapshot | None = None
         self.commit: str | None = None
+        self.gguf: GGUFModel | None = None
         if is_hub_id(model):
-            self._snapshot = self._open_snapshot(_commits.get(hub_reference(model, revision), revision), anchor)
-            self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
+            revision = _commits.get(hub_reference(model, revision), revision)
+            self._snapshot = snapshot = _open_snapshot(source, revision, None if wanted else anchor)
+            self.folder, self.commit = snapshot.folder, snapshot.commit
+            if may_be_gguf and (wanted or not _has_weights(path.name for path in self.folder.glob("*"))):
+                self._choose_gguf(source, snapshot.names, wanted, USUAL_QUANTISATIONS)
+        elif revision and self.folder.exists():
+            raise StartupError(
+                f"--revision applies to hub models, and {model} is a {'folder' if self.folder.is_dir() else 'file'}"
+            )
         elif self.folder.is_dir():
-            if revision:
-                raise StartupError(f"--revision applies to hub models, and {model} is a folder")
             if anchor == "config.json":
                 refuse_converted(self.folder)
+            if may_be_gguf:
+                self._choose_gguf(source, _names_in(self.folder, wanted), wanted, ())
+        elif may_be_gguf and not wanted and is_gguf_file(self.folder):
+            self.folder, self.gguf = self.folder.parent, GGUFModel(self.folder.parent, self.folder.name, None)
         else:
-            self._refuse_gguf_among([model])
             refuse_converted(self.folder)
-            raise StartupError(f"{model} is not a folder. Give the folder that holds {anchor}, or a hub id")
+            fault = "is not a folder or a GGUF file" if may_be_gguf else "is not a folder"
+            raise StartupError(f"{model} {fault}. Give the folder that holds {anchor}, or a hub id")
+
+    def _choose_gguf(self, source: str, names: Collection[str], wanted: str | None, defaults: Iterable[str]) -> None:
+        """Unless one is `wanted`, GGUF files count only where there are no other weights."""
+        if wanted or (models_among(names) and not _has_weights(names)):
+            name = choose_file(source, names, None if wanted == "latest" else wanted, defaults)
+            self.gguf = GGUFModel(self.folder, name, self._snapshot)
 
     def has(self, name: str) -> bool:
         """Whether the file is here already."""
-        return (self.folder / name).is_file()
+        return not self.gguf and (self.folder / name).is_file()
 
     def fetch(self, name: str) -> Path | None:
         """The file's path, after downloading it if need be, or None if the model has no such file."""
-        if not self.has(name) and self._snapshot:
+        if self._snapshot and not (self.gguf or self.has(name)):
             self._snapshot.download(name)
         return self.folder / name if self.has(name) else None
 
@@ -69,9 +116,10 @@ class ModelFiles:
                     self.fetch(name)
 
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
+        if self.gguf and name in _GGUF_JSON:
+            return _GGUF_JSON[name](self.gguf)
         if not (path := self.fetch(name)):
             if required:
-                self.refuse_gguf()
                 raise StartupError(f"{self.model} has no {name}")
             return {}
         try:
@@ -80,29 +128,31 @@ class ModelFiles:
             raise StartupError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object")
-        if content.keys() == {"model_type"}:  # as GGUF repositories often have it
-            self.refuse_gguf()
         return content
 
     def config_digest(self, overrides: dict[str, Any]) -> str:
         config = json.dumps(self.read_json("config.json") | overrides, sort_keys=True)
         return hashlib.sha256(config.encode()).hexdigest()
 
-    def refuse_gguf(self) -> None:
-        """Raises a clearer error if the model is in GGUF. Call it once the model has proved unusable."""
-        listed = self._snapshot and self._snapshot.listing
-        self._refuse_gguf_among(listed or [path.name for path in self.folder.glob("*")])
 
-    def _refuse_gguf_among(self, names: Iterable[str]) -> None:
-        if any(name.lower().endswith(".gguf") for name in names):
-            advice = "Give the original checkpoint, or one quantised with AWQ, GPTQ, compressed-tensors or fp8"
-            raise StartupError(f"{self.model} is in the GGUF format, which is not supported. {advice}")
+def _open_snapshot(repository: str, revision: str | None, anchor: str | None) -> "Snapshot":
+    """A repository of GGUF files needs no anchor."""
+    from octavo.protocol.storage import hub  # a model in a folder is spared the import
 
-    def _open_snapshot(self, revision: str | None, anchor: str) -> "Snapshot":
-        from octavo.protocol.storage import hub  # a model in a folder is spared the import
+    try:
+        return hub.Snapshot(repository, revision, anchor or hub.ANY_ANCHOR)
+    except hub.NoAnchorError:
+        with contextlib.suppress(StartupError):
+            if anchor in _GGUF_ANCHORS and models_among((found := _open_snapshot(repository, revision, None)).names):
+                return found
+        raise
 
-        try:
-            return hub.Snapshot(self.model, revision, anchor)
-        except hub.NoAnchorError:
-            self._refuse_gguf_among(hub.list_files(self.model, revision))
-            raise
+
+def _names_in(folder: Path, wanted: str | None) -> list[str]:
+    """Large quantisations are published with their shards in a subfolder."""
+    paths = [*folder.glob("*"), *(folder.glob("*/*.gguf") if wanted or not (folder / "config.json").exists() else ())]
+    return [str(path.relative_to(folder)) for path in paths]
+
+
+def _has_weights(names: Iterable[str]) -> bool:
+    return any(name in WEIGHT_LAYOUTS for name in names)

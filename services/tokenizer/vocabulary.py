@@ -14,6 +14,7 @@ from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.messages.requests import Encoding
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.tokenizer.control_tokens import ControlTokens, encode_text
+from octavo.services.tokenizer.gguf.tokenizer import load_gguf_tokenizer
 from octavo.services.tokenizer.kimi import has_kimi_tokenizer, load_kimi_tokenizer
 from octavo.services.tokenizer.tools.formats import Parsers
 
@@ -157,6 +158,19 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
     """Loads the tokenizer. Returns None for random weights or fake workers without one, which serve token ids."""
     (parsers := Parsers(settings.tool_call_parser, settings.reasoning_parser)).check()
     files = ModelFiles(settings.tokenizer, anchor="tokenizer_config.json") if settings.tokenizer else model_files
+    tokenizer = load_gguf_tokenizer(files.gguf) if files.gguf else _load_tokenizer(settings, files)
+    if tokenizer is None:
+        return None
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    elif not tokenizer.chat_template:  # a multimodal model may have only its processor's
+        tokenizer.chat_template = files.read_json("chat_template.json", required=False).get("chat_template")
+        if not isinstance(tokenizer.chat_template, str | None):
+            raise StartupError(f"the chat_template in chat_template.json of {files.model} must be a string")
+    return Vocabulary(tokenizer, parsers)
+
+
+def _load_tokenizer(settings: Settings, files: ModelFiles) -> Any:
     is_kimi = not files.fetch("tokenizer.json") and has_kimi_tokenizer(files)
     if not (is_kimi or files.has("tokenizer.json")) and not [name for name in _OLDER_FILES if files.fetch(name)]:
         if (settings.random_weights or settings.fake_workers) and not (settings.tokenizer or settings.chat_template):
@@ -179,13 +193,7 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
         raise StartupError(f"cannot load the tokenizer of {files.model}{hint}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(f"{type(tokenizer).__name__} is not built on `tokenizers`. Name another with --tokenizer")
-    if settings.chat_template:
-        tokenizer.chat_template = _read_template(settings.chat_template)
-    elif not tokenizer.chat_template:  # a multimodal model may have only its processor's
-        tokenizer.chat_template = files.read_json("chat_template.json", required=False).get("chat_template")
-        if not isinstance(tokenizer.chat_template, str | None):
-            raise StartupError(f"the chat_template in chat_template.json of {files.model} must be a string")
-    return Vocabulary(tokenizer, parsers)
+    return tokenizer
 
 
 def _read_template(given: str) -> str:

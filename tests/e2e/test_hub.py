@@ -129,7 +129,7 @@ def test_a_layout_that_cannot_run_is_named_and_none_of_its_weights_are_downloade
     )
     assert "quantised with bitsandbytes" in run.stderr.splitlines()[-1]
     (hub.folder / "config.json").rename(hub.folder / "model.Q4_K_M.gguf")
-    assert "GGUF format" in hub.generate("org/on-main").stderr.splitlines()[-1]
+    assert "is not a GGUF file" in hub.generate("org/on-main:Q4_K_M").stderr.splitlines()[-1]
     assert {name.rpartition(".")[2] for name in hub.downloads if name} == {"json"}
 
 

@@ -17,6 +17,10 @@ VARIANTS = {
     ),
     "qwen2": ("qwen2", {}),
     "qwen2 with a window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "qwen2 moe": (
+        "qwen2_moe",
+        {"num_experts": 5, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48, "mlp_only_layers": [0]},
+    ),
     "qwen3": ("qwen3", {}),
     "gpt2": ("gpt2", {}),
     "gpt2 with scaling by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"}),

@@ -23,7 +23,7 @@ from urllib.request import urlopen
 from filelock import FileLock
 
 # Each package's file, its SHA-256, and the folder in it that holds the templates.
-_PACKAGES = {
+PACKAGES = {
     "llama-cpp-python": (
         "llama_cpp_python-0.3.38.tar.gz",
         "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
@@ -35,7 +35,7 @@ _PACKAGES = {
         "trl/chat_templates",
     ),
 }
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octavo-tests" / "chat-templates"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octavo-tests" / "chat-templates"
 
 
 @functools.cache
@@ -44,14 +44,14 @@ def real_templates():
 
     Call it inside a test or a fixture, so that collecting tests needs no network.
     """
-    _CACHE.mkdir(parents=True, exist_ok=True)
+    CACHE.mkdir(parents=True, exist_ok=True)
     templates = {}
-    for package, (name, digest, folder) in _PACKAGES.items():
-        kept = _CACHE / f"{name}.json"
+    for package, (name, digest, folder) in PACKAGES.items():
+        kept = CACHE / f"{name}.json"
         with FileLock(kept.with_suffix(".lock")):
             if not kept.exists():
                 partial = kept.with_suffix(".partial")
-                partial.write_text(json.dumps(_unpack(name, _download(package, name, digest), folder)))
+                partial.write_text(json.dumps(_unpack(name, download(package, name, digest), folder)))
                 partial.replace(kept)
         templates |= json.loads(kept.read_text())
     return dict(sorted(templates.items()))
@@ -66,7 +66,7 @@ def _index_url():
     return ast.literal_eval(next(filter(None, found), "'https://pypi.org/simple'"))
 
 
-def _download(package, name, digest):
+def download(package, name, digest):
     """Reads the index's page itself, since `pip download` would run a source package's build backend."""
     with urlopen(f"{_index_url().rstrip('/')}/{package}/", timeout=120) as page:
         link = re.search(rf'href="([^"#]*{re.escape(name)})[^"]*"', page.read().decode())

@@ -200,15 +200,3 @@ def test_another_layout_is_refused_by_name_before_the_weights_are_needed(config,
     make_model().config.save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=cause):
         Engine.of(tmp_path, hf_overrides={"quantization_config": config})
-
-
-@pytest.mark.parametrize("config", [None, '{"model_type": "llama"}', "whole"])
-def test_gguf_is_refused_by_name(config, tmp_path):
-    (tmp_path / "model.Q4_K_M.gguf").touch()
-    if config == "whole":
-        make_model().config.save_pretrained(tmp_path)
-    elif config:
-        (tmp_path / "config.json").write_text(config)
-    for model in (tmp_path, tmp_path / "model.Q4_K_M.gguf"):
-        with pytest.raises(StartupError, match="GGUF format, which is not supported"):
-            Engine.of(model)

@@ -34,6 +34,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
+    # They divide the frequencies. A GGUF file has them in place of Llama 3's settings, and of Gemma 4's.
+    freq_factors: tuple[float, ...] = ()
     # Queries are scaled by 1 + beta * log(1 + position // original_max_position_embeddings).
     llama_4_scaling_beta: float = 0.0
 
@@ -60,6 +62,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         """
         rotated = head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
         plain = 1.0 / self.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
+        plain = _divided(plain, self.freq_factors, "freq_factors") if self.freq_factors else plain
         parts = [(positions, _SCHEMES[self.rope_type](self, plain))]
         if self.rescale_past:
             parts.insert(0, (self.rescale_past, _divided(plain, self.short_factor)))
@@ -87,9 +90,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return gain(self.mscale) / gain(self.mscale_all_dim) if self.mscale and self.mscale_all_dim else gain(1)
 
 
-def _divided(plain: Tensor, factors: tuple[float, ...]) -> Tensor:
+def _divided(plain: Tensor, factors: tuple[float, ...], names: str = "short_factor and long_factor") -> Tensor:
     if len(factors) != len(plain):
-        raise StartupError(f"config.json: short_factor and long_factor must each have {len(plain)} numbers")
+        raise StartupError(f"config.json: {names} must each have {len(plain)} numbers")
     return plain / torch.tensor(factors)
 
 

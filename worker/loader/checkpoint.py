@@ -13,12 +13,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from octavo.protocol.errors import StartupError
-from octavo.protocol.storage.model_files import ModelFiles
+from octavo.protocol.storage.model_files import WEIGHT_LAYOUTS, ModelFiles
 from octavo.worker.loader.names import check_unused, decoder_name, is_in_tower, short_name, strip_base_prefix
 
 log = logging.getLogger(__name__)
 
-_LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _PROGRESS_EVERY_S = 2.0
 
 
@@ -32,7 +31,7 @@ class Checkpoint:
         self._model = model
         # Each file's status from before it was opened, by which the weight cache knows it again.
         self.files = {path: path.stat() for path in paths}
-        self._tensors = {name: tensor for path in self.files for name, tensor in map_file(path).items()}
+        self._tensors = self._map(self.files)
         self._published = {decoder_name(name): name for name in self._tensors}
         self._unread, self._read, self._skipped = set(self._tensors), set[str](), list[str]()
         self._next_progress_s = time.monotonic() + _PROGRESS_EVERY_S
@@ -86,6 +85,9 @@ class Checkpoint:
         self._tensors.clear()
         check_unused(unused, self._read, is_quantised)
 
+    def _map(self, paths: Iterable[Path]) -> dict[str, Tensor]:
+        return {name: tensor for path in paths for name, tensor in map_file(path).items()}
+
     def _adds_nothing(self, name: str) -> bool:
         """Whether it is a bias of zeros, which some converters give to every layer."""
         return name.endswith(".bias") and name in self._tensors and not self._tensors[name].any()
@@ -116,12 +118,13 @@ def _unexplained(name: str, tensor: Tensor) -> StartupError:
 
 def weight_files(files: ModelFiles) -> list[Path]:
     """Finds or downloads the weight files, in the first format that is here already, or else that the hub has."""
-    if not (present := [name for name in _LAYOUTS if files.has(name)]):
+    if files.gguf:
+        return files.gguf.download()
+    if not (present := [name for name in WEIGHT_LAYOUTS if files.has(name)]):
         log.info("looking for the weights of %s, to download them", files.model)
-    layout = next((name for name in present or _LAYOUTS if files.fetch(name)), None)
+    layout = next((name for name in present or WEIGHT_LAYOUTS if files.fetch(name)), None)
     if layout is None:
-        files.refuse_gguf()
-        raise StartupError(f"{files.model} has no weights to hand: looked for {', '.join(_LAYOUTS)}")
+        raise StartupError(f"{files.model} has no weights to hand: looked for {', '.join(WEIGHT_LAYOUTS)}")
     names = [layout]
     if layout.endswith(".json"):
         names = sorted({str(name) for name in files.read_json(layout).get("weight_map", {}).values()})

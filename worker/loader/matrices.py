@@ -3,6 +3,7 @@
 import functools
 import logging
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -137,6 +138,9 @@ class ConcatenatedMatrix(Matrix):
     parts: list[Matrix]
 
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
+        if kernels.multiply_side_by_side:
+            parts = cast(list[PanelMatrix], self.parts)
+            return kernels.multiply_side_by_side(x, [(part.panels, part.order, part.bias) for part in parts])
         return torch.cat([part.multiply(kernels, x) for part in self.parts], dim=1)
 
 

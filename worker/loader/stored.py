@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError
 from octavo.worker.loader.checkpoint import Checkpoint, RandomWeights
+from octavo.worker.loader.gguf.checkpoint import GGUFCheckpoint
 from octavo.worker.loader.quantized import QuantizedReader
 from octavo.worker.quantization.codes import Codes
 from octavo.worker.quantization.formats import QuantizationConfig
@@ -36,7 +37,10 @@ class StoredLinear:
         columns: range,
     ) -> Tensor | Codes:
         """Those outputs and inputs of its weights. Floats are a view of the checkpoint, and codes are on `device`."""
-        if quant_config and not (self.sensitive and isinstance(source, RandomWeights)):
+        if isinstance(source, GGUFCheckpoint):
+            if not self.transposed:
+                return source.linear(f"{self.name}.weight", (self.outputs, self.inputs), rows, columns, device)
+        elif quant_config and not (self.sensitive and isinstance(source, RandomWeights)):
             layer = (self.name, self.inputs, self.outputs, self.stacked, self.transposed)
             reader = QuantizedReader(source, quant_config, device, *layer)
             if codes := reader.read(rows, columns):

@@ -1,8 +1,8 @@
-"""Qwen2, Qwen3 and Qwen3-MoE: Llama with biases on the QKV layers, or with norms on the queries and keys."""
+"""Qwen2 and Qwen3, dense or with experts: Llama with biases on the QKV layers, or norms on queries and keys."""
 
 from typing import Any, ClassVar, Self
 
-from octavo.worker.layers import FusedMoE, Layer, Router
+from octavo.worker.layers import MLP, FusedMoE, Layer, RMSNorm, Router
 from octavo.worker.loader.loader import Loader
 from octavo.worker.models.config import Size, SlidingWindowConfig, register
 from octavo.worker.models.llama import LlamaAttention, LlamaForCausalLM, llama_mlp, mlp_norm
@@ -29,9 +29,7 @@ class Qwen3Config(_QwenConfig, kw_only=True):
     head_dim: Size | None = 128
 
 
-class Qwen3MoeConfig(_QwenConfig, kw_only=True):
-    unused_fields: ClassVar[tuple[str, ...]] = ("layer_types", "max_window_layers")
-
+class _QwenMoeConfig(_QwenConfig, kw_only=True):
     num_key_value_heads: Size | None = 4
     num_experts: int = 128
     num_experts_per_tok: Size = 8
@@ -40,14 +38,36 @@ class Qwen3MoeConfig(_QwenConfig, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
 
+    def check(self) -> None:
+        super().check()
+        check_expert_counts(self.num_experts_per_tok, self.num_experts)
+
+    def is_dense(self, layer: int) -> bool:
+        is_listed = layer in (self.mlp_only_layers or ())
+        return self.num_experts < 1 or is_listed or (layer + 1) % self.decoder_sparse_step > 0
+
+
+class Qwen2MoeConfig(_QwenMoeConfig, kw_only=True):
+    unused_fields: ClassVar[tuple[str, ...]] = ("attention_bias",)
+
+    num_key_value_heads: Size | None = 16
+    num_experts: int = 60
+    num_experts_per_tok: Size = 4
+    moe_intermediate_size: Size = 1408
+    shared_expert_intermediate_size: Size = 5632
+    qkv_bias: bool = True
+
+    def slides_by_default(self, layer: int) -> bool:
+        return layer % 2 == 0 and layer < self.max_window_layers
+
+
+class Qwen3MoeConfig(_QwenMoeConfig, kw_only=True):
+    unused_fields: ClassVar[tuple[str, ...]] = ("layer_types", "max_window_layers")
+
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
         # `transformers` 5 saves the number of experts under Mixtral's name for it.
         return super().read({"num_experts": stored.get("num_local_experts", 128)} | stored)
-
-    def check(self) -> None:
-        super().check()
-        check_expert_counts(self.num_experts_per_tok, self.num_experts)
 
     def slides(self, layer: int) -> bool:
         return self.use_sliding_window
@@ -57,6 +77,24 @@ class Qwen3MoeConfig(_QwenConfig, kw_only=True):
 class Qwen2ForCausalLM(LlamaForCausalLM):
     def decoder_layer(self, config: Qwen2Config, loader: Loader, index: int) -> list[Layer]:
         return [LlamaAttention(config, loader, index, biases=(True, False)), llama_mlp(config, loader)]
+
+
+def qwen_experts(config: Any, loader: Loader, norm: RMSNorm | None, renormalize: bool = True) -> FusedMoE:
+    """Experts beside a shared one that has a gate, as in Qwen2-MoE, Qwen3-Next and their successors."""
+    size, activation = config.hidden_size, config.activation
+    router = Router(loader, "gate", size, config.num_experts, config.num_experts_per_tok, renormalize=renormalize)
+    shared = MLP(loader.scope("shared_expert"), size, config.shared_expert_intermediate_size, activation, None)
+    shape = (size, config.moe_intermediate_size, activation)
+    return FusedMoE(loader, *shape, norm, router, shared=shared, shared_gate="shared_expert_gate")
+
+
+@register("qwen2_moe", Qwen2MoeConfig)
+class Qwen2MoeForCausalLM(LlamaForCausalLM):
+    def decoder_layer(self, config: Qwen2MoeConfig, loader: Loader, index: int) -> list[Layer]:
+        attention = LlamaAttention(config, loader, index, biases=(config.qkv_bias, False))
+        if config.is_dense(index):
+            return [attention, llama_mlp(config, loader)]
+        return [attention, qwen_experts(config, loader.scope("mlp"), mlp_norm(config, loader), config.norm_topk_prob)]
 
 
 @register("qwen3", Qwen3Config)
@@ -69,11 +107,7 @@ class Qwen3ForCausalLM(LlamaForCausalLM):
 class Qwen3MoeForCausalLM(LlamaForCausalLM):
     def decoder_layer(self, config: Qwen3MoeConfig, loader: Loader, index: int) -> list[Layer]:
         attention = LlamaAttention(config, loader, index, qk_norm=True)
-        if (
-            config.num_experts < 1
-            or index in (config.mlp_only_layers or ())
-            or (index + 1) % config.decoder_sparse_step
-        ):
+        if config.is_dense(index):
             return [attention, llama_mlp(config, loader)]
         own, size, counts = loader.scope("mlp"), config.hidden_size, (config.num_experts, config.num_experts_per_tok)
         router = Router(own, "gate", size, *counts, renormalize=config.norm_topk_prob)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from octavo.worker.layers import MLP, FusedMoE, Layer, RMSNorm, Router
+from octavo.worker.layers import Layer, RMSNorm
 from octavo.worker.layers.gated_delta_net import GatedDeltaNet
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads
 from octavo.worker.loader.stored import StoredLinear
 from octavo.worker.models.config import Size, register
 from octavo.worker.models.mixtral import check_expert_counts
+from octavo.worker.models.qwen import qwen_experts
 from octavo.worker.models.qwen3_5 import Qwen35Config, Qwen35ForCausalLM
 
 
@@ -36,14 +37,6 @@ class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):
     norm_topk_prob: bool = True
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
-
-
-def qwen_experts(config: Qwen35MoeConfig, loader: Loader, norm: RMSNorm | None, renormalize: bool = True) -> FusedMoE:
-    size, activation = config.hidden_size, config.activation
-    router = Router(loader, "gate", size, config.num_experts, config.num_experts_per_tok, renormalize=renormalize)
-    shared = MLP(loader.scope("shared_expert"), size, config.shared_expert_intermediate_size, activation, None)
-    shape = (size, config.moe_intermediate_size, activation)
-    return FusedMoE(loader, *shape, norm, router, shared=shared, shared_gate="shared_expert_gate")
 
 
 class InterleavedDeltaNet(GatedDeltaNet):

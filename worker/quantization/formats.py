@@ -40,7 +40,7 @@ _EXPERT_LAYER = re.compile(r"(?P<block>[\w.]*experts)\.(?P<index>\d+)(?P<layer>\
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    method: Literal["awq", "gptq", "compressed-tensors", "fp8", "modelopt", "mxfp4"]
+    method: Literal["awq", "gptq", "compressed-tensors", "fp8", "modelopt", "mxfp4", "gguf"]
     # The format to give random weights, unless `layer_formats` has one for the module or `ignored` matches its name.
     usual_format: PackedFormat | None
     # The sizes that blocks of outputs and groups of inputs may have. They are needed where the last one is short.
@@ -182,6 +182,8 @@ def _read(given: dict[str, Any], has_experts: bool) -> QuantizationConfig:
         return _modelopt(msgspec.convert(given, _ModelOptConfig))
     if method == "mxfp4":
         return QuantizationConfig("mxfp4", "mxfp4")
+    if method == "gguf" and "types" in given:  # as `protocol/storage/gguf/config.py` writes it
+        return QuantizationConfig("gguf", "int8" if given["types"][0] == "Q8_0" else "int4", (32,))
     raise _refusal(str(method or ("bitsandbytes" if "load_in_8bit" in given else "no quant_method")))
 
 

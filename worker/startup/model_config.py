@@ -11,6 +11,7 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.layers.rope import ROPE_KEYS, ROPE_TABLES
 from octavo.worker.loader.checkpoint import Checkpoint, RandomWeights, weight_files
+from octavo.worker.loader.gguf.checkpoint import GGUFCheckpoint, check_tensors
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
@@ -41,6 +42,8 @@ class ModelSource(NamedTuple):
     ) -> Self:
         files = ModelFiles(model, revision)
         original = with_modelopt_file(files.read_json("config.json"), files, overrides or {})
+        if files.gguf:
+            check_tensors(files.gguf, original, impl)
         stored, config = read_with_overrides(original, overrides or {}, impl)
         return cls(files, stored, config, read_quantization_config(stored))
 
@@ -48,6 +51,8 @@ class ModelSource(NamedTuple):
         """Opens the checkpoint, and downloads it first if it must."""
         if settings.random_weights:
             return RandomWeights(device, dtype)
+        if self.files.gguf:
+            return GGUFCheckpoint(self.files.gguf, dtype)
         return self.config.open_checkpoint(self.files.model, weight_files(self.files))
 
     def loader(self, settings: Settings, shard: Shard, layout: Layout, dtype: torch.dtype) -> Loader:

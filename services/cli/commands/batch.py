@@ -98,7 +98,7 @@ class Job:
         settings, usual = self._target.settings, Settings(model="")
         current = {name: getattr(settings, name) for name in _OUTPUT_SETTINGS}
         given = {name: value for name, value in current.items() if value != getattr(usual, name)}
-        if os.path.isdir(settings.model):
+        if os.path.exists(settings.model):
             given["model"] = os.path.realpath(settings.model)
         if adapter := settings.lora.get(self._keywords.get("adapter") or ""):
             given["lora"] = os.path.realpath(adapter) if os.path.isdir(adapter) else adapter

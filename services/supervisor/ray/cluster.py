@@ -52,7 +52,7 @@ class RayCluster:
         model = Path(self.settings.model).expanduser()
         theirs = replace(
             self.settings,
-            model=str(model.absolute()) if model.is_dir() else self.settings.model,
+            model=str(model.absolute()) if model.exists() else self.settings.model,
             ray=None,
             cluster_listen=None,
             join=self._scheduler,

@@ -1,6 +1,7 @@
 """The C++ kernels as a back end. Each function fills in its kernel's struct, and gives it to a `Launcher`."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -78,13 +79,29 @@ def multiply_panels(
     bias: Tensor | None = None,
     into: Tensor | None = None,
 ) -> Tensor:
+    x = _in_order(on, x, order)
+    y = on.new(x, panels.outputs) if into is None else on.readable(into)
+    on.launch(structs.Matmul(on.span(x), on.span(y), into is not None, panels, bias), y)
+    return y
+
+
+def _multiply_side_by_side(
+    on: Launcher, x: Tensor, parts: Sequence[tuple[Panels, Tensor | None, Tensor | None]]
+) -> Tensor:
+    x, y = on.readable(x), on.new(x, sum(panels.outputs for panels, _, _ in parts))
+    own = on.span(y)._replace(width=0)
+    for panels, order, bias in parts:
+        inputs, own = _in_order(on, x, order), own._replace(column=own.column + own.width, width=panels.outputs)
+        on.launch(structs.Matmul(on.span(inputs), own, False, panels, bias), y)
+    return y
+
+
+def _in_order(on: Launcher, x: Tensor, order: Tensor | None) -> Tensor:
     x = on.readable(x)
     if order is not None:
         unordered, x = x, on.new(x, len(order))
         on.launch(structs.Gather(on.span(unordered), on.span(x), order), x)
-    y = on.new(x, panels.outputs) if into is None else on.readable(into)
-    on.launch(structs.Matmul(on.span(x), on.span(y), into is not None, panels, bias), y)
-    return y
+    return x
 
 
 def _rotate_and_store(
@@ -215,4 +232,5 @@ def cpu_kernels(on: Launcher) -> Kernels:
         reorder_beams=reorder_beams,
         run_in_torch=on.run_in_torch,
         multiply_panels=partial(multiply_panels, on),
+        multiply_side_by_side=partial(_multiply_side_by_side, on),
     )

@@ -1,7 +1,7 @@
 """The set of kernels that makes a back end."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,3 +67,7 @@ class Kernels:
     plan_padded_attention: PlanAttention | None = None
     # (x, weights, the order in which they take the inputs, bias, a tensor to add to)
     multiply_panels: Callable[[Tensor, Panels, Tensor | None, Tensor | None, Tensor | None], Tensor] | None = None
+    # (x, the weights, order and bias of each matrix). Each writes its own columns of one result.
+    multiply_side_by_side: Callable[[Tensor, Sequence[tuple[Panels, Tensor | None, Tensor | None]]], Tensor] | None = (
+        None
+    )

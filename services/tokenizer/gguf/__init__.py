@@ -1,0 +1,1 @@
+"""Builds a tokenizer from the vocabulary in a GGUF file."""
