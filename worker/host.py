@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -62,6 +63,16 @@ def free_bytes(root: Path = Path("/")) -> int:
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 free = min(free, limit[0] - int(stats.get(stat, 0)))
     return free
+
+
+def huge_mapped_bytes() -> int | None:
+    """How much of its files this process has mapped with huge pages, or None if even its own memory gets none."""
+    try:
+        if "[never]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            return None
+        return 1024 * sum(map(int, re.findall(r"PmdMapped: +(\d+)", Path("/proc/self/smaps_rollup").read_text())))
+    except OSError:
+        return None
 
 
 def drop_mapped_pages(paths: Iterable[Path]) -> None:

@@ -304,6 +304,16 @@ def test_a_model_runs_on_after_its_file_is_evicted(tiny, expected, cache):
     assert scores(engine) == expected[0]
 
 
+def test_a_file_that_gets_no_huge_pages_is_copied_to_them(tiny, expected, cache, monkeypatch, caplog):
+    answer(tiny)
+    monkeypatch.setattr(host, "huge_mapped_bytes", lambda: 0)
+    monkeypatch.setattr("octavo.worker.loader.cache.loader._PIECE_BYTES", 1 << 16)
+    engine = Engine.of(tiny, quantize="int8", max_length=64)
+    assert scores(engine) == expected[0]
+    assert "copied to memory" in caplog.text
+    assert str(cache) not in Path("/proc/self/maps").read_text()
+
+
 def test_mapped_weights_do_not_count_as_free_memory(tiny, cache, monkeypatch):
     spare_bytes, seen = MemoryProfiler.spare_bytes, []
     monkeypatch.setattr(host, "free_bytes", lambda: 10**10)

@@ -47,14 +47,18 @@ def map_entry(path: Path, key: bytes) -> tuple[mmap.mmap, bytes]:
             raise UnusableError("another user may have written it")
         if status.st_size < len(key) + _LENGTH.size + _CHECKSUM_BYTES:
             raise UnusableError("it is truncated")
-        if os.pread(descriptor, len(key), 0) != key:
-            raise UnusableError("the checkpoint or the software has changed since it was written")
         mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
         with contextlib.suppress(OSError):  # the disk may be read-only
             os.utime(descriptor)
     finally:
         os.close(descriptor)
-    _prefault(mapped)
+    # A plain read, even of the key alone, would start a read-ahead of the whole file in small pages.
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    _prefault(mapped, len(key))
+    if mapped[: len(key)] != key:
+        raise UnusableError("the checkpoint or the software has changed since it was written")
+    _prefault(mapped, len(mapped))
     content = memoryview(mapped)[:-_CHECKSUM_BYTES]
     if xxhash.xxh3_128_digest(content) != mapped[-_CHECKSUM_BYTES:]:
         raise UnusableError("it is truncated or damaged")
@@ -62,12 +66,10 @@ def map_entry(path: Path, key: bytes) -> tuple[mmap.mmap, bytes]:
     return mapped, bytes(content[-_LENGTH.size - index_bytes : -_LENGTH.size])
 
 
-def _prefault(mapped: mmap.mmap) -> None:
-    """Reads it all, into huge pages if the file system has them. A bad sector then raises an error, and not SIGBUS."""
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
-        mapped.madvise(mmap.MADV_HUGEPAGE)
+def _prefault(mapped: mmap.mmap, size_bytes: int) -> None:
+    """Brings in the first bytes. A bad sector then raises an error, where a plain access would raise SIGBUS."""
     try:
-        mapped.madvise(_MADV_POPULATE_READ)
+        mapped.madvise(_MADV_POPULATE_READ, 0, size_bytes)
     except OSError as error:
         if error.errno != errno.EINVAL:  # before Linux 5.14, computing the checksum brings the pages in
             raise

@@ -6,6 +6,7 @@ A model is built by the same calls on every start, so the results are stored in 
 import contextlib
 import functools
 import logging
+import mmap
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from octavo.protocol.config.settings import Settings
 from octavo.worker import host
+from octavo.worker.device import huge_page_zeros
 from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.loader.cache import encoding, keys
 from octavo.worker.loader.cache.files import EntryWriter, UnusableError, map_entry
@@ -26,8 +28,8 @@ from octavo.worker.quantization.codes import Codes
 log = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
-# A checkpoint's pages are dropped each time that this much more has been made of them.
-_DROP_EVERY_BYTES = 16 << 20
+# A mapped file's pages are dropped each time that this much more has been made of them, to keep the peak memory low.
+_PIECE_BYTES = 16 << 20
 
 
 class _Call(NamedTuple):
@@ -133,7 +135,7 @@ class _Recorder(_Calls):
             except (OSError, UnusableError) as error:
                 self._give_up(error)
         self._undropped_bytes += placed_bytes
-        if self._undropped_bytes > _DROP_EVERY_BYTES:
+        if self._undropped_bytes > _PIECE_BYTES:
             self._undropped_bytes = 0
             host.drop_mapped_pages(self._loader.source.files)
         return result
@@ -146,13 +148,18 @@ class _Recorder(_Calls):
 class _Replayer(_Calls):
     def __init__(self, loader: Loader, path: Path, key: bytes) -> None:
         super().__init__(loader, path)
+        huge_bytes = host.huge_mapped_bytes()
         mapped, encoded = map_entry(path, key)
         index = msgspec.msgpack.decode(encoded, type=_Index)
         self._file, self._calls = torch.frombuffer(mapped, dtype=torch.uint8), iter(index.calls)
         self._has_diverged = False
         loader.source.mark_read(index.read_names)
-        loader.layout.mapped_bytes += len(mapped)
         log.info("mapped %.2f GB of cached weights from %s", len(mapped) / 1e9, path)
+        if huge_bytes is not None and (host.huge_mapped_bytes() or 0) - huge_bytes < len(mapped) // 2 - _PIECE_BYTES:
+            log.info("they are copied to memory, since the file got few huge pages, without which decoding is slower")
+            self._file = _copy_to_huge_pages(mapped)
+        else:
+            loader.layout.mapped_bytes += len(mapped)
 
     def _call(self, compute: Callable[[], Any], is_final: bool) -> Any:
         call = next(self._calls, None)
@@ -170,6 +177,14 @@ class _Replayer(_Calls):
             with contextlib.suppress(OSError):
                 self._path.unlink()
         self._has_diverged = True
+
+
+def _copy_to_huge_pages(mapped: mmap.mmap) -> Tensor:
+    copy, source = huge_page_zeros(len(mapped)), torch.frombuffer(mapped, dtype=torch.uint8)
+    for start in range(0, len(mapped), _PIECE_BYTES):
+        copy[start : start + _PIECE_BYTES] = source[start : start + _PIECE_BYTES]
+        mapped.madvise(mmap.MADV_DONTNEED, start, _PIECE_BYTES)
+    return copy
 
 
 class _DeferredCodes(Codes):
