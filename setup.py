@@ -2,11 +2,18 @@
 
 import ast
 import enum
+import os
 import platform
 import runpy
+import shlex
+import shutil
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, CompileError
 
 FOLDERS = {
     "octavo": "sdk",
@@ -50,7 +57,8 @@ KERNEL_FLAGS = {"portable": []}
 if platform.machine() == "x86_64":
     KERNEL_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     KERNEL_FLAGS["avx512"] = [*KERNEL_FLAGS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-
+# Without a compiler the install goes on, and workers use torch's kernels. A compiler that fails stops it.
+HAS_COMPILER = bool(shutil.which(shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")[0]))
 
 C_TYPES = {"int": "int64_t", "bool": "int64_t", "float": "double", "Tensor": "Array<char>"}
 C_TYPES |= {"Float32s": "Array<float>", "Int32s": "Array<int32_t>", "Int64s": "Array<int64_t>"}
@@ -88,7 +96,7 @@ def write_structs() -> None:
 
 
 def cpu_kernels(name: str) -> Extension:
-    """A plain shared library. Without a compiler the install goes on, and workers use torch's kernels."""
+    """A plain shared library, which uses no Python API."""
     common = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
     return Extension(
         f"octavo.worker.kernels.cpu._{name}",
@@ -96,8 +104,35 @@ def cpu_kernels(name: str) -> Extension:
         depends=sorted(map(str, KERNEL_SOURCE.glob("*.h"))),
         extra_compile_args=[*common, *KERNEL_FLAGS[name]],
         extra_link_args=["-pthread"],
-        optional=True,
     )
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """It leaves out Python's version, since any Python can load the library."""
+        return f"{os.path.join(*fullname.split('.'))}.so"
+
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            super().build_extension(ext)
+        except CCompilerError as error:
+            advice = "Name another compiler in CXX, or set CXX=none to do without them, which is several times slower"
+            raise CompileError(f"cannot compile the CPU's kernels ({error}). {advice}") from None
+
+    def copy_extensions_to_source(self) -> None:
+        for library in KERNEL_SOURCE.parent.glob("*.so"):  # one whose name has Python's version would be found first
+            library.unlink()
+        super().copy_extensions_to_source()
+
+
+class BuildWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+    def run(self) -> None:
+        # setuptools would ship whatever an earlier build left there.
+        shutil.rmtree(self.get_finalized_command("build").build_lib, ignore_errors=True)
+        super().run()
 
 
 write_structs()
@@ -117,8 +152,13 @@ setup(
         "octavo.services.gateway.ui": ["static/*"],
         "octavo.worker.kernels.triton": ["tiles.jsonl"],
     },
-    ext_modules=list(map(cpu_kernels, KERNEL_FLAGS)),
-    options={"build_ext": {"parallel": len(KERNEL_FLAGS)}},
+    ext_modules=list(map(cpu_kernels, KERNEL_FLAGS)) if HAS_COMPILER else [],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": BuildWheel},
+    options={
+        "build_ext": {"parallel": len(KERNEL_FLAGS)},
+        # pip hides a build's warnings, so a wheel without kernels says so in its name.
+        "bdist_wheel": {} if HAS_COMPILER else {"build_number": "0nokernels"},
+    },
     install_requires=[
         "aiohttp>=3.10",
         "gguf>=0.19",

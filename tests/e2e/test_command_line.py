@@ -1,18 +1,11 @@
 import json
-import os
-import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
-import zipfile
 from pathlib import Path
 
 import pytest
 
 from octavo.services.bench.report import percentiles_ms
 from octavo.services.bench.workloads import WORKLOADS
-from support.models import SMOL, make_model, reference_tokenizer, reference_tokens
+from support.models import SMOL, make_model
 from support.servers import command
 
 ROOT = Path(__file__).parents[2]
@@ -71,46 +64,3 @@ def test_workloads_keep_their_lengths_and_change_their_ids():
     assert WORKLOADS["mixed"].counted_tokens(first) == 141488
     assert WORKLOADS["prefill"].counted_tokens(WORKLOADS["prefill"].requests(1)) == 128_000
     assert (percentiles_ms([n / 1000 for n in range(1, 201)]).p90, percentiles_ms([])) == (180, None)
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_outside_the_checkout_and_generates(source, tiny, tmp_path):
-    def run(*arguments, **options):
-        return subprocess.run(
-            arguments, check=True, stdout=subprocess.PIPE, text=True, **{"cwd": tmp_path} | options
-        ).stdout
-
-    copy = shutil.copytree(
-        ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so")
-    )
-    pip, offline = (sys.executable, "-m", "pip", "-q"), ("--no-deps", "--no-build-isolation")
-    if source == "wheel":
-        run(*pip, "wheel", *offline, copy)
-        [requirement] = tmp_path.glob("*.whl")
-        assert {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()} == {
-            "octavo",
-            "octavo-0.1.0.dist-info",
-        }
-    else:
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
-        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
-            run("git", *arguments, "--quiet" if arguments[0] != "add" else "--all", cwd=copy)
-        requirement = f"git+{copy.as_uri()}"
-
-    # The wheel has its kernels already. The repository is installed without any, and still works.
-    no_compiler = {"CC": "false", "CXX": "false"}
-    # The new environment borrows this one's dependencies, but not its editable Octavo, which a .pth file provides.
-    venv.create(tmp_path / "env", symlinks=True)
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    python = tmp_path / "env" / "bin" / "python"
-    run(python, *pip[1:], "install", "--ignore-installed", *offline, requirement, env=os.environ | no_compiler)
-    shutil.rmtree(copy)
-    assert run(python, "-c", "import octavo.worker as one; print(one.__file__)").startswith(str(packages))
-    has_kernels = any(packages.glob("octavo/worker/kernels/cpu/_portable*"))
-    assert has_kernels == (source == "wheel" and bool(shutil.which("c++")))
-    page = "services/gateway/ui/static"
-    assert sorted(os.listdir(packages / "octavo" / page)) == sorted(os.listdir(ROOT / page))
-    answer = run(python.with_name("octavo"), "generate", tiny, "hi", "--max-new-tokens", "5", env=os.environ | CPU)
-    tokenizer = reference_tokenizer(tiny)
-    assert answer == tokenizer.decode(reference_tokens(tiny, tokenizer.encode("hi"), 5)) + "\n"

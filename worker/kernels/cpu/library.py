@@ -83,7 +83,11 @@ def _call(function: Callable[..., object], packed: list[bytes], kept_alive: obje
 @functools.cache
 def _open(name: str) -> ctypes.CDLL | None:
     spec = importlib.util.find_spec(f"{__package__}._{name}")
-    return ctypes.CDLL(spec.origin) if spec else None
+    try:
+        return ctypes.CDLL(spec.origin) if spec else None
+    except OSError as error:
+        advice = "A wheel must be built on a system that is no newer than this one"
+        raise StartupError(f"cannot load the CPU's kernels: {error}. {advice}") from None
 
 
 def runnable_builds() -> list[str]:
