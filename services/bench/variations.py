@@ -12,12 +12,14 @@ from octavo.protocol.errors import OctavoError
 from octavo.services.bench.workloads import Request
 from octavo.services.serving.models import model_info
 
+_GGML_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 _LAYOUTS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "gptq8": {"quant_method": "gptq", "bits": 8, "group_size": 128},
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "mxfp4": {"quant_method": "mxfp4"},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    **{name: {"quant_method": "gguf", "types": [name.upper()]} for name in _GGML_TYPES},
 }
 _MAX_SLOTS = 32
 

@@ -31,7 +31,7 @@ CANDIDATES = """
             os.kill(os.getpid(), signal.SIGSEGV)
         run(self, *arguments, **options)
         if name == "wrong":
-            arguments[6].mul_(2)
+            arguments[10].mul_(2)
         if name == "quick" and "octavo.worker" in sys.orig_argv:
             print("served with the quick tile", file=sys.stderr)
 

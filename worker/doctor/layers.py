@@ -15,6 +15,7 @@ from octavo.worker.kernels.accuracy import Comparison, RandomInputs
 from octavo.worker.kernels.interface import (
     FP4_GROUPS,
     FP8,
+    NIBBLE_GROUPS,
     Activation,
     AttentionParams,
     Experts,
@@ -31,6 +32,8 @@ from octavo.worker.kernels.interface import (
 from octavo.worker.kernels.reference import nibbles
 from octavo.worker.loader.layouts import PanelLayout
 from octavo.worker.lora.slots import tile_tokens
+from octavo.worker.quantization import random_codes
+from octavo.worker.quantization.formats import StoredFormat
 
 Case = Callable[[Kernels, RandomInputs], list[Tensor]]
 
@@ -43,7 +46,7 @@ _ROWS = ((1, 5), (3, 700), (37, 37), (18, 83))
 _LONG_PREFILL = ((200, 1500),)
 # A step of one token, one of several tiles, and one that takes a GPU's largest tile.
 MATMUL_TOKENS = (1, 70, 260)
-CODES: tuple[PackedFormat, ...] = get_args(PackedFormat)
+CODES: tuple[StoredFormat, ...] = (*get_args(PackedFormat), "q4_0", "q8_0")
 
 
 def against_reference(name: str, case: Case, kernels: Kernels, rounding: float = 0.0) -> Comparison:
@@ -108,28 +111,27 @@ def _attend_as_encoder(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return attend(replace(_SMALL, causal=False, bias=rand.float32(_SMALL.heads, 41)), kernels, rand)
 
 
-def random_packed(rand: RandomInputs, codes: PackedFormat, outputs: int, inputs: int) -> Packed:
-    bits, group = 8 if codes in ("int8", "fp8") else 4, FP4_GROUPS.get(codes, 128)
-    values, shape = rand.below(256, outputs, inputs * bits // 8).byte(), (inputs // group, outputs)
-    if codes in FP4_GROUPS:
-        row_scales = (1 + rand.float32(outputs).abs()) / 4096 if codes == "nvfp4" else None
-        return Packed(values.view(torch.int32), (119 + rand.below(4, *shape)).byte(), None, bits, group, row_scales)
-    zeros = None if codes == "fp8" else rand.below(1 << bits, *shape).byte()
-    scales = ((1 + rand.float32(*shape).abs()) / (16 << bits)).half()
-    if codes == "fp8":  # two codes are NaN
-        values = values.masked_fill(values % 128 == 127, 1)
-    return Packed(values.view(torch.int32), scales, zeros, bits, group)
+def random_packed(rand: RandomInputs, codes: StoredFormat, outputs: int, inputs: int, group: int = 128) -> Packed:
+    """`group` is for the formats that have no size of their own."""
+    group = FP4_GROUPS.get(codes, group)
+    return random_codes.random_packed(codes, outputs, inputs, group, lambda *shape: rand.below(256, *shape).byte())
 
 
-def _multiply_packed(codes: PackedFormat, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+def _embed_packed(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    """The types in which GGUF files usually have their embeddings. Each table is one rank's shard."""
+    tables = [random_packed(rand, codes, 9, 256) for codes in ("q8_0", "q4_k", "q6_k")]
+    return [kernels.embed_packed(table, rand.ints([5, 2, 3, 12, 11]), torch.float32, 3) for table in tables]
+
+
+def _multiply_packed(codes: StoredFormat, kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     packed, bias = random_packed(rand, codes, 70, 384), rand.floats(70)
     return [kernels.multiply_packed(rand.floats(tokens, 384), packed, bias) for tokens in MATMUL_TOKENS]
 
 
 def _unpack_nibbles(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
-    packed = random_packed(rand, "int4", 70, 512)
+    matrices = [random_packed(rand, "int4", 70, 512, group) for group in NIBBLE_GROUPS]
     types = [torch.float16] + [torch.bfloat16] * (rand.device.type == "cuda")
-    return [kernels.unpack_nibbles(nibbles.repack(packed, None, dtype)).float() for dtype in types]
+    return [kernels.unpack_nibbles(nibbles.repack(one, None, dtype)).float() for one in matrices for dtype in types]
 
 
 def _mix_experts(
@@ -192,6 +194,7 @@ def graph_comparison(kernels: Kernels) -> Comparison:
 # The fields of `Kernels` that each case calls, and its name.
 CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("embed",), "embeddings", _embed),
+    (("embed_packed",), "quantised embeddings", _embed_packed),
     (("normalize",), "RMSNorm", partial(_normalize, False)),
     (("normalize",), "LayerNorm", partial(_normalize, True)),
     (("add_normalized",), "RMSNorm, added to a residual", _add_normalized),

@@ -36,19 +36,19 @@ def _chain(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     return [kernels.normalize(kernels.activate(kernels.normalize(x, norm), "relu", False), norm)]
 
 
-def _weights(rand: RandomInputs, stored_as: torch.dtype, dtype: torch.dtype) -> Weights:
+def _weights(rand: RandomInputs, stored_as: torch.dtype, group: int, dtype: torch.dtype) -> Weights:
     bias = rand.floats(_OUTPUTS)
     if stored_as == NIBBLES:
-        return nibbles.repack(random_packed(rand, "int4", _OUTPUTS, _INPUTS), bias, dtype)
+        return nibbles.repack(random_packed(rand, "int4", _OUTPUTS, _INPUTS, group), bias, dtype)
     if stored_as == FP8:
         return rand.fp8_weights(_OUTPUTS, _INPUTS, 0.05, bias)
     return Weights(rand.floats(_OUTPUTS, _INPUTS, scale=0.05), None, bias)
 
 
 def _layers(
-    multiply: MultiplyFew, stored_as: torch.dtype, dtype: torch.dtype, tokens: int, rand: RandomInputs
+    multiply: MultiplyFew, stored_as: torch.dtype, group: int, dtype: torch.dtype, tokens: int, rand: RandomInputs
 ) -> list[Tensor]:
-    weights, norm = _weights(rand, stored_as, dtype), Norm(rand.floats(_INPUTS), None, 1e-5)
+    weights, norm = _weights(rand, stored_as, group, dtype), Norm(rand.floats(_INPUTS), None, 1e-5)
     x, into = rand.floats(tokens, _INPUTS), rand.floats(tokens, _OUTPUTS)
     multiply(x, weights, None, None, False, into)
     gated = multiply(x, weights, norm, "silu", True, None)
@@ -61,12 +61,14 @@ def _matmul_comparisons(dtype: torch.dtype, overlap: bool) -> Iterator[Compariso
     from octavo.worker.kernels.triton.linear import multiply_few
     from octavo.worker.kernels.triton.tiles import WEIGHT_FORMATS, choose_tile
 
-    formats = (dtype, FP8, NIBBLES) if dtype in WEIGHT_FORMATS else (dtype,)
-    for stored_as, tokens in itertools.product(formats, (1, 15, 100)):
+    formats = [(dtype, 0), *[(FP8, 0), (NIBBLES, 128), (NIBBLES, 32)] * (dtype in WEIGHT_FORMATS)]
+    for (stored_as, group), tokens in itertools.product(formats, (1, 15, 100)):
         if tile := choose_tile(tokens, _LARGE, _LARGE, stored_as):
             ours = partial(multiply_few, overlap=overlap, tile=tile.fitted(tokens, _OUTPUTS, _INPUTS, stored_as))
-            fast, expected = (partial(_layers, one, stored_as, dtype, tokens) for one in (ours, linear.multiply_few))
-            name = f"linear layer, {WEIGHT_FORMATS.get(stored_as, 'floats')}, for a step of {tokens}"
+            both = (ours, linear.multiply_few)
+            fast, expected = (partial(_layers, one, stored_as, group, dtype, tokens) for one in both)
+            weights = WEIGHT_FORMATS.get(stored_as, "floats") + f" in groups of {group}" * bool(group)
+            name = f"linear layer, {weights}, for a step of {tokens}"
             yield Comparison(name, fast, expected, 2 * FP8_ROUNDING * tile.rounds_inputs)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.worker.doctor.layers import CODES, random_packed
+from octavo.worker.doctor.layers import random_packed
 from octavo.worker.kernels.accuracy import Comparison, RandomInputs
 from octavo.worker.kernels.columns import Format
 from octavo.worker.kernels.cpu.kernels import multiply_panels
@@ -51,7 +51,7 @@ def comparisons(library: Library) -> Iterator[Comparison]:
         yield _matmul(library, packer.floats(weight, _OUTPUTS, dtype), weight.to(dtype).float())
     if library.has_bfloat16_dots:
         yield _matmul(library, packer.floats(weight, _OUTPUTS, torch.bfloat16, True), weight.bfloat16().float(), 0.005)
-    for kind in CODES:
+    for kind in ("int4", "int8", "fp8", "mxfp4", "nvfp4"):
         yield quantised(random_packed(rand, kind, _OUTPUTS, _INPUTS))
     yield quantised(rounded := codes.pack([rounding.round_to_int8(weight, rand.device)])[0])
     if library.has_int8_dots:

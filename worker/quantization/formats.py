@@ -14,8 +14,12 @@ from octavo.protocol.config.nested import with_text_defaults
 from octavo.protocol.errors import StartupError, blame_field
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.kernels.interface import FP4_GROUPS, PackedFormat
+from octavo.worker.quantization.ggml import BLOCK_TYPES
 
 log = logging.getLogger(__name__)
+
+# Q4_0 and Q8_0 are packed as int4 and int8, but differ from other checkpoints' in having no table of zero points.
+StoredFormat = PackedFormat | Literal["q4_0", "q8_0"]
 
 _SUPPORTED = (
     "AWQ (GEMM), GPTQ (4 and 8 bits), compressed-tensors (4- and 8-bit integers, FP8, MXFP4, NVFP4), "
@@ -42,7 +46,7 @@ _EXPERT_LAYER = re.compile(r"(?P<block>[\w.]*experts)\.(?P<index>\d+)(?P<layer>\
 class QuantizationConfig:
     method: Literal["awq", "gptq", "compressed-tensors", "fp8", "modelopt", "mxfp4", "gguf"]
     # The format to give random weights, unless `layer_formats` has one for the module or `ignored` matches its name.
-    usual_format: PackedFormat | None
+    usual_format: StoredFormat | None
     # The sizes that blocks of outputs and groups of inputs may have. They are needed where the last one is short.
     block_sizes: tuple[int, ...] = ()
     # GPTQ's first version stores each zero point less one.
@@ -183,7 +187,8 @@ def _read(given: dict[str, Any], has_experts: bool) -> QuantizationConfig:
     if method == "mxfp4":
         return QuantizationConfig("mxfp4", "mxfp4")
     if method == "gguf" and "types" in given:  # as `protocol/storage/gguf/config.py` writes it
-        return QuantizationConfig("gguf", "int8" if given["types"][0] == "Q8_0" else "int4", (32,))
+        types = (name.lower() for name in msgspec.convert(given["types"], list[str]) if name in BLOCK_TYPES)
+        return QuantizationConfig("gguf", msgspec.convert(next(types, None), StoredFormat | None))
     raise _refusal(str(method or ("bitsandbytes" if "load_in_8bit" in given else "no quant_method")))
 
 
@@ -279,7 +284,7 @@ def _modelopt(given: _ModelOptConfig) -> QuantizationConfig:
     return QuantizationConfig("modelopt", usual, tuple(size or 128 for size in sizes), layer_formats=formats)
 
 
-def format_of(name: str, config: QuantizationConfig) -> PackedFormat | None:
+def format_of(name: str, config: QuantizationConfig) -> StoredFormat | None:
     """The format in which the checkpoint would have that layer, or None for floats."""
     parts = module_key(name).split(".")
     modules = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]

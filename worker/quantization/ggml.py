@@ -28,6 +28,10 @@ class BlockType:
     def size_bytes(self) -> int:
         return sum(self.fields.values())
 
+    def split(self, blocks: Tensor) -> dict[str, Tensor]:
+        """A view of each field of [rows, blocks, bytes]."""
+        return dict(zip(self.fields, blocks.split(list(self.fields.values()), dim=2), strict=True))
+
 
 # By the names in `gguf.GGMLQuantizationType`.
 BLOCK_TYPES = {
@@ -50,7 +54,7 @@ def decode(blocks: Tensor, type_name: str, columns: range, device: torch.device)
     kind = BLOCK_TYPES[type_name]
     first, end = columns.start // kind.inputs, -(-columns.stop // kind.inputs)
     own = blocks[:, first * kind.size_bytes : end * kind.size_bytes].to(device).unflatten(1, (-1, kind.size_bytes))
-    fields = dict(zip(kind.fields, own.split(list(kind.fields.values()), dim=2), strict=True))
+    fields = kind.split(own)
     start, stop = columns.start - first * kind.inputs, columns.stop - first * kind.inputs
     values, groups = own.new_empty(len(own), len(columns)), torch.arange(start, stop) // kind.group
     for row in range(0, len(values), count := piece_rows(values)):

@@ -12,8 +12,10 @@ from octavo.worker.kernels.triton.experts import ExpertTile
 from octavo.worker.kernels.triton.grids import ceil_div
 from octavo.worker.kernels.triton.packed import PackedTile
 from octavo.worker.kernels.triton.tiles import Tile
+from octavo.worker.quantization.ggml import BLOCK_TYPES
 
-WEIGHT_BYTES = {"floats": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5, "nibbles": 0.5, "mxfp4": 0.5, "nvfp4": 0.5}
+WEIGHT_BYTES = {"floats": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5, "nibbles": 0.5, "nvfp4": 0.5}
+WEIGHT_BYTES |= {name.lower(): block.bits / 8 for name, block in BLOCK_TYPES.items()}
 _TOKEN_BLOCKS = (16, 32, 64, 128, 256)
 # More programs than this fill any card, so splitting further only adds work.
 _MOST_SPLIT_PROGRAMS = 900

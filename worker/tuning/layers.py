@@ -13,9 +13,7 @@ from octavo.protocol.config.tuning import Shape
 from octavo.worker.distributed import TensorParallel
 from octavo.worker.kernels.columns import NO_VECTORS
 from octavo.worker.kernels.interface import (
-    FP4_GROUPS,
     FP8,
-    NIBBLE_GROUP,
     Experts,
     Kernels,
     LoraMapping,
@@ -23,6 +21,7 @@ from octavo.worker.kernels.interface import (
     LoraTargets,
     Norm,
     Packed,
+    PackedFormat,
     Routing,
     Weights,
 )
@@ -33,6 +32,7 @@ from octavo.worker.layers.norm import NormLayer
 from octavo.worker.loader.matrices import DenseMatrix, Fp8Matrix, Int4Matrix, Matrix
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.lora.slots import tile_tokens
+from octavo.worker.quantization.random_codes import random_packed
 from octavo.worker.tuning.candidates import WEIGHT_BYTES
 
 # A model's weights come from memory at each step, so a chain of layers must hold more than any card's L2 cache.
@@ -63,29 +63,17 @@ class RandomLayers:
     def _floats(self, *size: int, spread: float = 1.0) -> Tensor:
         return torch.empty(size, dtype=self._dtype, device=self._device).normal_(0, spread, generator=self._random)
 
-    def _bytes(self, end: int, *size: int) -> Tensor:
-        return torch.randint(end, size, dtype=torch.uint8, device=self._device, generator=self._random)
+    def _bytes(self, *size: int) -> Tensor:
+        return torch.randint(256, size, dtype=torch.uint8, device=self._device, generator=self._random)
 
     def _packed(self, weights: str, rows: int, inputs: int, group: int) -> Packed:
-        if weights in FP4_GROUPS:
-            pairs, row_scales = (
-                self._bytes(256, rows, inputs // 2),
-                self._floats(rows).float() / 4e4 if weights == "nvfp4" else None,
-            )
-            return Packed(
-                pairs.view(torch.int32), 118 + self._bytes(4, inputs // group, rows), None, 4, group, row_scales
-            )
-        bits, is_fp8 = (4 if weights == "int4" else 8), weights == "fp8"
-        codes = self._floats(rows, inputs).to(FP8) if is_fp8 else self._bytes(256, rows, inputs * bits // 8)
-        scales = (1 + self._floats(inputs // group, rows).abs()) * (0.02 if is_fp8 else 0.04 / (1 << bits))
-        zeros = None if is_fp8 else self._bytes(1 << bits, inputs // group, rows)
-        return Packed(codes.view(torch.int32), scales.half(), zeros, bits, group)
+        return random_packed(cast(PackedFormat, weights), rows, inputs, group, self._bytes)
 
     def _linear(self, shape: Shape) -> Layer:
-        (parts, is_normed), rows, inputs = shape.details, shape.rows, shape.inputs
+        (parts, is_normed, group), rows, inputs = shape.details, shape.rows, shape.inputs
         matrix: Matrix
         if shape.weights == "nibbles":
-            matrix = Int4Matrix(nibbles.repack(self._packed("int4", rows, inputs, NIBBLE_GROUP), None, self._dtype))
+            matrix = Int4Matrix(nibbles.repack(self._packed("int4", rows, inputs, group), None, self._dtype))
         elif shape.weights == "fp8":
             values, scales = self._floats(rows, inputs).to(FP8), self._floats(rows, spread=0.02).float()
             matrix = Fp8Matrix(Weights(values, scales, None))

@@ -63,7 +63,8 @@ def bench(
     adapter_rank: Annotated[int | None, Option(min=1, help="Their rank. By default 16.")] = None,
     adapter_layers: Annotated[str | None, Option(help="As in q_proj,v_proj. By default, every linear layer.")] = None,
     random_layout: Annotated[
-        str | None, Option(help="Quantise the random weights: awq, gptq8, fp8, mxfp4 or nvfp4.")
+        str | None,
+        Option(help="Quantise the random weights: awq, gptq8, fp8, mxfp4, nvfp4, or a GGUF type such as q4_k."),
     ] = None,
     rate: Annotated[list[float] | None, Option(help="Send this many requests a second. May be repeated.")] = None,
     duration_s: Annotated[float | None, Option(help="How long each rate lasts. By default 30.")] = None,

@@ -1,15 +1,20 @@
 """ggml's blocks as `Codes` and as `Packed`, against the `gguf` library's own dequantiser."""
 
 import itertools
+from typing import get_args
 
 import pytest
 import torch
 
 from octavo.protocol.errors import StartupError
+from octavo.services.bench.variations import Variation
+from octavo.worker.kernels.interface import FP4_GROUPS, PackedFormat
 from octavo.worker.kernels.reference.packed import byte_codes, unpack
 from octavo.worker.quantization import codes as codes_module
 from octavo.worker.quantization.codes import pack
+from octavo.worker.quantization.formats import read_quantization_config
 from octavo.worker.quantization.ggml import BLOCK_TYPES, decode
+from octavo.worker.quantization.random_codes import random_codes, random_packed
 from support.ggml_blocks import random_blocks
 
 CPU = torch.device("cpu")
@@ -67,3 +72,20 @@ def test_a_share_that_cuts_the_smallest_group_is_padded_or_refused(type_name):
     else:
         packed, order = pack([codes])
         torch.testing.assert_close(x[:, order] @ unpack(packed, slice(None)).T, x @ weights[:, 200:400].T)
+
+
+@pytest.mark.parametrize("layout", [name.lower() for name in BLOCK_TYPES])
+def test_a_random_layout_has_the_format_and_size_of_real_blocks(layout):
+    overrides = Variation(random_layout=layout).settings({"random_weights": True})["hf_overrides"]
+    weights, kind = torch.randn(4, 512) * 0.02, read_quantization_config(overrides).usual_format
+    ours, _ = pack([random_codes(weights, kind, 512, 512, range(512))])
+    real, _ = pack([decode(random_blocks(layout.upper(), 4, 512)[0], layout.upper(), range(512), CPU)])
+    assert (ours.format, ours.group, ours.size_bytes) == (real.format, real.group, real.size_bytes)
+    assert (unpack(ours, slice(None)) - weights).norm() < 0.5 * weights.norm()
+
+
+@pytest.mark.parametrize("name", get_args(PackedFormat))
+def test_the_tuner_makes_layers_of_the_shape_that_it_was_asked_for(name):
+    for group in {FP4_GROUPS.get(name, 16), FP4_GROUPS.get(name, 16 if name == "q6_k" else 32)}:
+        packed = random_packed(name, 3, 96, group, lambda *shape: torch.randint(256, shape, dtype=torch.uint8))
+        assert (packed.format, packed.group, unpack(packed, slice(None)).shape) == (name, group, (3, 96))

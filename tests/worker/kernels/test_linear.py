@@ -21,6 +21,8 @@ LAYERS = {
     "after a LayerNorm": (72, 17, {"layer norm", "bias", "gelu"}),
     "split": (1024, 21, {"rms", "bias", "residual"}),
     "nibbles": (512, 37, {"rms", "silu", "gated", "nibbles"}),
+    "nibbles in groups of 32": (512, 9, {"residual", "nibbles", 32}),
+    "nibbles in groups of 64": (512, 9, {"nibbles", 64}),
     "fp8": (272, 9, {"rms", "bias", "gelu_tanh", "gated", "fp8"}),
 }
 # By the tokens that each is tried on.
@@ -49,7 +51,7 @@ def test_each_stage_folds_in(name, tokens, dtype):
         values, scales = fp8.round_rows(values)
     weights = Weights(values, None if scales is None else scales.flatten(), randn(rows) if "bias" in stages else None)
     if "nibbles" in stages:
-        packed = random_packed(RandomInputs(DEVICE, dtype), "int4", rows, inputs)
+        packed = random_packed(RandomInputs(DEVICE, dtype), "int4", rows, inputs, min(stages & {32, 64}, default=128))
         weights = nibbles.repack(packed, None, dtype)
         for unpacked in (nibbles.unpack(weights), triton_kernels().unpack_nibbles(weights)):
             torch.testing.assert_close(

@@ -29,7 +29,7 @@ from octavo.worker.kernels.interface.tensors import FP8, FP8_MAX, Float32s, Int3
 from octavo.worker.kernels.interface.weights import (
     FP4_GROUPS,
     IQ4_LEVELS,
-    NIBBLE_GROUP,
+    NIBBLE_GROUPS,
     NIBBLE_RUN,
     NIBBLES,
     ClampedSwiGLU,
@@ -52,7 +52,7 @@ __all__ = [
     "MOST_GATHERED_KEYS",
     "MOST_SCORES",
     "NIBBLES",
-    "NIBBLE_GROUP",
+    "NIBBLE_GROUPS",
     "NIBBLE_RUN",
     "PAGE_TOKENS",
     "TILE_TOKENS",

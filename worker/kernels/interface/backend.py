@@ -30,6 +30,7 @@ class Kernels:
     advance: Callable[[SlotTables, Rows], Inputs]
     record: Callable[[SlotTables, Tensor, Tensor], None]
     embed: Callable[[Tensor, Tensor, torch.dtype, int | None], Tensor]
+    embed_packed: Callable[[Packed, Tensor, torch.dtype, int | None], Tensor]
     normalize: Callable[[Tensor, Norm], Tensor]
     add_normalized: Callable[[Tensor, Tensor, Norm, Tensor | None], Tensor]
     rescale: Callable[[Tensor, float, float], Tensor]

@@ -17,9 +17,10 @@ PackedFormat = Literal[
 # What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # The inputs that share a scale, in each format of 4-bit floats.
-FP4_GROUPS: dict[PackedFormat, int] = {"mxfp4": 32, "nvfp4": 16}
+FP4_GROUPS: dict[str, int] = {"mxfp4": 32, "nvfp4": 16}
 # Nibbles are 4-bit weights, four to a 16-bit word. In each run of inputs, the words' low bits hold the first quarter.
-NIBBLES, NIBBLE_RUN, NIBBLE_GROUP = torch.int16, 256, 128
+# A quarter has one scale, so groups of 32 make runs that are half as long.
+NIBBLES, NIBBLE_RUN, NIBBLE_GROUPS = torch.int16, 256, (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Weights:
     bias: Tensor | None
     # [groups, outputs, 2] in the model's 16-bit type: a scale, and the zero point plus 1 / eps of that type.
     groups: Tensor | None = None
+
+    @property
+    def group(self) -> int:
+        """The inputs of nibbles that share a scale, or 0 for other weights."""
+        return 0 if self.groups is None else 4 * self.values.shape[1] // len(self.groups)
 
 
 @dataclass(frozen=True)

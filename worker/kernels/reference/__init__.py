@@ -21,6 +21,7 @@ KERNELS = Kernels(
     advance=slots.advance,
     record=slots.record,
     embed=pointwise.embed,
+    embed_packed=packed.embed,
     normalize=pointwise.normalize,
     add_normalized=pointwise.add_normalized,
     rescale=pointwise.rescale,

@@ -1,4 +1,4 @@
-"""Matmuls with quantised weights in torch: a few rows are unpacked at a time."""
+"""Matmuls and embeddings with quantised weights in torch: a few rows are unpacked at a time."""
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ def float_codes(codes: Tensor, bits: int, levels: bool = False) -> Tensor:
 def float_scales(scales: Tensor, row_scales: Tensor | None, super_scales: Tensor | None = None) -> Tensor:
     """Scales or mins of [rows, groups] in float32, however `Packed` keeps them."""
     if super_scales is not None:
-        return (scales.unflatten(1, (super_scales.shape[1], -1)) * super_scales.float()[:, :, None]).flatten(1)
+        return scales * super_scales.float().repeat_interleave(scales.shape[1] // super_scales.shape[1], dim=1)
     if row_scales is not None:
         return scales.view(FP8).float() * row_scales[:, None]
     return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
@@ -70,6 +70,13 @@ def unpack(packed: Packed, rows: slice | Tensor) -> Tensor:
     if packed.mins is not None:
         weights -= own(packed.mins, None, packed.super_mins)
     return weights.flatten(1)
+
+
+def embed(table: Packed, ids: Tensor, dtype: torch.dtype, first_id: int | None) -> Tensor:
+    """The table's rows for these ids. With `first_id` it is one rank's shard, and the other ranks' ids give zeros."""
+    rows = ids - (first_id or 0)
+    own = rows.clamp(0, len(table.codes) - 1)
+    return unpack(table, own).to(dtype).masked_fill_((own != rows)[:, None], 0)
 
 
 def multiply_rows(x: Tensor, packed: Packed, rows: range) -> Tensor:

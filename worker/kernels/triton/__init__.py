@@ -38,6 +38,7 @@ def kernels(overlap: bool = False, own_matmuls: bool = False, tiles: TunedTiles 
         advance=slots.advance,
         record=slots.record,
         embed=embed,
+        embed_packed=packed.embed,
         normalize=partial(pointwise.normalize, overlap=overlap),
         add_normalized=partial(pointwise.add_normalized, overlap=overlap),
         rescale=partial(pointwise.rescale, overlap=overlap),

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from octavo.protocol.config.tuning import Shape
 from octavo.worker.kernels.interface import ClampedSwiGLU, Experts, Packed, Panels, Stacked
+from octavo.worker.kernels.triton.dequantize import kernel_arguments, load_block
 from octavo.worker.kernels.triton.epilogue import matrix_rows
 from octavo.worker.kernels.triton.grids import ceil_div, power_of_two
-from octavo.worker.kernels.triton.packed import kernel_arguments, load_block
 from octavo.worker.kernels.triton.pointwise import activated
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 
@@ -86,9 +86,9 @@ def _activate(product, alpha, limit, KIND: tl.constexpr, PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, matrices, scales, zeros, row_scales, bias, out, routes, lists, counts, tokens, alpha, limit,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr,
-    GROUP: tl.constexpr, KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
+    x, matrices, high_bits, scales, zeros, mins, super_scales, super_mins, row_scales, bias, out, routes, lists, counts,
+    tokens, alpha, limit, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr, KIND: tl.constexpr, PARTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr,
     PAIR_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, INPUT_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The up layer has an activation, and reads a row for each token. The down layer reads one for each pair."""
@@ -110,11 +110,10 @@ def _multiply(
             right = tl.load(matrices + (own * INPUTS + block)[None, :] + inputs[:, None], inside[:, None], 0.0)
             product = tl.dot(left, right, product, input_precision="ieee")
         else:
-            ROWS: tl.constexpr = EXPERTS * PARTS * WIDTH
-            BLOCKS: tl.constexpr = INPUTS // INPUT_BLOCK
             right, scale = load_block(
-                matrices, scales, zeros, own, own >= 0, block // INPUT_BLOCK, ROWS, BLOCKS, FORMAT, GROUP, INPUT_BLOCK
-            )
+                matrices, high_bits, scales, zeros, mins, super_scales, super_mins, own, own >= 0, block // INPUT_BLOCK,
+                LAYOUT,
+            )  # fmt: skip
             product += tl.dot(left, tl.trans(right.to(left.dtype)), input_precision="ieee") * scale[None, :]
     if row_scales is not None:
         product *= tl.load(row_scales + own)[None, :]
@@ -182,13 +181,12 @@ def mix(
     )
 
     def through(rows: Tensor, matrices: Stacked, bias: Tensor | None, kind: object, parts: int) -> Tensor:
-        tables, layout = (matrices, None, None, None), {"FORMAT": None, "GROUP": 0, "INPUT_BLOCK": float_block}
-        if isinstance(matrices, Packed):
-            tables, layout = kernel_arguments(matrices)  # type: ignore[assignment]
+        tables, layout = kernel_arguments(matrices) if isinstance(matrices, Packed) else ((matrices, *[None] * 7), None)
         out = x.new_empty(pairs, _rows(matrices) // count // parts)
         _multiply[(programs, ceil_div(out.shape[1], tile.outputs // parts))](
             rows, *tables, bias, out, routes, lists, counts, tokens, *clamp,
-            EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], KIND=kind, PARTS=parts, **layout,
+            EXPERTS=count, TOP_K=top_k, INPUTS=rows.shape[1], WIDTH=out.shape[1], KIND=kind, PARTS=parts,
+            LAYOUT=layout, INPUT_BLOCK=layout.block if layout else float_block,
             EXPERT_BLOCK=power_of_two(count), RANK_BLOCK=power_of_two(top_k),
             PAIR_BLOCK=tile.pairs, OUTPUT_BLOCK=tile.outputs, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

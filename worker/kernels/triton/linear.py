@@ -32,9 +32,10 @@ def _maps(x: Tensor, matrix: Tensor, parts: int, tile: Tile) -> tuple[TensorDesc
     return paired, TensorDescriptor.from_tensor(x, [tile.tokens, tile.inputs])
 
 
-def _choose_tile(x: Tensor, matrix: Tensor, parts: int, normed: bool, tiles: TunedTiles) -> Tile | None:
+def _choose_tile(x: Tensor, weights: Weights, parts: int, normed: bool, tiles: TunedTiles) -> Tile | None:
+    matrix, details = weights.values, (parts, int(normed), weights.group)
     sizes = (len(x), len(matrix), x.shape[1], matrix.dtype)
-    shape = Shape("matmuls", WEIGHT_FORMATS.get(matrix.dtype, "floats"), *sizes[1:3], (parts, int(normed)))
+    shape = Shape("matmuls", WEIGHT_FORMATS.get(matrix.dtype, "floats"), *sizes[1:3], details)
     if (tuned := tiles.find(shape, len(x))) is None:
         return choose_tile(*sizes)
     return Tile._make(tuned).fitted(*sizes) if tuned else None
@@ -52,7 +53,7 @@ def multiply_few(
     tiles: TunedTiles = UNTUNED,
 ) -> Tensor | None:
     (tokens, inputs), matrix, parts = x.shape, weights.values, 2 if activation and gated else 1
-    if not (tile := tile or _choose_tile(x, matrix, parts, norm is not None, tiles)):
+    if not (tile := tile or _choose_tile(x, weights, parts, norm is not None, tiles)):
         return None
     # A LayerNorm needs its mean first. On the tensor cores, gain without scale could overflow float16.
     folds = tile.tokens == 1 or (tile.folds_norm and x.dtype == torch.bfloat16)
@@ -76,6 +77,6 @@ def multiply_few(
         weights.bias, gain, out, *(_maps(x, matrix, parts, tile) if tile.bulk else (None, None)),
         partials, _arrivals(x.device), eps, tokens, inputs, width, int(into is not None), tile.ahead_bytes,
         int(tile.late), TOKEN_BLOCK=tile.tokens, EVEN=inputs % tile.inputs == 0, MOST_SPLITS=tile.most_splits,
-        **options,
+        GROUP=weights.group, **options,
     )  # fmt: skip
     return out

@@ -47,17 +47,18 @@ def _sum_floats(
 
 
 @triton.jit
-def _sum_nibbles(sums, row_starts, token_starts, groups, first, span, rows):
-    QUARTER: tl.constexpr = nibbles.RUN // 4
+def _sum_nibbles(sums, row_starts, token_starts, groups, first, span, rows, GROUP: tl.constexpr):
+    QUARTER: tl.constexpr = min(nibbles.RUN // 4, GROUP)
     offsets = tl.arange(0, QUARTER)[None, :]
     for done in range(0, span, nibbles.RUN):
         block = first + done
-        words = tl.load(row_starts + tl.multiple_of(block // 4, QUARTER) + offsets)
-        for place in tl.static_range(4):
-            if place % 2 == 0:
-                group = tl.load(groups + (block // nibbles.GROUP + place // 2) * rows)
-            x = tl.load(token_starts + block + place * QUARTER + offsets)
-            sums = tl.dot(nibbles.quarter(words, group, place, x.dtype), tl.trans(x), sums)
+        for part in tl.static_range(nibbles.RUN // QUARTER):
+            if part % 4 == 0:
+                words = tl.load(row_starts + tl.multiple_of(block // 4, QUARTER) + part // 4 * QUARTER + offsets)
+            if part * QUARTER % GROUP == 0:
+                group = tl.load(groups + (block // GROUP + part * QUARTER // GROUP) * rows)
+            x = tl.load(token_starts + block + part * QUARTER + offsets)
+            sums = tl.dot(nibbles.quarter(words, group, part % 4, x.dtype), tl.trans(x), sums)
     return sums
 
 
@@ -86,7 +87,8 @@ def multiply_tiles(
     x, token_scales, matrix, scales, groups, bias, gain, out, matrix_map, x_map, partials, arrivals,
     eps, tokens, inputs, width, adds, ahead_bytes, late,
     KIND: tl.constexpr, PARTS: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr,
-    INPUT_BLOCK: tl.constexpr, EVEN: tl.constexpr, MOST_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr, GROUP: tl.constexpr, EVEN: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes one tile of the layer. The grid is (tiles of tokens, splits, tiles of rows)."""
     tile, span = tl.program_id(2), inputs // tl.num_programs(1)
@@ -113,7 +115,7 @@ def multiply_tiles(
             PARTS, INPUT_BLOCK, EVEN,
         )  # fmt: skip
     else:
-        sums = _sum_nibbles(sums, row_starts, token_starts, groups + rows, first, span, PARTS * width)
+        sums = _sum_nibbles(sums, row_starts, token_starts, groups + rows, first, span, PARTS * width, GROUP)
     release_next(OVERLAP, late != 0)
     is_last, product = True, tl.trans(sums)
     if tl.num_programs(1) > 1:

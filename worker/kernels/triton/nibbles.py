@@ -9,7 +9,7 @@ from octavo.worker.kernels import interface
 from octavo.worker.kernels.interface import Weights
 from octavo.worker.kernels.triton.grids import ceil_div
 
-RUN, GROUP = tl.constexpr(interface.NIBBLE_RUN), tl.constexpr(interface.NIBBLE_GROUP)
+RUN = tl.constexpr(interface.NIBBLE_RUN)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -33,12 +33,13 @@ def quarter(words, group, PLACE: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def _unpack(values, groups, out, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
+def _unpack(values, groups, out, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    QUARTER: tl.constexpr = min(RUN // 4, GROUP)
     run, rows = tl.program_id(0), (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
-    live, offsets = rows < OUTPUTS, tl.arange(0, RUN // 4)[None, :]
-    words = tl.load(values + rows[:, None] * (INPUTS // 4) + run * (RUN // 4) + offsets, live[:, None], 0)
+    live, offsets = rows < OUTPUTS, tl.arange(0, QUARTER)[None, :]
+    words = tl.load(values + rows[:, None] * (INPUTS // 4) + run * QUARTER + offsets, live[:, None], 0)
     for place in tl.static_range(4):
-        first = run * RUN + place * (RUN // 4)
+        first = (4 * run + place) * QUARTER
         weights = quarter(
             words, tl.load(groups + first // GROUP * OUTPUTS + rows, live, 0), place, out.dtype.element_ty
         )
@@ -49,7 +50,8 @@ def unpack(weights: Weights) -> Tensor:
     assert weights.groups is not None
     outputs, inputs = len(weights.values), 4 * weights.values.shape[1]
     out = weights.groups.new_empty(outputs, inputs)
-    _unpack[(inputs // RUN.value, ceil_div(outputs, 32))](
-        weights.values, weights.groups.view(torch.int32), out, OUTPUTS=outputs, INPUTS=inputs, BLOCK=32
-    )
+    _unpack[(inputs // min(RUN.value, 4 * weights.group), ceil_div(outputs, 32))](
+        weights.values, weights.groups.view(torch.int32), out, OUTPUTS=outputs, INPUTS=inputs, GROUP=weights.group,
+        BLOCK=32,
+    )  # fmt: skip
     return out

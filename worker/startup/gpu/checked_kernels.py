@@ -67,6 +67,7 @@ class CheckedKernels:
             fast,
             advance=self._advance,
             record=self._record,
+            embed_packed=self._embed_packed,
             normalize=self._normalize,
             add_normalized=self._add_normalized,
             rescale=self._rescale,
@@ -109,6 +110,10 @@ class CheckedKernels:
         ours, tables.tokens[slots] = tables.tokens[slots], before
         _REFERENCE.record(tables, slots, chosen)
         _compare("token recording", ours, tables.tokens[slots])
+
+    def _embed_packed(self, table: Packed, ids: Tensor, dtype: torch.dtype, first_id: int | None) -> Tensor:
+        expected = _REFERENCE.embed_packed(table, ids, dtype, first_id) if self._is_due("table", ids.shape) else None
+        return _compare("quantised embedding", self._fast.embed_packed(table, ids, dtype, first_id), expected)
 
     def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
         expected = _REFERENCE.normalize(x, norm) if self._is_due("norm", x.shape) else None
@@ -182,7 +187,7 @@ class CheckedKernels:
         return _compare_recurrent("scan", *both, memory, plan, params.heads * params.key_dim * params.value_dim)
 
     def _multiply_packed(self, x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-        is_due = self._is_due("packed", x.shape, packed.codes.shape)
+        is_due = self._is_due("packed", x.shape, packed.codes.shape, packed.format)
         expected = _REFERENCE.multiply_packed(x.float(), packed, bias) if is_due else None
         return _compare("quantised matmul", self._fast.multiply_packed(x, packed, bias), expected)
 
@@ -230,7 +235,8 @@ class CheckedKernels:
 
     def _mix_experts(self, x: Tensor, routes: Tensor, experts: Experts, *addends: Tensor | None) -> Tensor:
         mixed = self._fast.mix_experts(x, routes, experts, *addends)
-        if self._is_due("experts", x.shape):
+        formats = (one.format for one in (experts.up, experts.down) if isinstance(one, Packed))
+        if self._is_due("experts", x.shape, *formats):  # the layers of a GGUF file differ in type
             alone = (x, routes, experts, None, None, None)  # a large residual would hide an error
             _compare("experts", self._fast.mix_experts(*alone), _REFERENCE.mix_experts(*alone))
             _compare("experts", mixed, _REFERENCE.mix_experts(x, routes, experts, *addends))
