@@ -36,8 +36,8 @@ from pathlib import Path
 import psutil
 from gpu_parts import LARGE, PARTS, PEER, REPLAYED, SMALL, T5, TUNE, Part, read, table
 
+from octavo.protocol.host import usable_cores
 from octavo.services.cli.console import print_table
-from octavo.worker.host import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 OCTAVO, PYTEST = [sys.executable, "-m", "octavo"], [sys.executable, "-m", "pytest", "-q"]

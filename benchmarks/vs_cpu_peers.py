@@ -17,9 +17,9 @@ import psutil
 import uvloop
 
 import octavo
+from octavo.protocol.host import usable_cores
 from octavo.services.bench.runs import through_http
 from octavo.services.bench.workloads import CPU_BEAM_WORKLOADS, CPU_WORKLOADS, Workload
-from octavo.worker.host import usable_cores
 
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 HYBRID_SHAPE = Path(__file__).parent / "shapes" / "qwen3.5-0.8b"

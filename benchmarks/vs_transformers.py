@@ -11,10 +11,10 @@ import transformers
 import uvloop
 
 import octavo
+from octavo.protocol.host import usable_cores
 from octavo.services.bench.runs import run_benchmark
 from octavo.services.bench.variations import Variation
 from octavo.services.bench.workloads import CPU_WORKLOADS, WORKLOADS, Workload
-from octavo.worker.host import usable_cores
 
 
 def seconds(action) -> float:

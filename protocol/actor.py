@@ -22,8 +22,9 @@ import msgspec
 from octavo.protocol.config.gpu_paths import Fallback
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import OctavoError, RefusedError
-from octavo.protocol.logs import configure_logging
+from octavo.protocol.logs import configure_logging, label_lines
 from octavo.protocol.messages.control import ActorInfo, ActorList, Report, Role
+from octavo.protocol.messages.models import MemoryUse, ModelEntry, Share
 from octavo.protocol.storage.model_files import keep_to_commits
 from octavo.protocol.transport.keys import read_keys
 from octavo.protocol.transport.sockets import ClientSocket, Poller, Welcome
@@ -39,7 +40,7 @@ _YOUNG_OBJECTS = 50_000
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A private folder with one run's settings and sockets."""
+    """A private folder with one run's settings and sockets. Each of several models has its own, inside that."""
 
     path: Path
 
@@ -61,6 +62,29 @@ class RunFolder:
     def read_commits(self) -> dict[str, str]:
         path = self.commits_file
         return msgspec.json.decode(path.read_bytes(), type=dict[str, str]) if path.exists() else {}
+
+    @property
+    def models_file(self) -> Path:
+        return self.path / "models.json"
+
+    def read_models(self) -> list[ModelEntry] | None:
+        """The deployment's models, or None if no supervisor lists them here."""
+        try:
+            return msgspec.json.decode(self.models_file.read_bytes(), type=list[ModelEntry])
+        except FileNotFoundError:
+            return None
+
+    @property
+    def share_file(self) -> Path:
+        return self.path / "share.json"
+
+    def read_share(self) -> Share:
+        return msgspec.json.decode(self.share_file.read_bytes(), type=Share) if self.share_file.exists() else Share()
+
+    @property
+    def busy_file(self) -> Path:
+        """Where the models on a CPU note that they are running steps."""
+        return self.path / "busy"
 
     def cause_file(self, actor_name: str) -> Path:
         """Where a failing actor leaves its error. A message might not get out before the process ends."""
@@ -93,16 +117,20 @@ class Actor:
         self.name, self.folder = actor_name(role, self.replica, self.rank), RunFolder(arguments.folder)
         # This holds the other actors' sockets and the adapters. Parts that run as separate services share it.
         self.shared_folder = RunFolder(arguments.shared_folder or arguments.folder)
+        self.deployment_folder = RunFolder(arguments.deployment_folder or arguments.folder)
         self.settings = self.folder.read_settings()
+        if arguments.deployment_folder:
+            label_lines(self.settings.public_model_name)
         keep_to_commits(self.folder.read_commits())
         self.rendezvous: str | None = arguments.rendezvous
         keys = read_keys(self.settings.cluster_key or "", "worker") if arguments.supervisor else None
-        supervisor = f"tcp://{arguments.supervisor}" if keys else self.folder.address("supervisor")
+        supervisor = f"tcp://{arguments.supervisor}" if keys else self.deployment_folder.address("supervisor")
         self.control = ClientSocket(supervisor, f"{self.name}/{self.group}", ActorList, keys)
         self.info = ActorInfo(role, os.getpid(), "starting", host=socket.gethostname())
         if role == "worker":
             self.info.replica, self.info.rank = self.replica, self.rank
             self.info.fallbacks = arguments.fallbacks
+        self.memory: MemoryUse | None = None
         self.actors: list[ActorInfo] = []
         self.draining = False
         self._worked = False
@@ -119,9 +147,10 @@ class Actor:
             return
         for message in self.control.receive():
             if isinstance(message, Welcome):
-                self.control.send(Report(self.info))
+                self.control.send(Report(self.info, self.memory))
             elif isinstance(message, ActorList):
                 self.actors, self.draining = message.actors, message.draining
+                label_lines(next((one.model for one in self.actors if one.pid == self.info.pid), None))
 
     def report_ready(self, peak_device_bytes: int | None = None, weight_bytes: int | None = None) -> None:
         if self.info.state == "starting":
@@ -130,7 +159,7 @@ class Actor:
         elif (peak_device_bytes, weight_bytes) == (self.info.peak_device_bytes, self.info.weight_bytes):
             return
         self.info.state, self.info.peak_device_bytes, self.info.weight_bytes = "ready", peak_device_bytes, weight_bytes
-        self.control.send(Report(self.info))
+        self.control.send(Report(self.info, self.memory))
 
     def report_drained(self) -> None:
         if self.info.state != "drained":
@@ -163,6 +192,7 @@ def _parse_arguments(role: Role) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=f"Runs an Octavo {role}.")
     parser.add_argument("folder", type=Path, help="a run folder that holds settings.json")
     parser.add_argument("--shared-folder", type=Path, help="the folder of the other actors' sockets, if it is another")
+    parser.add_argument("--deployment-folder", type=Path, help="the supervisor's folder, if the model has its own")
     parser.add_argument("--replica", type=int, default=0)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--group", default="", help="a token that only ranks which were started together share")

@@ -50,6 +50,8 @@ LOGGED_NAMES = 1000
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128
 REPLICAS = 256
+# In one deployment, loaded or not.
+MODELS = 128
 # Besides token ids. Each is checked on the gateway's loop.
 JSON_VALUES = 250_000
 

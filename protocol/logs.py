@@ -27,6 +27,8 @@ class Trace:
     error: str = ""
     # Whether the tokenizer has already counted that error.
     counted: bool = False
+    # The base model that it went to.
+    model: str = ""
 
     def fail(self, kind: str, reason: str, counted: bool = False) -> None:
         if not self.error_kind:
@@ -57,6 +59,25 @@ def _shortened(value: object) -> object:
     return value[:_MAX_FIELD_CHARS] if isinstance(value, str) else value
 
 
+class _Label(logging.Filter):
+    """Gives each line the model of its process, unless it has one of its own in `extra`."""
+
+    model: str | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        model = record.__dict__["model"] = getattr(record, "model", None) or self.model
+        record.__dict__["model_suffix"] = f"[{model}]" if model else ""
+        return True
+
+
+_LABEL = _Label()
+
+
+def label_lines(model: str | None) -> None:
+    """Names a model in all further lines of this process."""
+    _LABEL.model = model
+
+
 class _Json(logging.Formatter):
     def __init__(self, actor: str) -> None:
         super().__init__()
@@ -65,6 +86,8 @@ class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
         line = {"time": when, "level": record.levelname.lower(), "actor": self._actor, "message": record.getMessage()}
+        if model := getattr(record, "model", None):
+            line["model"] = model
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line | getattr(record, "fields", {}))
@@ -78,8 +101,9 @@ class _Text(logging.Formatter):
 
 def configure_logging(actor: str, settings: Settings) -> None:
     as_json, handler = settings.log_format == "json", logging.StreamHandler()
-    text = _Text(f"%(asctime)s %(levelname)s {actor}: %(message)s", "%H:%M:%S")
+    text = _Text(f"%(asctime)s %(levelname)s {actor}%(model_suffix)s: %(message)s", "%H:%M:%S")
     handler.setFormatter(_Json(actor) if as_json else text)
+    handler.addFilter(_LABEL)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(as_json)
     for logger in ("octavo", "__main__"):

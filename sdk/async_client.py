@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
@@ -10,24 +11,29 @@ from typing import Any, Self, Unpack
 
 from octavo.protocol.actor import RunFolder
 from octavo.protocol.client import keywords as arguments
-from octavo.protocol.client.connection import Connection, RequestGroup
+from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
+from octavo.protocol.client.model import ModelClient
+from octavo.protocol.client.models import ModelSet, describe_model
 from octavo.protocol.client.uploads import Weights, stage_weights, staged
 from octavo.protocol.config import deployments
 from octavo.protocol.config.deployments import Deployment
-from octavo.protocol.errors import RequestError, field_names
+from octavo.protocol.config.file import resolve_paths, without_paths
+from octavo.protocol.errors import RequestError, UnavailableError, field_names
 from octavo.protocol.messages.adapters import Upload
-from octavo.protocol.messages.requests import Delta
-from octavo.protocol.storage.adapter_store import AdapterStore
+from octavo.protocol.messages.control import Status
+from octavo.protocol.messages.models import LoadModel, UnloadModel
+from octavo.protocol.messages.requests import Delta, ModelInfo
 from octavo.results import Piece, Result, Score, make_piece, make_result, make_score
 
 _CONNECT_TIMEOUT_S = 30
+_POLL_S = 0.1
 
 
-def _close_soon(connection: Connection) -> None:
+def _close_soon(loop: asyncio.AbstractEventLoop, models: ModelSet[ModelClient]) -> None:
     """Closes a client that was garbage-collected, from any thread. Its loop would keep its sockets for ever."""
     with contextlib.suppress(RuntimeError):  # the loop is closed
-        connection.loop.call_soon_threadsafe(connection.close)
+        loop.call_soon_threadsafe(models.close)
 
 
 def _check_types(**arguments: tuple[object, type]) -> None:
@@ -39,22 +45,45 @@ def _check_types(**arguments: tuple[object, type]) -> None:
 class AsyncClient:
     """A client for one event loop. Get it from `octavo.serve_async` or `octavo.connect_async`."""
 
-    def __init__(self, deployment: Deployment, stops_on_exit: bool) -> None:
+    def __init__(self, deployment: Deployment, stops_on_exit: bool, model: str | None) -> None:
         self.name, self.url, self.grpc_address = deployment.name, deployment.url, deployment.grpc_address
         self._deployment, self._stops_on_exit = deployment, stops_on_exit
-        shared_folder = RunFolder(Path(deployment.shared_folder or deployment.folder))
-        self._connection = Connection(shared_folder.address("tokenizer"), "sdk")
-        self._store = AdapterStore(shared_folder.path)
-        self.model = ""
-        self.max_length = self.vocab_size = 0
-        self.has_chat_template = False
-        weakref.finalize(self, _close_soon, self._connection).atexit = False
+        shared_folder = Path(deployment.shared_folder) if deployment.shared_folder else None
+        self._models = models = ModelSet(ModelClient, Path(deployment.folder), shared_folder, "sdk")
+        if (
+            own := next(iter(models.models), None) if model is None else models.get(model)
+        ) is None and model is not None:
+            raise models.unknown(model)
+        self.model = own.name if own else ""
+        self._info: ModelInfo | None = None
+        weakref.finalize(self, _close_soon, asyncio.get_running_loop(), models).atexit = False
+
+    # These three are known once the model has loaded.
+    @property
+    def max_length(self) -> int:
+        return self._info.max_length if self._info else 0
+
+    @property
+    def vocab_size(self) -> int:
+        return self._info.vocab_size if self._info else 0
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._info is not None and self._info.has_chat_template
 
     @classmethod
-    async def _open(cls, deployment: Deployment, stops_on_exit: bool) -> Self:
-        client = cls(deployment, stops_on_exit)
+    async def _open(
+        cls, deployment: Deployment, stops_on_exit: bool, model: str | None = None, wait: bool = True
+    ) -> Self:
+        while not (deployment.ready or RunFolder(Path(deployment.folder)).models_file.exists()):
+            await asyncio.sleep(_POLL_S)
+            deployment = await asyncio.to_thread(deployments.find_deployment, deployment.name)
+        client = cls(deployment, stops_on_exit, model)
+        # Unless it was named, a model that is not running must not keep the client from the deployment's others.
+        own = client._models.get(client.model)
         try:
-            await client._wait_until_serving()
+            if wait and own and (model is not None or own.entry.state in ("loading", "ready")):
+                await client._wait_until_serving()
         except BaseException:
             await client.__aexit__()
             raise
@@ -91,24 +120,50 @@ class AsyncClient:
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         """Loads a LoRA adapter, and returns once it is ready. Running requests keep the weights that they have."""
         _check_types(name=(name, str), replace=(replace, bool))
-        self._connection.require_serving()
-        async with staged(self._store, partial(stage_weights, weights=weights)) as upload:
-            await self._connection.load_adapter(name, upload, replace)
+        async with self._hold() as model:
+            model.connection.require_serving()
+            async with staged(model.store, partial(stage_weights, weights=weights)) as upload:
+                await model.connection.load_adapter(name, upload, replace)
 
     async def unload_adapter(self, name: str) -> None:
         _check_types(name=(name, str))
-        await self._connection.unload_adapter(name)
+        async with self._hold() as model:
+            await model.connection.unload_adapter(name)
 
     async def adapters(self) -> list[str]:
-        return await self._connection.adapters()
+        async with self._hold() as model:
+            return await model.connection.adapters()
+
+    async def load_model(self, /, model: str | os.PathLike[str], **settings: Any) -> None:
+        """Adds a model to the deployment, and returns once it is ready, or with `lazy` once it has been found."""
+        given = without_paths(settings | {"model": model})
+        name = given.pop("served_model_name", None) or given["model"]
+        _check_types(model=(given["model"], str), served_model_name=(name, str))
+        given = {key: resolve_paths(key, value, Path.cwd()) for key, value in given.items()}
+        if given["model"] == name:  # it may be the name of a table, which has the model's source
+            del given["model"]
+        await self._models.change(LoadModel(0, name, given))
+
+    async def unload_model(self, name: str, *, drain: bool = True) -> None:
+        """Removes a model, once its open requests have ended, and returns when its processes are gone."""
+        _check_types(name=(name, str), drain=(drain, bool))
+        await self._models.change(UnloadModel(0, name, drain))
+
+    async def models(self) -> list[dict[str, Any]]:
+        """Returns the state and the load of each model in the deployment."""
+        return [describe_model(*pair) for pair in await self._statuses()]
 
     async def status(self) -> dict[str, Any]:
         """Returns what the `/status` route does."""
-        return (await self._connection.status()).as_json()
+        self._models.refresh()
+        if not self._models.is_single:
+            return self._models.describe(await self._statuses())
+        await self._models.default.wait_for_handshake()
+        return (await self._models.default.connection.status()).as_json()
 
     async def close(self) -> None:
         """Aborts this client's requests, and leaves the deployment running."""
-        self._connection.close()
+        self._models.close()
 
     async def stop(self, *, drain: bool = True) -> None:
         """Stops the deployment, once other clients' requests have ended, and returns when its processes are gone."""
@@ -121,17 +176,34 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await (self.stop() if self._stops_on_exit else self.close())
 
+    async def _statuses(self) -> list[tuple[ModelClient, Status]]:
+        if not await asyncio.to_thread(deployments.is_running, self._deployment):
+            raise UnavailableError(f"the deployment {self.name!r} has stopped")
+        self._models.refresh()
+        return await self._models.statuses()
+
     async def _wait_until_serving(self) -> None:
         """Waits for as long as the deployment is loading, and for a short while after it reports ready."""
         waited_s = 0
-        while not await self._connection.wait_until_serving(1):
-            now = await asyncio.to_thread(deployments.find_deployment, self.name)
-            waited_s += now.ready
-            if now.folder != self._deployment.folder or waited_s > _CONNECT_TIMEOUT_S:
-                self._connection.require_serving()
-        info = self._connection.require_serving()
-        self.model, self.max_length = info.model, info.max_length
-        self.vocab_size, self.has_chat_template = info.vocab_size, info.has_chat_template
+        async with self._hold() as model:
+            while model.entry.state in ("loading", "ready") and not await model.connection.wait_until_serving(1):
+                now = await asyncio.to_thread(deployments.find_deployment, self.name)
+                self._models.refresh()
+                waited_s += now.ready and (model.entry.state == "ready" or not model.entry.loads)
+                if now.folder != self._deployment.folder or waited_s > _CONNECT_TIMEOUT_S or model.is_removed:
+                    break
+            self._info = model.info
+
+    @contextlib.asynccontextmanager
+    async def _hold(self) -> AsyncIterator[ModelClient]:
+        """Gives this client's model, and keeps it loaded during the block."""
+        if not ((model := self._models.get(self.model)) and model.connection.info and model.entry.state == "ready"):
+            self._models.refresh()  # it may have been unloaded, or loaded again
+            if (model := self._models.get(self.model)) is None:
+                raise self._models.unknown(self.model)
+        async with model.hold():
+            self._info = model.connection.info or self._info
+            yield model
 
     @contextlib.asynccontextmanager
     async def _group(
@@ -140,6 +212,9 @@ class AsyncClient:
         weights = keywords.get("adapter_weights")
         stage = None if weights is None else partial(stage_weights, weights=weights)
         with field_names({"weights": "adapter_weights"}):
-            async with staged(self._store, stage) if stage else contextlib.nullcontext() as upload:
-                with RequestGroup(self._connection, prompts) as group:
+            async with (
+                self._hold() as model,
+                staged(model.store, stage) if stage else contextlib.nullcontext() as upload,
+            ):
+                with RequestGroup(model.connection, prompts) as group:
                     yield group, upload

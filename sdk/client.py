@@ -48,14 +48,28 @@ class Client:
         self._loop = _background_loop(self._pid)
         self._inner = inner = self._call(opening)
         self.name, self.url, self.model = inner.name, inner.url, inner.model
-        self.max_length, self.vocab_size = inner.max_length, inner.vocab_size
-        self.has_chat_template, self.grpc_address = inner.has_chat_template, inner.grpc_address
+        self.grpc_address = inner.grpc_address
+
+    @property
+    def max_length(self) -> int:
+        return self._inner.max_length
+
+    @property
+    def vocab_size(self) -> int:
+        return self._inner.vocab_size
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._inner.has_chat_template
 
     generate = _blocking(AsyncClient.generate)
     score = _blocking(AsyncClient.score)
     load_adapter = _blocking(AsyncClient.load_adapter)
     unload_adapter = _blocking(AsyncClient.unload_adapter)
     adapters = _blocking(AsyncClient.adapters)
+    load_model = _blocking(AsyncClient.load_model)
+    unload_model = _blocking(AsyncClient.unload_model)
+    models = _blocking(AsyncClient.models)
     status = _blocking(AsyncClient.status)
     close = _blocking(AsyncClient.close)
     stop = _blocking(AsyncClient.stop)

@@ -7,37 +7,41 @@ from octavo.async_client import AsyncClient
 from octavo.client import Client
 from octavo.launch import launch
 from octavo.protocol.config.deployments import find_deployment
-from octavo.protocol.config.file import Config
+from octavo.protocol.config.file import Config, without_paths
+from octavo.protocol.config.models import each_model, with_models
 from octavo.protocol.config.settings import Settings, parse_settings
 from octavo.protocol.errors import StartupError
 
+Model = str | os.PathLike[str]
 
-def serve(model: str | os.PathLike[str] | None = None, *, detach: bool = False, **settings: Any) -> Client:
-    """Starts a deployment, and returns once it is ready. The settings are those of `octavo serve`.
+
+def serve(model: Model | None = None, *more_models: Model, detach: bool = False, **settings: Any) -> Client:
+    """Starts a deployment, and returns a client of its first model once it is ready. The settings are `octavo serve`'s.
 
     It stops on leaving a `with` block or when this process ends, unless `detach` is set. It has HTTP only if
     given a `port`. `config` names a file of settings, which the arguments override.
     """
-    return Client(serve_async(model, detach=detach, **settings))
+    return Client(serve_async(model, *more_models, detach=detach, **settings))
 
 
-def connect(name: str) -> Client:
-    """Connects to a running deployment, waiting for it if it is still loading."""
-    return Client(connect_async(name))
+def connect(name: str, model: str | None = None, *, wait: bool = True) -> Client:
+    """Connects to a model of a running deployment, by default its first, and with `wait` waits for it to load."""
+    return Client(connect_async(name, model, wait=wait))
 
 
 async def serve_async(
-    model: str | os.PathLike[str] | None = None, *, detach: bool = False, **settings: Any
+    model: Model | None = None, *more_models: Model, detach: bool = False, **settings: Any
 ) -> AsyncClient:
     """The asyncio form of `serve`. Cancelling it stops the deployment."""
     file = Config(settings.pop("config", None))
+    models = [without_paths(one) for one in (model, *more_models) if one is not None]
     with file.blamed(overridden=settings):
-        checked = _checked(file.values | settings | ({} if model is None else {"model": model}))
+        checked = _checked(with_models(file.values | settings, models))
     return await AsyncClient._open(await launch(checked, detach), stops_on_exit=not detach)
 
 
-async def connect_async(name: str) -> AsyncClient:
-    return await AsyncClient._open(find_deployment(name), stops_on_exit=False)
+async def connect_async(name: str, model: str | None = None, *, wait: bool = True) -> AsyncClient:
+    return await AsyncClient._open(find_deployment(name), False, model, wait)
 
 
 def _checked(settings: dict[str, Any]) -> Settings:
@@ -49,10 +53,5 @@ def _checked(settings: dict[str, Any]) -> Settings:
     for name, ports in (*either, *http_only):
         if settings.get(name) is not None and all(settings.get(port) is None for port in ports):
             raise StartupError(f"bad setting: {name} needs a port, without which there is no HTTP")
-    return parse_settings(_without_paths(settings))
-
-
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    each_model(checked := parse_settings(without_paths(settings)))
+    return checked

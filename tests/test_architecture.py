@@ -100,7 +100,9 @@ def test_help_loads_nothing_heavy():
 def test_every_setting_and_keyword_is_documented():
     settings, sdk = ((ROOT / "docs" / page).read_text() for page in ("command-line.md", "generation.md"))
     flags = [
-        f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__ if name not in ("model", "tgi", "mii")
+        f"--{name.replace('_', '-')}"
+        for name in Settings.__struct_fields__
+        if name not in ("model", "tgi", "mii", "models")
     ]
     assert [flag for flag in flags if not re.search(rf"`{flag}[` ]", settings)] == []
     assert [name for name in Keywords.__annotations__ if f"`{name}`" not in sdk] == []

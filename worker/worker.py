@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from octavo.protocol import host
 from octavo.protocol.actor import Actor
 from octavo.protocol.config.gpu_paths import Part
 from octavo.protocol.config.settings import Settings
@@ -23,7 +24,7 @@ from octavo.protocol.messages.steps import Join, Joined, Refusal, Step
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Lost, Poller, Welcome
-from octavo.worker import connection, host
+from octavo.worker import connection
 from octavo.worker.fake_runner import InstantRunner, fake_capacity
 from octavo.worker.sampling.grammars import GrammarCompiler, GrammarMessage
 from octavo.worker.step_loop import StepLoop, StepRunner

@@ -14,6 +14,7 @@ import msgspec
 
 from octavo.protocol import limits
 from octavo.protocol.config.aliases import likely_setting
+from octavo.protocol.config.models import DEPLOYMENT_SETTINGS
 from octavo.protocol.config.settings import DESCRIPTIONS, FIELDS, MiiSettings, TgiSettings
 from octavo.protocol.errors import StartupError, blame_field
 
@@ -46,9 +47,7 @@ class Config:
             raise self._error(["format"], f"must be a whole number without quotes, as in `format = {FORMAT}`")
         if version != FORMAT:
             raise self._error(["format"], f"this release reads format {FORMAT} and no other")
-        for name, value in self._normalize_keys(table, FIELDS).items():
-            self._refuse_misplaced([name], value)
-            self.values[name] = self._resolve_paths(name, self._validate(name, value))
+        self.values = self._read_table(table)
 
     @contextlib.contextmanager
     def blamed(self, overridden: Collection[str]) -> Iterator[None]:
@@ -60,6 +59,34 @@ class Config:
             if found and found[1] in self.values and found[1] not in overridden:
                 raise self._error([found[1]], found[2]) from None
             raise
+
+    def _read_table(self, table: dict[str, Any], *parents: str) -> dict[str, Any]:
+        """Reads the top level, or the table of the model that `parents` lead to."""
+        values = {}
+        for name, value in self._normalize_keys(table, FIELDS, *parents).items():
+            if parents and name in DEPLOYMENT_SETTINGS:
+                raise self._error([*parents, name], "is shared by all models. Move it above the first table")
+            if name == "models":
+                values[name] = self._read_models(value)
+            else:
+                self._refuse_misplaced(name, [*parents, name], value)
+                values[name] = resolve_paths(name, self._validate(name, value, *parents), self._path.absolute().parent)
+        return values
+
+    def _read_models(self, tables: object) -> dict[str, dict[str, Any]]:
+        form = 'must be a table for each model, as in [models.chat] or [models."org/name-1.5B"]'
+        if not isinstance(tables, dict):
+            raise self._error(["models"], form)
+        for name, table in tables.items():
+            # A name with a dot and no quotes reads as a table within a table.
+            is_split = isinstance(table, dict) and any(
+                isinstance(value, dict) and key.replace("-", "_") not in FIELDS for key, value in table.items()
+            )
+            if is_split or not isinstance(table, dict):
+                raise self._error(["models", name], form)
+            if name != name.strip():
+                raise self._error(["models", name], "begins or ends with a space inside its quotes")
+        return {name: self._read_table(table, "models", name) for name, table in tables.items()}
 
     def _parse(self) -> dict[str, Any]:
         try:
@@ -78,17 +105,18 @@ class Config:
         keys = [key for key in re.findall(r"^\s*([\w-]+)", line) if key.replace("-", "_") in FIELDS]
         raise self._error(keys, f"not valid TOML: {message[-300:]}{hint}")
 
-    def _refuse_misplaced(self, keys: list[str], table: object) -> None:
+    def _refuse_misplaced(self, setting: str, keys: list[str], table: object) -> None:
         """Catches a setting that was appended to the file, and so landed in its last `[table]`."""
-        heading = re.escape(".".join(keys)).replace("_", "[-_]")
+        heading = r"[ '\"]*\.[ '\"]*".join(map(re.escape, keys)).replace("_", "[-_]")
         for key, value in table.items() if isinstance(table, dict) else ():
             if isinstance(value, dict):
-                self._refuse_misplaced([*keys, key], value)
-            elif key.replace("-", "_") in FIELDS.keys() - _TABLE_KEYS.get(keys[0], ()) and re.search(
+                self._refuse_misplaced(setting, [*keys, key], value)
+            elif key.replace("-", "_") in FIELDS.keys() - _TABLE_KEYS.get(setting, ()) and re.search(
                 rf"(?m)^[ \t]*\[[ '\"]*{heading}[ '\"]*\]", self._text
             ):
-                reason = f"comes after [{keys[0]}], which makes it part of that table. Move it above the first table"
-                other = "" if keys[0] in _TABLE_KEYS else f", or write {keys[0]} = {{ ... }} if it belongs there"
+                place = "that table" if keys[0] == "models" else "the first table"
+                reason = f"comes after [{setting}], which makes it part of that table. Move it above {place}"
+                other = "" if setting in _TABLE_KEYS else f", or write {setting} = {{ ... }} if it belongs there"
                 raise self._error([key], reason + other)
 
     def _normalize_keys(self, table: dict[str, Any], known: Collection[str], *parents: str) -> dict[str, Any]:
@@ -105,32 +133,40 @@ class Config:
             normalized[name] = value
         return normalized
 
-    def _validate(self, name: str, value: Any) -> Any:
+    def _validate(self, name: str, value: Any, *parents: str) -> Any:
         if name in _TABLE_KEYS and isinstance(value, dict):
             value = self._normalize_keys(value, _TABLE_KEYS[name], name)
         # msgspec's errors do not name a dict's key, so a table is validated one entry at a time.
         entries = [([name, key], {key: own}) for key, own in value.items()] if isinstance(value, dict) else []
         for keys, entry in entries or [([name], value)]:
             if name not in _FREE_TEXT and any(text != text.strip() for text in _strings(entry)):
-                raise self._error(keys, "begins or ends with a space inside its quotes")
+                raise self._error([*parents, *keys], "begins or ends with a space inside its quotes")
             try:
                 msgspec.convert(entry, FIELDS[name].type)
             except msgspec.ValidationError as error:
-                raise self._error(keys, f"{blame_field(error).reason} ({DESCRIPTIONS[name]})") from None
+                raise self._error([*parents, *keys], f"{blame_field(error).reason} ({DESCRIPTIONS[name]})") from None
         return value
-
-    def _resolve_paths(self, name: str, value: Any) -> Any:
-        """Starts relative paths at the file's folder, so that they mean the same from any working directory."""
-        if name == "lora":
-            return {key: self._resolve_paths("model", own) for key, own in value.items()}
-        if name not in (*_PATHS, *_MAYBE_PATHS):
-            return value
-        near = self._path.absolute().parent / os.path.expanduser(value)
-        return str(near) if name in _PATHS or value.startswith(("./", "../")) or os.path.exists(near) else value
 
     def _error(self, keys: list[str], reason: str) -> StartupError:
         label = ".".join(key[:100] if key.isprintable() and key == key.strip() else ascii(key[:100]) for key in keys)
         return StartupError(": ".join(filter(None, [str(self._path), label, reason])))
+
+
+def resolve_paths(name: str, value: Any, folder: Path) -> Any:
+    """Starts a setting's relative paths at `folder`, so that they mean the same from any working directory."""
+    if name == "lora" and isinstance(value, dict):
+        return {key: resolve_paths("model", own, folder) for key, own in value.items()}
+    if name not in (*_PATHS, *_MAYBE_PATHS) or not isinstance(value, str):
+        return value
+    near = folder / os.path.expanduser(value)
+    return str(near) if name in _PATHS or value.startswith(("./", "../")) or os.path.exists(near) else value
+
+
+def without_paths(value: Any) -> Any:
+    """The SDK's settings, with each `Path` as a string."""
+    if isinstance(value, dict):
+        return {key: without_paths(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _read_text(path: Path) -> str:

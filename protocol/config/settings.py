@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -38,6 +39,7 @@ _batch = _topic("Batching and queueing")
 _http = _topic("HTTP, gRPC and access")
 _lora = _topic("LoRA adapters")
 _run = _topic("Logs, stopping and recovery")
+_models = _topic("Several models")
 _hosts = _topic("Several hosts")
 _bench = _topic("Benchmarking")
 
@@ -150,6 +152,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     recovery_timeout_s: Annotated[Seconds, _run("How long requests wait while there is no replica.")] = 900.0
     max_restarts: Annotated[Size, _run("The most restarts in a row that may come to nothing.")] = 5
 
+    models: Annotated[dict[Text, dict[str, Any]], _models("A table of settings for each model, by its name.")] = {}
+    lazy: Annotated[bool, _models("Load a model on its first request, and unload it if memory runs short.")] = False
+    idle_unload_s: Annotated[Seconds | None, _models("Unload a model that has had no request for this long.")] = None
+    load_timeout_s: Annotated[Seconds, _models("How long a model may take to load, if others may be waiting.")] = 3600.0
+
     cluster_listen: Annotated[Text | None, _hosts("HOST:PORT, at which other hosts' replicas may join.")] = None
     join: Annotated[Text | None, _hosts("HOST:PORT of a deployment. Runs replicas for it, and nothing else.")] = None
     cluster_key: Annotated[Text | None, _hosts("This host's file from `octavo keygen`.")] = None
@@ -211,6 +218,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("ray: places every rank, so it goes without only, a list of cards, and 0 replicas")
         if not self.replicas and not self.cluster_listen:
             raise ValueError("replicas: may be 0 only with cluster_listen, so that others can join")
+        if self.fixes_model and (name := next(filter(partial(getattr, self), ("models", "lazy", "idle_unload_s")), "")):
+            raise ValueError(f"{name}: cannot go with {self.fixes_model}, since one supervisor must run every process")
         if self.only and not (self.name or self.join):
             raise ValueError("only: needs name, by which the parts find each other")
         if self.only == "replica" and not 0 <= (-1 if self.replica is None else self.replica) < self.replicas:
@@ -239,6 +248,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return (self.only or "replica",)
         parts: tuple[Part, ...] = ("replica", "tokenizer", "scheduler")
         return parts if self.port is None and self.grpc_port is None else (*parts, "gateway")
+
+    @property
+    def fixes_model(self) -> str | None:
+        """The flag, if any, that leaves some processes to others, so that the deployment has one model for good."""
+        given = (name for name in ("only", "join", "ray", "cluster_listen") if getattr(self, name))
+        return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the model may be without processes until a request comes."""
+        return self.lazy or self.idle_unload_s is not None
 
     @property
     def adapter_slots(self) -> int:
@@ -284,6 +304,12 @@ def parse_settings(values: dict[str, Any]) -> Settings:
             msgspec.json.encode(value)  # as it will be, on its way to the actors
         except (TypeError, ValueError) as error:
             raise StartupError(f"bad setting: {name}: {error}") from None
+    if not values.get("model") and isinstance(tables := values.get("models"), dict) and tables:
+        first, table = next(iter(tables.items()))
+        if values.get("served_model_name"):
+            raise StartupError("bad setting: served_model_name: would have no effect, since each table names its model")
+        source = table.get("model", first) if isinstance(table, dict) else first
+        values = values | {"model": source, "served_model_name": first}
     try:
         return convert(values, Settings)
     except msgspec.ValidationError as error:

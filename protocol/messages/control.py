@@ -7,6 +7,7 @@ import msgspec
 
 from octavo.protocol.config.gpu_paths import Fallback, GpuPath
 from octavo.protocol.messages.metrics import RequestMetrics
+from octavo.protocol.messages.models import MemoryUse, ModelEntry
 from octavo.protocol.transport.codec import Message
 
 Role = Literal["supervisor", "gateway", "tokenizer", "scheduler", "worker"]
@@ -27,12 +28,15 @@ class ActorInfo(msgspec.Struct, omit_defaults=True):
     gpu_path: GpuPath | None = None
     tuned: bool = False
     fallbacks: list[Fallback] = []
+    # The model that it serves, unless the deployment has just one.
+    model: str | None = None
 
 
 class Report(Message):
     """Tells the supervisor an actor's state."""
 
     info: ActorInfo
+    memory: MemoryUse | None = None
 
 
 class CloseHttp(Message):
@@ -44,6 +48,8 @@ class ActorList(Message):
 
     actors: list[ActorInfo]
     draining: bool = False
+    # Only clients are sent these.
+    models: list[ModelEntry] | None = None
 
 
 class AskStatus(Message):

@@ -84,6 +84,11 @@ class Snapshot:
             hub.snapshot_download(self._model, revision=self.commit, allow_patterns=only, tqdm_class=progress)
         return self._cached_listing()
 
+    def sizes(self) -> dict[str, int]:
+        """The size of each of the commit's files, or nothing if there is no listing."""
+        tree = hub.get_cached_repo_tree(self._model, revision=self.commit) if self.listing else []
+        return {file.path: file.size for file in tree}
+
     def _cached_listing(self) -> set[str] | None:
         try:
             return {file.path for file in hub.get_cached_repo_tree(self._model, revision=self.commit)}

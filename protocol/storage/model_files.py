@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the hub. Each actor fetches only the ones that it reads."""
 
 import contextlib
+import fnmatch
 import hashlib
 import json
 import os
@@ -129,6 +130,18 @@ class ModelFiles:
         if not isinstance(content, dict):
             raise StartupError(f"{path} must hold a JSON object")
         return content
+
+    def weight_bytes(self) -> int:
+        """About how large the weights are as they are stored. It downloads none of them."""
+        if self.gguf:
+            return sum(tensor.size_bytes for tensor in self.gguf.tensors.values())
+        sizes = {path.name: path.stat().st_size for path in self.folder.iterdir() if path.is_file()}
+        sizes |= self._snapshot.sizes() if self._snapshot else {}
+        # Repositories often hold the same weights in several forms.
+        for pattern in ("model*.safetensors", "*.safetensors", "pytorch_model*.bin"):
+            if names := [name for name in fnmatch.filter(sizes, pattern) if "/" not in name]:
+                return sum(sizes[name] for name in names)
+        return 0
 
     def config_digest(self, overrides: dict[str, Any]) -> str:
         config = json.dumps(self.read_json("config.json") | overrides, sort_keys=True)

@@ -2,36 +2,43 @@
 
 import asyncio
 import queue
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from octavo.client import Client
 from octavo.mii.launched import Peers
 from octavo.protocol.actor import RunFolder
+from octavo.protocol.client.connection import Connection
 from octavo.protocol.client.mii import Call, Response, Responses
 from octavo.protocol.errors import ServingError
+
+T = TypeVar("T")
 
 
 class MIIClient:
     """MII's client, which threads may share. Get it from `mii.serve` or `mii.client`."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._connection = client, client._inner._connection
+        self._client = client
         self._rules = RunFolder(Path(client._inner._deployment.folder)).read_settings().mii
         self.deployment_name, self.url = client.name, client.url
+
+    async def _run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        async with self._client._inner._hold() as model:
+            return await work(model.connection)
 
     def generate(
         self, prompts: str | list[str], streaming_fn: Callable[[list[Response]], object] | None = None, **keywords: Any
     ) -> Responses | None:
         call = Call(prompts, keywords, self._rules)
         if streaming_fn is None:
-            return self._client._call(call.generate(self._connection))
+            return self._client._call(self._run(call.generate))
         if len(call.prompts) != 1:
             raise RuntimeError("MII client streaming only supports a single prompt input.")
         # The callback runs on the caller's thread, so that a slow one holds up no other request.
         arrivals: queue.SimpleQueue[list[Response] | None] = queue.SimpleQueue()
-        future = self._client._start(call.stream(self._connection, arrivals.put))
+        future = self._client._start(self._run(lambda connection: call.stream(connection, arrivals.put)))
         future.add_done_callback(lambda _: arrivals.put(None))
         try:
             while (responses := arrivals.get()) is not None:

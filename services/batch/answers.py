@@ -20,7 +20,7 @@ from octavo.services.serving import json_encoding
 from octavo.services.serving.errors import check_body_size
 from octavo.services.serving.generation import GenerationRequest, generate
 from octavo.services.serving.json_parsing import parse_object
-from octavo.services.serving.models import ModelRegistry, ServedModel
+from octavo.services.serving.models import ModelRegistry, ServedModel, generates
 from octavo.services.serving.openai import completions
 from octavo.services.serving.openai.requests import OpenAIRequest
 from octavo.services.serving.responses import completions as responses
@@ -55,8 +55,11 @@ class Answer:
 
 
 class Answerer:
-    def __init__(self, model: ServedModel, keywords: Keywords, system: str | None, raw: bool) -> None:
-        self._model, self._registry = model, ModelRegistry([model])
+    def __init__(
+        self, registry: ModelRegistry, model: ServedModel, keywords: Keywords, system: str | None, raw: bool
+    ) -> None:
+        """`model` answers the rows that name none."""
+        self._model, self._registry = model, registry
         self._keywords: Keywords = {"priority": _PRIORITY, **keywords}
         self._chats = model.info.has_chat_template and not raw
         self._opening = [] if system is None else [{"role": "system", "content": system}]
@@ -104,6 +107,8 @@ class Answerer:
             flags["structured_outputs"] = constraint
         if "max_completion_tokens" in body:
             flags.pop("max_tokens", None)
+        if not self._registry.is_single and generates(self._model.info):
+            flags["model"] = ":".join(filter(None, (self._model.name, self._keywords.get("adapter"))))
         if "model" in flags and body.get("model") in [*self._model.settings.model_names]:
             del body["model"]
         given = await _checked(flags | body)

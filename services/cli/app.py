@@ -15,11 +15,13 @@ from typer import Argument, Option
 
 import octavo
 from octavo.protocol.config import deployments
+from octavo.protocol.config.models import DEPLOYMENT_SETTINGS, with_models
 from octavo.protocol.config.settings import Settings, parse_settings
 from octavo.protocol.errors import OctavoError, StartupError
 from octavo.services.cli import vllm
 from octavo.services.cli.commands.bench import DEFAULT_SETTINGS, bench
 from octavo.services.cli.commands.doctor import doctor
+from octavo.services.cli.commands.models import load, status, unload
 from octavo.services.cli.commands.tune import OTHER_SETTINGS, tune
 from octavo.services.cli.console import escape_controls, print_table
 from octavo.services.cli.generation_flags import with_generation
@@ -32,10 +34,14 @@ _SERVER_SETTINGS = (
     *("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder", "join", "only", "replica"),
     *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
     *("keep_alive_s", "allowed_host", "response_store_gb", "response_lifetime_s"),
+    *("models", "lazy", "idle_unload_s", "load_timeout_s"),
 )
-# `batch` keeps the model's names, since a batch line names its model as an HTTP request does.
-_NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in ("served_model_name", "model_alias"))
-_TARGET_HELP = "A running deployment's name, or a hub id or folder to start. By default, the only running deployment."
+# `batch` keeps the models and their names, since a batch line names its model as an HTTP request does.
+_NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in ("served_model_name", "model_alias", "models"))
+_TARGET_HELP = (
+    "A running deployment's name, a hub id or folder to start, or with --name a model of that deployment. "
+    "By default, the only running deployment."
+)
 Raw = Annotated[bool, Option("--raw", help="Do not apply the model's chat template.")]
 System = Annotated[str | None, Option(help="The system message.")]
 Adapter = Annotated[str | None, Option(help="Answer with this adapter. By default, the one --lora.")]
@@ -127,13 +133,19 @@ def batch(
 
 @app.command(cls=TopicCommand)
 @with_settings()
-def serve(context: typer.Context, model: Model = "", **settings: Any) -> None:
-    """Serve a model over HTTP and to the SDK, until stopped. The vLLM flags shown here work too."""
+def serve(
+    context: typer.Context,
+    model: Model = "",
+    more_models: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help="More, behind the same port.")] = None,
+    **settings: Any,
+) -> None:
+    """Serve models over HTTP and to the SDK, until stopped. The vLLM flags shown here work too."""
     from octavo.protocol.logs import configure_logging
     from octavo.services.supervisor.supervisor import Supervisor
 
     defaults = {"port": 8000, "log_requests": True}
-    checked = parse_settings(defaults | (context.obj or {}) | {"model": model, **settings})
+    models = [model, *(more_models or ())] if model else []
+    checked = parse_settings(with_models(defaults | (context.obj or {}) | settings, models))
     checked = _with_credentials(checked, from_tgi="tgi" in (context.obj or {}))
     configure_logging("supervisor", checked)
     try:
@@ -169,7 +181,7 @@ def ps(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -
     rows = [
         {
             "name": record.name,
-            "model": record.model,
+            "model": _model_names(record),
             "state": "ready" if record.ready else "starting",
             "pid": record.pid,
             "url": record.url,
@@ -196,8 +208,21 @@ def stop(
 
 
 app.command(cls=TopicCommand)(with_settings(without=_SERVER_SETTINGS, **DEFAULT_SETTINGS)(bench))
+app.command(cls=TopicCommand)(with_settings(without=DEPLOYMENT_SETTINGS, has_config=False)(load))
+app.command()(unload)
+app.command()(status)
 app.command()(doctor)
 app.command(cls=TopicCommand)(with_settings(without=OTHER_SETTINGS)(tune))
+
+
+def _model_names(record: deployments.Deployment) -> str:
+    """The model that the deployment began with, unless it has others now."""
+    from octavo.protocol.actor import RunFolder
+
+    entries = RunFolder(Path(record.folder)).read_models()
+    if entries is None or [entry.folder for entry in entries] == [record.folder]:
+        return record.model
+    return ", ".join(entry.name for entry in entries)
 
 
 def _with_credentials(settings: Settings, from_tgi: bool) -> Settings:

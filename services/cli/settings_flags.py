@@ -14,12 +14,13 @@ import typer
 
 from octavo.protocol.config.aliases import likely_setting
 from octavo.protocol.config.file import Config
+from octavo.protocol.config.models import one_model
 from octavo.protocol.config.settings import DESCRIPTIONS, FIELDS, TOPICS
 from octavo.protocol.errors import StartupError
 
 _OTHER_VARIABLES = {"OCTAVO_RUN_DIR", "OCTAVO_CONFIG", "OCTAVO_TUNING_DIR"}
-# MODEL is an argument, and the other two are tables in a file.
-_NOT_FLAGS = ("model", "tgi", "mii")
+# MODEL is an argument, and the others are tables in a file.
+_NOT_FLAGS = ("model", "tgi", "mii", "models")
 _METAVARS: dict[type, str] = {int: "N", float: "NUMBER"}
 _CONFIG = typer.Option(
     help="A TOML file of settings. Flags override it.",
@@ -66,27 +67,30 @@ def _setting_parameter(field: msgspec.structs.FieldInfo, default: object) -> ins
 
 
 def with_settings(
-    *, without: tuple[str, ...] = (), needs_model: bool = True, **defaults: object
+    *, without: tuple[str, ...] = (), needs_model: bool = True, has_config: bool = True, **defaults: object
 ) -> Callable[..., Callable[..., None]]:
     """Adds the settings' flags to a command, which receives those that are set as `**settings`."""
     fields = [field for field in FIELDS.values() if field.name not in (*_NOT_FLAGS, *without)]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def wrapper(config: Path | None, **values: Any) -> None:
+        def wrapper(config: Path | None = None, **values: Any) -> None:
             _warn_of_unknown_variables()
             flags = {field.name: value for field in fields if (value := values.pop(field.name)) not in (None, [])}
             file = Config(config)
-            stored = {name: value for name, value in file.values.items() if name not in without}
+            stored = file.values | ({"model": values["model"]} if values["model"] else {})
+            if "models" in without:
+                stored = one_model(file.values, values["model"] or None)
+            stored = {name: value for name, value in stored.items() if name not in without}
             model = stored.pop("model", None)
-            if needs_model and not values["model"] and not model:
+            if needs_model and not model and not stored.get("models"):
                 raise StartupError("MODEL is required: a Hugging Face hub id, or a folder")
             with file.blamed(overridden=flags):
-                command(**values | {"model": values["model"] or model}, **defaults | stored | _parsed(flags))
+                command(**values | {"model": model}, **defaults | stored | _parsed(flags))
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
         added = [_setting_parameter(field, defaults.get(field.name, field.default)) for field in fields]
-        parameters = [*own, optional_parameter("config", Path, _CONFIG), *added]
+        parameters = [*own, *[optional_parameter("config", Path, _CONFIG)] * has_config, *added]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {one.name: one.annotation for one in parameters}
         return wrapper

@@ -15,16 +15,15 @@ from aiohttp.http import HttpProcessingError
 
 from octavo.protocol import limits
 from octavo.protocol.actor import Actor, run_actor
-from octavo.protocol.client.connection import Connection
 from octavo.protocol.client.socket_driver import SocketDriver
+from octavo.protocol.config.models import each_model
 from octavo.protocol.errors import STOPPING, StartupError
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.services.gateway.application import make_application
 from octavo.services.gateway.http.apis import GatewayState
 from octavo.services.gateway.monitoring import open_files
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security import auth
-from octavo.services.serving.models import ModelRegistry, ServedModel
+from octavo.services.serving.models import ModelRegistry
 from octavo.services.serving.responses.store import MemoryStore
 
 log = logging.getLogger(__name__)
@@ -62,12 +61,12 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-async def _start_grpc(port: int, model: ServedModel, key: auth.ApiKey, tracker: RequestTracker) -> Any:
+async def _start_grpc(port: int, state: GatewayState, key: auth.ApiKey, tracker: RequestTracker) -> Any:
     try:
         from octavo.services.gateway.triton import grpc_server
     except ImportError as error:
         raise StartupError(f"--grpc-port needs the extra [grpc] ({error})") from None
-    return await grpc_server.start(port, model, key, tracker)
+    return await grpc_server.start(port, state, key, tracker)
 
 
 async def serve(actor: Actor) -> None:
@@ -79,21 +78,22 @@ async def serve(actor: Actor) -> None:
     on_loopback = _is_loopback(listener.getsockname()[0] if listener else settings.host)
     if not key and not on_loopback:
         log.warning("listening on %s without --api-key, so anyone who can reach it can use it", settings.host)
-    connection = Connection(actor.shared_folder.address("tokenizer"), actor.name, on_change=lambda: control.poke())
-    connection.max_unread_tokens = settings.max_unread_tokens
-    model = ServedModel(settings, connection, AdapterStore(actor.shared_folder.path))
+    shared_folder = None if actor.shared_folder == actor.folder else actor.shared_folder.path
+    registry = ModelRegistry(
+        actor.folder.path, shared_folder, actor.name, lambda: control.poke(), settings.max_unread_tokens
+    )
     responses = MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
-    state = GatewayState(actor, ModelRegistry([model]), responses)
-    app = make_application(state, key, tracker := RequestTracker(connection), on_loopback)
+    state = GatewayState(actor, registry, responses)
+    app = make_application(state, key, tracker := RequestTracker(registry), on_loopback)
 
     def poll() -> None:
         actor.poll_supervisor()
         files.check()
-        connection.draining = actor.draining
+        registry.set_draining(actor.draining)
         if not actor.draining:
-            if connection.info and listening.is_set():
+            if listening.is_set() and (not registry.is_single or registry.default.connection.info):
                 actor.report_ready()
-        elif connection.idle and runner.server and tracker.is_idle(runner.server):
+        elif registry.is_idle and runner.server and tracker.is_idle(runner.server):
             actor.report_drained()
         else:
             loop.call_later(_DRAIN_POLL_S, control.poke)
@@ -107,21 +107,23 @@ async def serve(actor: Actor) -> None:
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_S)
     control = SocketDriver(actor.control, poll)
     await runner.setup()
-    await connection.wait_until_serving(_FIRST_CONTACT_S)
+    registry.follow()
+    await asyncio.gather(*(model.connection.wait_until_serving(_FIRST_CONTACT_S) for model in registry.models))
     http = listener and await loop.create_server(accept, sock=listener, backlog=limits.LISTEN_BACKLOG, ssl=tls)
-    grpc = None if settings.grpc_port is None else await _start_grpc(settings.grpc_port, model, key, tracker)
+    grpc = None if settings.grpc_port is None else await _start_grpc(settings.grpc_port, state, key, tracker)
     listening.set()
     control.poke()
     await stopping.wait()
-    connection.close(STOPPING)
+    registry.close(STOPPING)
     if http:
         http.close()
     await asyncio.gather(runner.cleanup(), *([grpc.stop(_SHUTDOWN_S)] if grpc else []))
 
 
 def main(actor: Actor) -> None:
-    if (folder := actor.settings.lora_folder) and not Path(folder).expanduser().is_dir():
-        raise StartupError(f"--lora-folder: {folder} is not a folder")
+    for settings in each_model(actor.settings):
+        if (folder := settings.lora_folder) and not Path(folder).expanduser().is_dir():
+            raise StartupError(f"--lora-folder: {folder} is not a folder")
     open_files.raise_limit()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     uvloop.run(serve(actor))

@@ -3,84 +3,183 @@
 import asyncio
 import contextlib
 import importlib.metadata
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from octavo.protocol.actor import RunFolder
-from octavo.protocol.client.connection import Connection
+from octavo.protocol.client.model import ClientContext, ModelClient
+from octavo.protocol.client.models import ModelSet
 from octavo.protocol.config.deployments import find_deployment
-from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import UnavailableError, UnknownModelError
-from octavo.protocol.messages.control import Load, Status
+from octavo.protocol.errors import RequestError, UnavailableError, UnknownModelError
+from octavo.protocol.logs import TRACE
+from octavo.protocol.messages.models import ModelEntry
 from octavo.protocol.messages.requests import ModelInfo
-from octavo.protocol.storage.adapter_store import AdapterStore
 
 # It is read at start-up, since the package may be upgraded under a running server.
 OCTAVO_VERSION = importlib.metadata.version("octavo")
-STATUS_TIMEOUT_S = 5
 _CONNECT_TIMEOUT_S = 30
+# A model whose tokenizer is frozen must not hold up a list that all models are in.
+_ADAPTERS_TIMEOUT_S = 1
+
+# Whether a model can do what a request asks.
+Ability = Callable[[ModelInfo], bool]
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """One base model and its LoRA adapters, behind a connection to the model's own tokenizer."""
+def generates(info: ModelInfo) -> bool:
+    return info.pooling is None
 
-    settings: Settings
-    connection: Connection
-    store: AdapterStore
 
-    @property
-    def info(self) -> ModelInfo:
-        """The model's limits and abilities. It raises `UnavailableError` unless the model is serving."""
-        return self.connection.require_serving()
-
-    async def status(self, with_metrics: bool = False) -> Status:
-        """Asks the tokenizer and the scheduler. If either fails to answer, the status shows no replicas."""
-        try:
-            async with asyncio.timeout(STATUS_TIMEOUT_S):
-                return await self.connection.status(with_metrics)
-        except (UnavailableError, TimeoutError):
-            return Status(0, Load())
+class ServedModel(ModelClient):
+    def __init__(self, entry: ModelEntry, context: ClientContext) -> None:
+        super().__init__(entry, context)
+        self.known_adapters = list(self.settings.lora)
 
     async def is_healthy(self) -> bool:
-        """Whether a request could be served now."""
+        """Whether a request could be served now, or once the model has loaded on demand."""
+        if self.settings.on_demand and self.entry.state in ("unloaded", "loading"):
+            return not self._context.draining
         status = await self.status()
-        return bool(status.load.replicas) and not (status.draining or self.connection.draining)
+        return bool(status.load.replicas) and not (status.draining or self._context.draining)
+
+    async def adapters(self) -> list[str]:
+        """The names of its adapters, or the last that were known if it cannot say. This does not load the model."""
+        if self.settings.adapter_slots:
+            with contextlib.suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(_ADAPTERS_TIMEOUT_S):
+                    await self.wait_for_handshake()
+                    self.known_adapters = await self.connection.adapters()
+        return self.known_adapters
 
 
-class ModelRegistry:
-    """The models of one endpoint. The first is the default, which serves the APIs whose requests name no model."""
+class ModelRegistry(ModelSet[ServedModel]):
+    """The models of one endpoint."""
 
-    def __init__(self, models: Sequence[ServedModel]) -> None:
-        self.models, self.default = models, models[0]
-        self._by_name = {name: model for model in models for name in model.settings.model_names}
+    def __init__(
+        self,
+        folder: Path,
+        shared_folder: Path | None,
+        client_name: str,
+        on_change: Callable[[], None] = lambda: None,
+        max_unread_tokens: float = math.inf,
+    ) -> None:
+        super().__init__(ServedModel, folder, shared_folder, client_name, on_change, max_unread_tokens)
 
-    def resolve(self, name: str | None) -> tuple[ServedModel, str | None]:
-        """The model and the adapter that a request names.
+    @contextlib.asynccontextmanager
+    async def use(
+        self, name: str | None, ability: Ability = generates, brings_adapter: bool = False
+    ) -> AsyncIterator[tuple[ServedModel, str | None]]:
+        """Gives the model and the adapter that a request names, and keeps the model loaded during the block.
 
-        A name that no base model has is taken for an adapter of the default model, whose tokenizer checks it.
+        A request that names none gets the first model with the `ability`. The model's tokenizer checks the adapter.
         """
-        model = self._by_name.get(name or "")
-        return (model, None) if model else (self.default, name)
+        while True:
+            model, adapter = await self.resolve(name, ability, brings_adapter)
+            if trace := TRACE.get(None):
+                trace.model = model.name
+            async with model.hold():
+                # What a model can do is known only once it has loaded.
+                if name is not None or model is self.first_with(ability):
+                    yield model, adapter
+                    return
 
-    async def find(self, name: str | None) -> ServedModel:
-        """The model that a request names, for a request that does not generate. An unknown adapter is refused."""
-        model, adapter = self.resolve(name)
-        if adapter is not None and adapter not in await model.connection.adapters():
-            raise UnknownModelError(f"{adapter[:200]!r} is not served here", "model")
-        return model
+    @contextlib.asynccontextmanager
+    async def use_base(self, name: str | None, ability: Ability = generates) -> AsyncIterator[ServedModel]:
+        """As `use`, for a request that an adapter makes no difference to. An unknown adapter is still refused."""
+        async with self.use(name, ability) as (model, adapter):
+            if adapter is not None and adapter not in await model.connection.adapters():
+                raise UnknownModelError(f"{adapter[:200]!r} is not served here", "model")
+            yield model
+
+    async def resolve(
+        self, name: str | None, ability: Ability = generates, brings_adapter: bool = False
+    ) -> tuple[ServedModel, str | None]:
+        """Finds a model's name, `MODEL:ADAPTER`, or an adapter that one model has. This loads nothing."""
+        if name is None:
+            return self.first_with(ability), None
+        if model := self.get(name):
+            return model, None
+        if found := self.split(name):
+            return found
+        if self.is_single:
+            return self.default, name
+        # The models that had it before are asked first, so that a request seldom waits for all.
+        owners = await _owners([one for one in self.models if name in one.known_adapters], name)
+        owners = owners or await _owners(self.models, name)
+        if len(owners) > 1:
+            choices = " or ".join(repr(f"{owner.name}:{name}") for owner in owners)
+            raise RequestError(f"several models have an adapter of that name, so write {choices}", "model")
+        if not owners and not brings_adapter:
+            raise self.unknown(name)
+        return owners[0] if owners else self.first_with(ability), name
+
+    def split(self, name: str) -> tuple[ServedModel, str] | None:
+        """Splits `MODEL:REST`. A model's own name may hold a colon, so the longest that fits is taken."""
+        bases = [base for base in self._by_name if name.startswith(f"{base}:")]
+        return (self._by_name[base], name[len(base) + 1 :]) if (base := max(bases, key=len, default="")) else None
+
+    def first_with(self, ability: Ability = generates) -> ServedModel:
+        """The first model that is not known to lack the ability, or else the first of all, which will refuse."""
+        able = (model for model in self.models if model.last_info is None or ability(model.last_info))
+        return next(able, None) or self.default
+
+    async def is_healthy(self) -> bool:
+        """Whether any model could serve a request. One that has failed must not take the others out of service."""
+        checks = [asyncio.ensure_future(model.is_healthy()) for model in self.models]
+        try:
+            for check in asyncio.as_completed(checks):
+                if await check:
+                    return True
+            return False
+        finally:
+            for task in checks:
+                task.cancel()
+
+    @property
+    def is_idle(self) -> bool:
+        return all(model.connection.idle for model in self.models)
+
+    def set_draining(self, draining: bool) -> None:
+        """While it drains, new requests are refused and open ones go on."""
+        self._context.draining = draining
+        for model in self.models:
+            model.connection.draining = draining
+
+    def count_failure(self, model_name: str, kind: str) -> None:
+        """Adds a failure that no tokenizer saw to a model's totals: the named one's, or else the first's."""
+        if model := self.get(model_name) or next(iter(self.models), None):
+            model.connection.count_failure(kind)
+
+
+async def _owners(models: Sequence[ServedModel], adapter: str) -> list[ServedModel]:
+    lists = await asyncio.gather(*(model.adapters() for model in models))
+    return [model for model, names in zip(models, lists, strict=True) if adapter in names]
 
 
 @contextlib.asynccontextmanager
-async def connect(deployment_name: str) -> AsyncIterator[ServedModel]:
-    """Opens the model of a running deployment, for a program other than its gateway."""
+async def connect(deployment_name: str, model_name: str | None = None) -> AsyncIterator[ServedModel]:
+    """Opens one model of a running deployment, by default the first, for a program other than its gateway."""
+    async with connect_all(deployment_name) as registry, open_model(registry, model_name) as model:
+        yield model
+
+
+@contextlib.asynccontextmanager
+async def open_model(registry: ModelRegistry, name: str | None) -> AsyncIterator[ServedModel]:
+    """Waits for a base model, and keeps it loaded during the block."""
+    if (model := registry.default if name is None else registry.get(name)) is None:
+        raise registry.unknown(name or "")
+    async with model.hold():
+        if model.entry.state != "failed":
+            await model.connection.wait_until_serving(_CONNECT_TIMEOUT_S)
+        yield model
+
+
+@contextlib.asynccontextmanager
+async def connect_all(deployment_name: str) -> AsyncIterator[ModelRegistry]:
     deployment = find_deployment(deployment_name)
-    settings = RunFolder(Path(deployment.folder)).read_settings()
-    shared = RunFolder(Path(deployment.shared_folder or deployment.folder))
-    with contextlib.closing(Connection(shared.address("tokenizer"), "client")) as connection:
-        await connection.wait_until_serving(_CONNECT_TIMEOUT_S)
-        yield ServedModel(settings, connection, AdapterStore(shared.path))
+    shared_folder = Path(deployment.shared_folder) if deployment.shared_folder else None
+    with contextlib.closing(ModelRegistry(Path(deployment.folder), shared_folder, "client")) as registry:
+        registry.follow()
+        yield registry
 
 
 async def model_info(deployment_name: str) -> ModelInfo:

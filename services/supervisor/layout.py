@@ -1,9 +1,11 @@
-"""What one supervisor holds: its name, its ports and the units that it runs."""
+"""What one supervisor holds: its name, its ports, its files and the commands of its processes."""
 
 import contextlib
 import importlib.util
+import itertools
 import logging
 import os
+import shutil
 import socket
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,8 @@ from octavo.protocol.config.gpu_paths import Fallback
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError, writing
 from octavo.protocol.messages.control import Role
-from octavo.services.supervisor.commits import resolve_commits
+from octavo.protocol.storage.adapter_store import AdapterStore
+from octavo.services.supervisor.commits import wait_for_commits
 from octavo.services.supervisor.host import ports
 from octavo.services.supervisor.host.signals import Signals
 from octavo.services.supervisor.processes.children import Child, LocalChild
@@ -45,7 +48,8 @@ class Layout:
         if "gateway" in settings.parts:
             self._take_ports()
         record.drain_timeout_s = settings.drain_timeout_s
-        record.commits = resolve_commits(settings, record.shared_folder, signals)
+        if not (settings.models or settings.on_demand):  # otherwise each model asks the hub without holding up others
+            record.commits = wait_for_commits(settings, record.shared_folder, signals)
         self.ray = None
         if settings.ray:
             self.ray = _join_ray(self.settings, self.folder, cleanup, signals)
@@ -53,10 +57,27 @@ class Layout:
         self.claim.save()
         # What an actor reads from the run folder as it starts.
         self._files = {path: path.read_bytes() for path in self.folder.path.glob("*.key")}
-        self._files[self.folder.settings_file] = msgspec.json.encode(self.settings)
-        self._files[self.folder.commits_file] = msgspec.json.encode(record.commits)
-        self._write_missing_files()
+        self.keep_file(self.folder.settings_file, self.settings)
+        self._folder_numbers = itertools.count()
         self._restore_fault = ""
+
+    def keep_file(self, path: Path, content: object) -> None:
+        """Writes a JSON file in the run folder, and again whenever it has been deleted."""
+        self._files[path] = msgspec.json.encode(content)
+        self._write(path)
+
+    def add_folder(self, settings: Settings) -> RunFolder:
+        """Makes a model's own folder. Its name is short, since a socket's path has a limit."""
+        folder = RunFolder(self.folder.path / f"m{next(self._folder_numbers)}")
+        self.keep_file(folder.settings_file, settings)
+        return folder
+
+    def remove_folder(self, folder: RunFolder) -> None:
+        if folder == self.folder:  # the gateway still needs the rest
+            shutil.rmtree(AdapterStore(folder.path).root, ignore_errors=True)
+        else:
+            self._files = {path: content for path, content in self._files.items() if path.parent != folder.path}
+            shutil.rmtree(folder.path, ignore_errors=True)
 
     def restore(self) -> None:
         """Puts back the record and the run folder's files, if something such as a cleaner of /tmp has deleted them."""
@@ -72,15 +93,19 @@ class Layout:
                 log.error("cannot restore the run folder, so no actor can restart: %s", error)
             self._restore_fault = str(error)
 
-    def units(self) -> list[Unit]:
-        settings, spawns = self.settings, []
+    def gateway_units(self) -> list[Unit]:
+        spawn = partial(self._spawn_actor, "gateway", self.folder)
+        return [Unit(self.settings, self.folder, spawn)] if "gateway" in self.settings.parts else []
+
+    def model_units(self, settings: Settings, folder: RunFolder) -> list[Unit]:
+        spawns = []
         for part in settings.parts:
-            if part != "replica":
-                spawns.append(partial(self._spawn_actor, part))
-            else:
+            if part == "replica":
                 numbers = range(settings.replicas) if settings.replica is None else [settings.replica]
-                spawns += [partial(self._spawn_replica, number) for number in numbers]
-        return [Unit(settings, self.folder, spawn) for spawn in spawns]
+                spawns += [partial(self._spawn_replica, folder, number, settings.tensor_parallel) for number in numbers]
+            elif part != "gateway":
+                spawns.append(partial(self._spawn_actor, part, folder))
+        return [Unit(settings, folder, spawn) for spawn in spawns]
 
     def close_port(self) -> None:
         if self._listener:
@@ -89,12 +114,17 @@ class Layout:
     def _write_missing_files(self) -> bool:
         missing = [path for path in self._files if not path.exists()]
         for path in missing:
-            with writing(path):
-                temporary = path.with_suffix(".draft")  # an actor that is starting must not read half of it
-                temporary.touch(0o600)
-                temporary.write_bytes(self._files[path])
-                temporary.rename(path)
+            self._write(path)
         return bool(missing)
+
+    def _write(self, path: Path) -> None:
+        with writing(path):
+            if path.parent != self.folder.path:
+                path.parent.mkdir(0o700, exist_ok=True)
+            temporary = path.with_suffix(".draft")  # an actor that is starting must not read half of it
+            temporary.touch(0o600)
+            temporary.write_bytes(self._files[path])
+            temporary.rename(path)
 
     def _take_ports(self) -> None:
         """Binds the ports. The supervisor holds the HTTP socket, so that clients just wait while a gateway restarts."""
@@ -112,15 +142,20 @@ class Layout:
             record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
             self.settings = replace(settings, grpc_port=int(record.grpc_address.rpartition(":")[2]))
 
-    def _spawn_actor(self, role: Role, group: str, _: list[Fallback]) -> list[Child]:
-        listener = self._listener if role == "gateway" else None
-        return [LocalChild(role, self.folder, self._shared_folder, group, listener=listener)]
+    def _spawn_actor(self, role: Role, folder: RunFolder, group: str, _: list[Fallback]) -> list[Child]:
+        return [self._child(role, folder)(group, listener=self._listener if role == "gateway" else None)]
 
-    def _spawn_replica(self, replica: int, group: str, fallbacks: list[Fallback]) -> list[Child]:
+    def _spawn_replica(
+        self, folder: RunFolder, replica: int, ranks: int, group: str, fallbacks: list[Fallback]
+    ) -> list[Child]:
         if self.ray:
             return self.ray.spawn(replica, group, fallbacks, self.claim.record.commits)
-        child = partial(LocalChild, "worker", self.folder, self._shared_folder, group, fallbacks=fallbacks)
-        return [child((replica, rank)) for rank in range(self.settings.tensor_parallel)]
+        return [self._child("worker", folder)(group, (replica, rank), fallbacks=fallbacks) for rank in range(ranks)]
+
+    def _child(self, role: Role, folder: RunFolder) -> partial[LocalChild]:
+        if folder == self.folder:
+            return partial(LocalChild, role, folder, self._shared_folder)
+        return partial(LocalChild, role, folder, folder, flags=[f"--deployment-folder={self.folder.path}"])
 
 
 def _join_ray(settings: Settings, folder: RunFolder, cleanup: contextlib.ExitStack, signals: Signals) -> "RayCluster":

@@ -5,12 +5,10 @@ import contextlib
 
 import pytest
 
-from octavo.protocol.errors import RequestError, UnknownModelError
+from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Accepted, Delta, Finished, Options
 from octavo.services.serving.generation import GenerationRequest, generate
-from octavo.services.serving.models import ModelRegistry, connect
-from octavo.services.serving.openai import completions
-from octavo.services.serving.openai.requests import CompletionRequest
+from octavo.services.serving.models import connect
 from octavo.services.serving.tgi import completions as tgi
 from octavo.services.serving.tgi.requests import TgiRequest
 from support.models import random_ids, reference_tokens
@@ -39,27 +37,6 @@ def test_a_typed_request_yields_each_prompts_events_in_order(tiny_server, tiny):
         first, *deltas, last = [event for own, event in events if own == index]
         assert (type(first), {type(delta) for delta in deltas}, type(last)) == (Accepted, {Delta}, Finished)
         assert [token for delta in deltas for token in delta.token_ids] == reference_tokens(tiny, prompt, 4)
-
-
-def test_a_request_is_answered_by_the_model_that_it_names(tiny_server, hashing_server):
-    body = {"prompt": random_ids(6), "max_tokens": 5, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-
-    async def tokens(registry, name):
-        async with completions.start(registry, CompletionRequest.parse(body | {"model": name})) as completion:
-            events = [event async for events in completion.group for event in events]
-        return [event.token_ids for event in events if isinstance(event, Delta)]
-
-    async def use(first, second):
-        both, alone = (
-            ModelRegistry([first, second]),
-            [await tokens(ModelRegistry([one]), None) for one in (first, second)],
-        )
-        assert alone[0] != alone[1]
-        assert [await tokens(both, name) for name in (first.info.model, second.info.model, None)] == [*alone, alone[0]]
-        with pytest.raises(UnknownModelError, match="model: 'other' is not served here"):
-            await tokens(both, "other")
-
-    run([tiny_server, hashing_server], use)
 
 
 def test_best_of_names_its_one_prompt_without_an_index(hashing_server):

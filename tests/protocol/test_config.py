@@ -292,7 +292,7 @@ def test_help_lists_every_flag_whole_under_its_topic_with_vllms_spellings(column
     _, *parts = re.split(r"(?m)^(\S.*):$", text)
     sections = {topic: set(re.findall(r"-[-\w]+", body)) for topic, body in zip(parts[::2], parts[1::2], strict=True)}
     assert list(sections)[:2] == ["Arguments", "Common settings"]
-    for name in TOPICS.keys() - {"model", "tgi", "mii"}:
+    for name in TOPICS.keys() - {"model", "tgi", "mii", "models"}:
         assert f"--{name.replace('_', '-')}" in sections[TOPICS[name]]
     for flag, name in VLLM_FLAGS.items():
         assert flag.split()[0] in sections[TOPICS[name]]

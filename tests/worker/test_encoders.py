@@ -5,10 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.requests import Abort
-from octavo.worker import device, host
+from octavo.worker import device
 from support.engine import CLIENT, Engine
 from support.models import (
     FLAN,

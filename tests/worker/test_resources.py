@@ -8,10 +8,11 @@ import psutil
 import pytest
 import torch
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.steps import Step, StepResult
-from octavo.worker import device, host
+from octavo.worker import device
 from octavo.worker.startup import sizing
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
 from octavo.worker.step_loop import StepLoop

@@ -17,9 +17,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
-from octavo.worker import host
 from octavo.worker.kernels.cpu.library import open_library, runnable_builds
 from octavo.worker.loader.cache import files, keys
 from octavo.worker.loader.cache.files import EntryWriter, UnusableError, map_entry

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from octavo.protocol import host
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.diagnosis import Answer, Examine, Fault, Measure, Question, TimeModel, TimeTiles
-from octavo.worker import host
 
 
 def _answers(question: Question) -> Iterator[Answer]:

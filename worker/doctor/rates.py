@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from octavo.worker import host
+from octavo.protocol import host
 from octavo.worker.kernels.cpu.kernels import multiply_panels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import Library

@@ -8,9 +8,9 @@ import torch
 
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
+from octavo.protocol.host import GIB
 from octavo.protocol.messages.steps import NO_ADAPTER, Admission
 from octavo.worker.device import upload
-from octavo.worker.host import GIB
 from octavo.worker.kernels.columns import PLACE_COLUMNS
 from octavo.worker.kernels.interface import TILE_TOKENS, ApplyLora, Ints, Kernels, LoraMapping, LoraTables, SlotTables
 from octavo.worker.loader.stored import LoraTarget

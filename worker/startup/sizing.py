@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
-from octavo.worker import host
+from octavo.protocol.host import GIB
 from octavo.worker.distributed import TensorParallel
-from octavo.worker.host import GIB
 from octavo.worker.kernels.interface import PAGE_TOKENS
 from octavo.worker.models.config import ModelConfig
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import torch
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.storage.adapter_store import AdapterStore
-from octavo.worker import host
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.distributed import Rendezvous, TensorParallel, connect_ranks
 from octavo.worker.graphs import cuda

@@ -26,7 +26,7 @@ from octavo.services.cli.generation_flags import FLAG_NAMES
 from octavo.services.cli.progress import BatchProgress
 from octavo.services.cli.settings_flags import flag_name
 from octavo.services.cli.targets import Target
-from octavo.services.serving.models import connect
+from octavo.services.serving.models import connect_all, open_model
 
 _SHOWN_FAULTS = 5
 # The settings that change answers. The others, such as sizes, may differ when a job resumes.
@@ -139,12 +139,16 @@ class Job:
                     print_stderr(self._shown_faults[-1])
             progress.show(journal.done, journal.failed)
 
-        async with await self._target.open(self._keywords, journal.commit) as client, connect(client.name) as model:
+        async with (
+            await self._target.open(self._keywords, journal.commit) as client,
+            connect_all(client.name) as registry,
+            open_model(registry, client.model) as model,
+        ):
             journal.pin_commit(model.info.commit)
             if self._options.system is not None and not client.has_chat_template:
                 raise BatchError(f"--system needs a chat template, and {client.model} has none. Use --template")
             print_stderr(f"Answering with {client.model}, in the deployment {client.name}")
-            answerer = Answerer(model, self._keywords, self._options.system, self._options.raw)
+            answerer = Answerer(registry, model, self._keywords, self._options.system, self._options.raw)
             with BatchProgress(total, journal.done) as progress:
                 await Feeder(client.name, model, answerer).run(rows, record)
 

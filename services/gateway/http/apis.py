@@ -9,10 +9,10 @@ from aiohttp.typedefs import Handler, Middleware
 from octavo.protocol.actor import Actor
 from octavo.protocol.errors import ServingError
 from octavo.protocol.logs import TRACE, loggable_reason
-from octavo.protocol.messages.control import Status
+from octavo.protocol.messages.control import ActorInfo
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.serving.errors import StatusError, as_serving_error, status_code
-from octavo.services.serving.models import ModelRegistry, ServedModel
+from octavo.services.serving.models import ModelRegistry
 from octavo.services.serving.responses.store import ResponseStore
 
 
@@ -22,18 +22,26 @@ class GatewayState:
     registry: ModelRegistry
     responses: ResponseStore
 
-    async def status(self, with_metrics: bool = False) -> Status:
-        """The default model's status, with the actors that the gateway's own supervisor knows."""
-        status = await self.registry.default.status(with_metrics)
-        status.add_actors(self.actor.actors or [self.actor.info])
-        return status
+    @property
+    def actors(self) -> list[ActorInfo]:
+        """The actors that the gateway's own supervisor knows."""
+        return self.actor.actors or [self.actor.info]
 
 
 STATE = web.AppKey("state", GatewayState)
 
 
-def default_model(request: web.Request) -> ServedModel:
-    return request.app[STATE].registry.default
+def named_model(request: web.Request) -> str | None:
+    """The `model` in the query, for routes whose body cannot name one."""
+    return request.query.get("model") or None
+
+
+async def is_healthy(request: web.Request) -> bool:
+    """Whether the model in the query could serve a request, or any model if the query names none."""
+    registry = request.app[STATE].registry
+    if (name := named_model(request)) is None:
+        return await registry.is_healthy()
+    return (model := registry.get(name)) is not None and await model.is_healthy()
 
 
 @dataclass(frozen=True)

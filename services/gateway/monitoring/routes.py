@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.metrics import RequestMetrics
-from octavo.services.gateway.http.apis import STATE, default_model
+from octavo.protocol.messages.models import ModelEntry
+from octavo.services.gateway.http.apis import STATE, is_healthy
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.serving.models import OCTAVO_VERSION
 
@@ -30,11 +31,28 @@ _FAILURES = ("invalid", "unauthorized", "unknown", "overloaded", "unavailable", 
 
 @dataclass(frozen=True)
 class _Snapshot(Collector):
-    status: Status
-    model: str
+    """All models' metrics. Prometheus wants each family once, with a sample for each model."""
+
+    models: "list[_ModelMetrics]"
 
     def collect(self) -> Iterator[Metric]:
-        load, restarts = self.status.load, sum(actor.restarts for actor in self.status.actors if not actor.rank)
+        families: dict[str, Metric] = {}
+        for family in itertools.chain.from_iterable(model.collect() for model in self.models):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        yield from families.values()
+
+
+@dataclass(frozen=True)
+class _ModelMetrics:
+    status: Status
+    model: str
+    restarts: int
+    # It is None where the deployment has just one model, which stays loaded.
+    entry: ModelEntry | None
+
+    def collect(self) -> Iterator[Metric]:
+        load = self.status.load
         used = load.kv_pages_in_use / (load.kv_pages or 1)
         values = [
             (Gauge, "vllm:num_requests_running", "Requests on a replica.", load.running),
@@ -46,8 +64,14 @@ class _Snapshot(Collector):
             (Gauge, "tgi_batch_current_size", "Requests on a replica.", load.running),
             (Gauge, "tgi_queue_size", "Requests in the queue.", load.waiting),
             (Gauge, "octavo_replicas", "Replicas that are serving.", load.replicas),
-            (Counter, "octavo_restarts", "Restarts of a replica or another actor.", restarts),
+            (Counter, "octavo_restarts", "Restarts of a replica or another actor.", self.restarts),
         ]
+        if entry := self.entry:
+            values += [
+                (Gauge, "octavo_model_loaded", "Whether the model is loaded.", entry.state == "ready"),
+                (Gauge, "octavo_model_failed", "Whether it could not load, or kept crashing.", entry.state == "failed"),
+                (Counter, "octavo_model_loads", "Times that its processes were started.", entry.loads),
+            ]
         if metrics := self.status.metrics:
             values += [
                 (Counter, "vllm:prompt_tokens", "Prompt tokens of requests that started.", metrics.prompt_tokens),
@@ -91,8 +115,14 @@ class _Snapshot(Collector):
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    state = request.app[STATE]
-    snapshot = _Snapshot(await state.status(with_metrics=True), state.actor.settings.public_model_name)
+    state, snapshot = request.app[STATE], _Snapshot([])
+    for model, status in await state.registry.statuses(with_metrics=True):
+        status.add_actors(state.actors)
+        # The gateway's restarts are counted with the first model's.
+        owners = (model.name,) if snapshot.models else (model.name, None)
+        restarts = sum(actor.restarts for actor in status.actors if not actor.rank and actor.model in owners)
+        entry = None if state.registry.is_single else model.entry
+        snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry))
     text = prometheus_client.generate_latest(snapshot) + prometheus_client.generate_latest(REGISTRY)
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
@@ -104,7 +134,7 @@ async def live(request: web.Request) -> web.Response:
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    if await default_model(request).is_healthy():
+    if await is_healthy(request):
         return json_response({"status": "ready"})
     # The last two keys are for TGI's clients.
     return json_response({"status": "unavailable", "error": "unhealthy", "error_type": "healthcheck"}, 503)
@@ -112,7 +142,8 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/status")
 async def status(request: web.Request) -> web.Response:
-    return json_response((await request.app[STATE].status()).as_json())
+    state = request.app[STATE]
+    return json_response(state.registry.describe(await state.registry.statuses(), state.actors))
 
 
 @routes.get("/version")

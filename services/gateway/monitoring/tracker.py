@@ -10,19 +10,19 @@ from collections.abc import Iterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from octavo.protocol.client.connection import Connection
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ServingError
 from octavo.protocol.logs import REQUESTS, TRACE, Trace, log_request
 from octavo.services.gateway.security.auth import PROBES
+from octavo.services.serving.models import ModelRegistry
 
 _PLAIN_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _UNLOGGED = {("POST", "/ui/markdown"), *(("GET", path) for path in (*PROBES, "/metrics", "/status", "/ui/state"))}
 
 
 class RequestTracker:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
         self._open_requests = 0
 
     @contextlib.contextmanager
@@ -43,9 +43,10 @@ class RequestTracker:
         finally:
             self._open_requests -= 1
             if counts and trace.error_kind and not trace.counted:
-                self._connection.count_failure(trace.error_kind)
+                self._registry.count_failure(trace.model, trace.error_kind)
             if line and not REQUESTS.disabled:
                 ids = {"request_id": trace.request_id, "reply_id": trace.reply_id or None}
+                ids["model"] = None if self._registry.is_single else trace.model or None
                 log_request(line, **ids, **fields, duration_s=time.monotonic() - began_s, error=trace.error or None)
 
     def is_idle(self, server: web.Server) -> bool:

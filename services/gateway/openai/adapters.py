@@ -11,31 +11,40 @@ from octavo.protocol.conversion import parse, without_nulls
 from octavo.protocol.errors import RequestError, field_names
 from octavo.protocol.messages.adapters import Upload
 from octavo.protocol.storage.adapter_store import AdapterStore
-from octavo.services.gateway.http.apis import STATE, default_model
+from octavo.services.gateway.http.apis import STATE
 from octavo.services.gateway.http.bodies import json_response, read_object
 from octavo.services.serving.errors import StatusError
+from octavo.services.serving.models import ServedModel
 
 routes = web.RouteTableDef()
-
-T = TypeVar("T")
 
 _FIELD_NAMES = {"name": "lora_name", "weights": "lora_path"}
 
 
-class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+class _Unload(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     lora_name: str
+    # The base model. By default, the first that has a `lora_folder`.
+    model: str | None = None
 
 
-class _Load(_Unload, forbid_unknown_fields=True):
+class _Load(_Unload, kw_only=True, forbid_unknown_fields=True):
     lora_path: str
     load_inplace: bool = False
 
 
-async def _read(request: web.Request, body_class: type[T]) -> tuple[T, Path]:
-    if (folder := request.app[STATE].actor.settings.lora_folder) is None:
-        reason = "loading and unloading adapters over HTTP is off. Start the deployment with --lora-folder"
-        raise StatusError(reason, 403)
-    return parse(without_nulls(await read_object(request)), body_class), Path(folder).expanduser().resolve()
+T = TypeVar("T", bound=_Unload)
+
+
+async def _read(request: web.Request, body_class: type[T]) -> tuple[T, ServedModel, Path]:
+    registry, advice = request.app[STATE].registry, "Start the deployment with --lora-folder"
+    if not (enabled := [model for model in registry.models if model.settings.lora_folder]):
+        raise StatusError(f"loading and unloading adapters over HTTP is off. {advice}", 403)
+    body = parse(without_nulls(await read_object(request)), body_class)
+    if (model := enabled[0] if body.model is None else registry.get(body.model)) is None:
+        raise registry.unknown(body.model or "")
+    if (folder := model.settings.lora_folder) is None:
+        raise StatusError(f"{model.name!r} takes no adapters over HTTP, since it has no lora_folder", 403)
+    return body, model, Path(folder).expanduser().resolve()
 
 
 def _inside(root: Path, given: str) -> Path:
@@ -50,20 +59,21 @@ def _inside(root: Path, given: str) -> Path:
 
 @routes.post("/v1/load_lora_adapter")
 async def load(request: web.Request) -> web.Response:
-    model, (body, root) = default_model(request), await _read(request, _Load)
+    body, model, root = await _read(request, _Load)
 
     def stage(store: AdapterStore) -> Upload:
         return store.stage_model(str(_inside(root, body.lora_path)))
 
     with field_names(_FIELD_NAMES):
-        async with staged(model.store, stage) as upload:
+        async with model.hold(), staged(model.store, stage) as upload:
             await model.connection.load_adapter(body.lora_name, upload, body.load_inplace)
     return json_response({"id": body.lora_name, "object": "model", "loaded": True})
 
 
 @routes.post("/v1/unload_lora_adapter")
 async def unload(request: web.Request) -> web.Response:
-    body, _ = await _read(request, _Unload)
+    body, model, _ = await _read(request, _Unload)
     with field_names(_FIELD_NAMES):
-        await default_model(request).connection.unload_adapter(body.lora_name)
+        async with model.hold():
+            await model.connection.unload_adapter(body.lora_name)
     return json_response({"id": body.lora_name, "object": "model", "loaded": False})

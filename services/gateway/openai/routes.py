@@ -1,6 +1,9 @@
 """`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
 
+import asyncio
+import itertools
 import time
+from collections import Counter
 
 from aiohttp import web
 
@@ -18,12 +21,22 @@ _STARTED_AT_S = int(time.time())
 
 
 async def _model_cards(request: web.Request) -> list[Json]:
-    cards = []
-    for model in request.app[STATE].registry.models:
-        info = model.info
-        card = {"object": "model", "created": _STARTED_AT_S, "owned_by": "octavo", "max_model_len": info.max_length}
-        cards += [{"id": name, **card} for name in (info.model, *model.settings.model_alias)]
-        cards += [{"id": name, **card, "parent": info.model} for name in await model.connection.adapters()]
+    """Lists the models and their adapters, and loads none. Where there are several, each card has the model's state."""
+    registry, cards = request.app[STATE].registry, []
+    models = registry.models
+    if registry.is_single:
+        registry.default.connection.require_serving()
+        adapters = [await registry.default.connection.adapters()]
+    else:
+        adapters = await asyncio.gather(*(model.adapters() for model in models))
+    uses = Counter(itertools.chain(*adapters, *(model.settings.model_names for model in models)))
+    for model, names in zip(models, adapters, strict=True):
+        max_length = model.last_info.max_length if model.last_info else model.settings.max_length
+        card: Json = {"object": "model", "created": _STARTED_AT_S, "owned_by": "octavo", "max_model_len": max_length}
+        card |= {} if registry.is_single else {"state": model.entry.state}
+        cards += [{"id": name, **card} for name in (model.name, *model.settings.model_alias)]
+        for name in names:
+            cards.append({"id": name if uses[name] == 1 else f"{model.name}:{name}", **card, "parent": model.name})
     return cards
 
 
@@ -37,6 +50,8 @@ async def get_model(request: web.Request) -> web.Response:
     name, cards = request.match_info["model"], await _model_cards(request)
     if card := next((card for card in cards if card["id"] == name), None):
         return json_response(card)
+    if not (registry := request.app[STATE].registry).is_single:
+        raise registry.unknown(name)
     raise UnknownModelError(f"{name[:200]!r} is not served here: the model is {cards[0]['id']!r}", "model")
 
 

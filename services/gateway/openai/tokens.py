@@ -1,5 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`. TGI has the first path too, and hands over the bodies that are not its own."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 import msgspec
@@ -47,9 +48,9 @@ class _Tokens(msgspec.Struct, kw_only=True):
 B = TypeVar("B", bound=msgspec.Struct)
 
 
-async def _find_model(request: web.Request, name: object) -> ServedModel:
-    """Finds the model that a request names. `_parse` checks the name's type."""
-    return await request.app[STATE].registry.find(name if isinstance(name, str) else None)
+def _use_model(request: web.Request, name: object) -> AbstractAsyncContextManager[ServedModel]:
+    """The model that a request names. `_parse` checks the name's type."""
+    return request.app[STATE].registry.use_base(name if isinstance(name, str) else None)
 
 
 def _parse(given: dict[str, Any], kind: type[B]) -> B:
@@ -75,9 +76,9 @@ async def tokenize(request: web.Request, given: dict[str, Any]) -> web.Response:
             options.reasoning_effort = body.reasoning_effort
             chat = Chat(body.messages, body.add_generation_prompt, body.continue_final_message)
             texts, more = [], {"chat": chat, "options": options}
-        model = await _find_model(request, body.model)
-        max_length, with_names = model.info.max_length, body.return_token_strs
-        [found] = await model.connection.tokenize(texts, body.add_special_tokens, with_names=with_names, **more)
+        async with _use_model(request, body.model) as model:
+            max_length, with_names = model.info.max_length, body.return_token_strs
+            [found] = await model.connection.tokenize(texts, body.add_special_tokens, with_names=with_names, **more)
     except ServingError as error:  # the path's errors would otherwise take TGI's shape
         TRACE.get().fail(error.kind, loggable_reason(error.info()))
         return error_response(error_body(error), status_code(error))
@@ -89,9 +90,9 @@ async def tokenize(request: web.Request, given: dict[str, Any]) -> web.Response:
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     given = await read_object(request, has_id_lists=True)
-    model = await _find_model(request, given.get("model"))
-    limit = max(limits.TOKENS_TO_DECODE_FLOOR, model.info.max_length)
-    if isinstance(tokens := given.get("tokens"), list) and len(tokens) > limit:  # before millions of ids are copied
-        raise RequestError(f"has length {len(tokens)}, and the limit is {limit}", "tokens")
-    body = _parse(given, _Tokens)
-    return json_response({"prompt": await model.connection.detokenize(body.tokens)})
+    async with _use_model(request, given.get("model")) as model:
+        limit = max(limits.TOKENS_TO_DECODE_FLOOR, model.info.max_length)
+        # This comes before millions of ids are copied.
+        if isinstance(tokens := given.get("tokens"), list) and len(tokens) > limit:
+            raise RequestError(f"has length {len(tokens)}, and the limit is {limit}", "tokens")
+        return json_response({"prompt": await model.connection.detokenize(_parse(given, _Tokens).tokens)})

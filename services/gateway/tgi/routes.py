@@ -5,7 +5,7 @@ from aiohttp import web
 from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.errors import RequestError, ServingError, field_names
 from octavo.services.gateway.http import sse
-from octavo.services.gateway.http.apis import STATE, Api, default_model
+from octavo.services.gateway.http.apis import STATE, Api, is_healthy, named_model
 from octavo.services.gateway.http.bodies import json_response, read_bytes
 from octavo.services.gateway.openai import tokens
 from octavo.services.gateway.tgi.metrics import RequestTimer
@@ -13,7 +13,7 @@ from octavo.services.serving.errors import StatusError
 from octavo.services.serving.generation import max_prompts
 from octavo.services.serving.json_encoding import Json, LongArray
 from octavo.services.serving.json_parsing import parse_object
-from octavo.services.serving.models import OCTAVO_VERSION
+from octavo.services.serving.models import OCTAVO_VERSION, ServedModel
 from octavo.services.serving.tgi import completions
 from octavo.services.serving.tgi.requests import TgiRequest, max_best_of
 from octavo.services.serving.tgi.responses import Sample, error_body
@@ -33,22 +33,29 @@ async def _read(request: web.Request) -> Json:
 @routes.post("/generate")
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
-    model, is_root = default_model(request), request.path == "/"
-    body = TgiRequest.parse(await _read(request))
-    with RequestTimer(model.settings.tgi.max_concurrent_requests) as timer:
-        info = model.info
-        if not is_root:
-            body.stream = request.path == "/generate_stream"
-        elif body.parameters.return_full_text is None:
-            body.parameters.return_full_text = not info.has_encoder
-        body.check(model.settings.tgi, info)
-        headers = {"x-compute-type": info.device_type, "x-compute-characters": str(len(body.inputs))}
-        async with completions.start(model, body) as group:
-            timer.accept()
-            if body.stream:
-                return await _stream(await sse.start(request, headers), group, Sample(body), timer)
-            best, whole = await completions.whole(group, body)
-        return json_response([whole] if is_root else whole, headers=headers | timer.succeed(best))
+    """The model is named by the query, by `adapter_id`, or by both for an adapter of that model."""
+    state, body = request.app[STATE], TgiRequest.parse(await _read(request))
+    names = [name for name in (named_model(request), body.parameters.adapter_id) if name is not None]
+    with RequestTimer(state.actor.settings.tgi.max_concurrent_requests) as timer:
+        async with state.registry.use(":".join(names) if names else None) as (model, adapter):
+            body.parameters.adapter_id = adapter
+            return await _run(request, model, body, timer)
+
+
+async def _run(request: web.Request, model: ServedModel, body: TgiRequest, timer: RequestTimer) -> web.StreamResponse:
+    info, is_root = model.info, request.path == "/"
+    if not is_root:
+        body.stream = request.path == "/generate_stream"
+    elif body.parameters.return_full_text is None:
+        body.parameters.return_full_text = not info.has_encoder
+    body.check(model.settings.tgi, info)
+    headers = {"x-compute-type": info.device_type, "x-compute-characters": str(len(body.inputs))}
+    async with completions.start(model, body) as group:
+        timer.accept()
+        if body.stream:
+            return await _stream(await sse.start(request, headers), group, Sample(body), timer)
+        best, whole = await completions.whole(group, body)
+    return json_response([whole] if is_root else whole, headers=headers | timer.succeed(best))
 
 
 async def _stream(
@@ -72,7 +79,8 @@ async def tokenize(request: web.Request) -> web.Response:
         return await tokens.tokenize(request, given)
     body = TgiRequest.parse(given)
     with field_names({"prompt": "inputs"}):
-        [found] = await default_model(request).connection.tokenize([body.inputs], add_special_tokens=True)
+        async with request.app[STATE].registry.use_base(named_model(request)) as model:
+            [found] = await model.connection.tokenize([body.inputs], add_special_tokens=True)
     utf8 = body.inputs.encode()
     listed = (
         {"id": token_id, "text": utf8[start:stop].decode(), "start": start, "stop": stop}
@@ -84,15 +92,15 @@ async def tokenize(request: web.Request) -> web.Response:
 @routes.get("/")
 @routes.get("/ping")
 async def ping(request: web.Request) -> web.Response:
-    if await default_model(request).is_healthy():
+    if await is_healthy(request):
         return web.Response()
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
 @routes.get("/info")
 async def describe(request: web.Request) -> web.Response:
-    model = default_model(request)
-    rules, info = model.settings.tgi, model.info
+    async with request.app[STATE].registry.use_base(named_model(request)) as model:
+        rules, info, most_prompts = model.settings.tgi, model.info, max_prompts(model)
     return json_response(
         {
             "model_id": info.model,
@@ -105,7 +113,7 @@ async def describe(request: web.Request) -> web.Response:
             "max_input_tokens": info.max_prompt_tokens,
             "max_total_tokens": info.max_length,
             "validation_workers": 1,
-            "max_client_batch_size": max_prompts(model),
+            "max_client_batch_size": most_prompts,
             "router": "octavo",
             "version": OCTAVO_VERSION,
             "sha": None,

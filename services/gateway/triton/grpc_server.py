@@ -17,11 +17,12 @@ from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.logs import TRACE
 from octavo.protocol.transport.addresses import make_address
+from octavo.services.gateway.http.apis import GatewayState
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security.auth import NO_KEY, ApiKey
 from octavo.services.serving.errors import as_serving_error
 from octavo.services.serving.json_encoding import Json
-from octavo.services.serving.models import ServedModel
+from octavo.services.serving.models import ModelRegistry
 from octavo.services.serving.triton import models
 from octavo.services.serving.triton.inference import errors_with_request_id, infer_once, infer_streamed
 from octavo.services.serving.triton.inputs import InferRequest, check_listed
@@ -46,10 +47,10 @@ _OPTIONS = {
 }
 
 
-async def start(port: int, served: ServedModel, key: ApiKey, tracker: RequestTracker) -> grpc.aio.Server:
-    settings = served.settings
+async def start(port: int, state: GatewayState, key: ApiKey, tracker: RequestTracker) -> grpc.aio.Server:
+    settings = state.actor.settings
     address = make_address(settings.host, port)
-    handlers = _Service(served, key, tracker).handlers()
+    handlers = _Service(state.registry, key, tracker, settings.send_timeout_s).handlers()
     service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
     # gRPC makes this its sockets' TCP_USER_TIMEOUT, which would otherwise drop a frozen reader after 20 s.
     options = _OPTIONS | {"grpc.keepalive_timeout_ms": send_timeout_ms(settings)}
@@ -68,9 +69,10 @@ async def start(port: int, served: ServedModel, key: ApiKey, tracker: RequestTra
 
 @dataclass(frozen=True)
 class _Service:
-    served: ServedModel
+    registry: ModelRegistry
     key: ApiKey
     tracker: RequestTracker
+    send_timeout_s: float
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler]:
         """Every method is registered here, so none but the probes can miss the check of the key."""
@@ -104,7 +106,7 @@ class _Service:
         try:
             request = self._parse(method, f"{method}Request", frame)
             with self._track(_metadata(context, "x-request-id") or getattr(request, "id", ""), method):
-                fields = await work(self.served, method, request)
+                fields = await work(self.registry, method, request)
             return MESSAGES[f"{method}Response"](**fields).SerializeToString()
         except Exception as caught:
             error = as_serving_error(caught)
@@ -114,7 +116,7 @@ class _Service:
         """A deadline, a hang-up or a write that stalls cancels this, and with it every request on the stream."""
         writing, room = asyncio.Lock(), asyncio.Semaphore(limits.TRITON_STREAM_REQUESTS)
         # A client's library answers TCP even when its program reads nothing, so the kernel cannot keep this bound.
-        stall, timeout_s = asyncio.timeout(None), self.served.settings.send_timeout_s
+        stall, timeout_s = asyncio.timeout(None), self.send_timeout_s
 
         def allow(wait_s: float | None) -> None:
             if not stall.expired():
@@ -162,7 +164,11 @@ class _Service:
         try:
             request = self._parse("ModelStreamInfer", "ModelInferRequest", frame)
             with errors_with_request_id(request_id := request.id), self._track(request_id, "ModelStreamInfer"):
-                await infer_streamed(self.served, call := _read_call(self.served, request), send)
+                async with models.use_model(self.registry, request.model_name, request.model_version) as (
+                    served,
+                    model,
+                ):
+                    await infer_streamed(served, call := _read_call(model, request), send)
         except Exception as error:
             await write(_stream_message({"id": request_id}, True, str(as_serving_error(error))))
 
@@ -171,30 +177,30 @@ def _metadata(context: Any, name: str) -> str:
     return next((str(value) for key, value in context.invocation_metadata() if key == name), "")
 
 
-async def _describe_server(served: ServedModel, method: str, request: Any) -> Json:
+async def _describe_server(registry: ModelRegistry, method: str, request: Any) -> Json:
     if method == "RepositoryIndex":
-        return {"models": await models.repository_index(served, request.ready)}
+        return {"models": await models.repository_index(registry, request.ready)}
     if method == "ServerReady":
-        return {"ready": await served.is_healthy()}
+        return {"ready": await registry.is_healthy()}
     return {"live": True} if method == "ServerLive" else models.server_metadata()
 
 
-async def _describe_model(served: ServedModel, method: str, request: Any) -> Json:
+async def _describe_model(registry: ModelRegistry, method: str, request: Any) -> Json:
     if method == "ModelReady":
-        return {"ready": await models.is_model_ready(served, request.name, request.version)}
-    model = models.find_model(served, request.name, request.version)
-    return {"config": models.model_config(model)} if method == "ModelConfig" else models.model_metadata(model)
+        return {"ready": await models.is_model_ready(registry, request.name, request.version)}
+    async with models.use_model(registry, request.name, request.version) as (_, model):
+        return {"config": models.model_config(model)} if method == "ModelConfig" else models.model_metadata(model)
 
 
-async def _infer(served: ServedModel, method: str, request: Any) -> Json:
+async def _infer(registry: ModelRegistry, method: str, request: Any) -> Json:
     with errors_with_request_id(request.id):
-        call = _read_call(served, request)
-        reply = await infer_once(served, call)
+        async with models.use_model(registry, request.model_name, request.model_version) as (served, model):
+            reply = await infer_once(served, call := _read_call(model, request))
     return _describe(call, reply) | {"raw_output_contents": _packed(reply)}
 
 
-def _read_call(served: ServedModel, request: Any) -> InferRequest:
-    model, buffers = models.find_model(served, request.model_name, request.model_version), request.raw_input_contents
+def _read_call(model: models.TritonModel, request: Any) -> InferRequest:
+    buffers = request.raw_input_contents
     check_listed(request.inputs, request.outputs)
     if buffers and len(buffers) != len(request.inputs):
         raise RequestError(f"raw_input_contents has {len(buffers)} buffers for {len(request.inputs)} inputs")

@@ -1,19 +1,17 @@
 """The page's files, and the routes that exist for its sake. It generates through OpenAI's routes."""
 
 import asyncio
-import contextlib
 from pathlib import Path
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from octavo.protocol.errors import UnavailableError
 from octavo.protocol.messages.metrics import RequestMetrics
-from octavo.services.gateway.http.apis import STATE
+from octavo.services.gateway.http.apis import STATE, named_model
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.gateway.ui import markdown
-from octavo.services.serving.models import STATUS_TIMEOUT_S, ServedModel
+from octavo.services.serving.models import ServedModel, generates
 
 _FOLDER = Path(__file__).with_name("static")
 _TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,13 +45,13 @@ async def _drop_slash(request: web.Request) -> web.Response:
     return web.Response(status=307, headers={"Location": "../ui"})
 
 
-async def _model(model: ServedModel) -> dict[str, object] | None:
-    with contextlib.suppress(UnavailableError, TimeoutError):
-        info = model.info
-        facts = ("max_length", "has_chat_template", "has_encoder", "device_type", "dtype")
-        async with asyncio.timeout(STATUS_TIMEOUT_S):
-            return {"adapters": await model.connection.adapters()} | {name: getattr(info, name) for name in facts}
-    return None
+async def _facts(model: ServedModel) -> dict[str, object] | None:
+    if (info := model.connection.info or (model.last_info if model.settings.on_demand else None)) is None:
+        return None
+    names = ("max_length", "has_chat_template", "has_encoder", "device_type", "dtype")
+    return {"adapters": await model.adapters(), "generates": generates(info)} | {
+        one: getattr(info, one) for one in names
+    }
 
 
 def _totals(metrics: RequestMetrics) -> dict[str, object]:
@@ -64,16 +62,25 @@ def _totals(metrics: RequestMetrics) -> dict[str, object]:
 
 
 async def _state(request: web.Request) -> web.Response:
-    """The page's live view. It also answers during loading and recovery, with null for what is unknown."""
-    state = request.app[STATE]
-    status, model = await asyncio.gather(state.status(with_metrics=True), _model(state.registry.default))
-    more = {
-        "name": state.actor.settings.public_model_name,
+    """The page's live view of one model. It loads none, and gives null for what is unknown."""
+    state, headers = request.app[STATE], {"Cache-Control": "no-store"}
+    registry = state.registry
+    if not registry.models:
+        return json_response(registry.describe([], state.actors) | {"name": "", "model": None}, headers=headers)
+    model = registry.get(named_model(request) or "") or registry.first_with()
+    status, facts = await asyncio.gather(model.status(with_metrics=True), _facts(model))
+    status.add_actors(state.actors)
+    more: dict[str, object] = {
+        "name": model.name,
         "draining": status.draining or state.actor.draining,
-        "model": model,
+        "model": facts,
         "totals": status.metrics and _totals(status.metrics),
     }
-    return json_response(status.as_json() | more, headers={"Cache-Control": "no-store"})
+    if not registry.is_single:
+        more["models"] = [
+            {"name": one.name, "state": one.entry.state, "error": one.entry.error} for one in registry.models
+        ]
+    return json_response(status.as_json() | more, headers=headers)
 
 
 # These files are the same for every deployment, so they need no key.

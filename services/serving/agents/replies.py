@@ -1,5 +1,6 @@
 """Runs a translated request, and gives its answer whole or as events."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Callable
 
 from octavo.protocol.errors import ServingError
@@ -10,7 +11,7 @@ from octavo.services.serving.agents.translation import Translation
 from octavo.services.serving.errors import is_context_overflow
 from octavo.services.serving.generation import generate
 from octavo.services.serving.json_encoding import Json
-from octavo.services.serving.models import ModelRegistry
+from octavo.services.serving.models import ModelRegistry, ServedModel
 from octavo.services.serving.openai.completions import generation_request
 
 
@@ -22,8 +23,7 @@ class Reply:
     ) -> None:
         """`make_writer` is given the name by which the request calls its model, and the model's limits."""
         self._chat, self._body = chat, chat.request()
-        self._model, self._adapter = registry.resolve(self._body.model)
-        self._writer = make_writer(self._body.model or self._model.info.model, self._model.info)
+        self._registry, self._make_writer = registry, make_writer
         self.streams, self._has_ended = self._body.stream, False
 
     async def whole(self) -> Json:
@@ -33,12 +33,19 @@ class Reply:
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
         """Yields the events as they are ready. A failure is raised, unless a stream can report it in an event."""
-        writer, has_begun, max_prompt_tokens = self._writer, False, self._model.info.max_prompt_tokens
+        async with self._registry.use(self._body.model, brings_adapter=bool(self._body.lora)) as (model, adapter):
+            self._writer = self._make_writer(self._body.model or model.name, model.info)
+            async with contextlib.aclosing(self._generate(model, adapter)) as batches:
+                async for events in batches:
+                    yield events
+
+    async def _generate(self, model: ServedModel, adapter: str | None) -> AsyncGenerator[list[Json], None]:
+        writer, has_begun, max_prompt_tokens = self._writer, False, model.info.max_prompt_tokens
         try:
-            request = generation_request(self._body, self._adapter, writer.id)
+            request = generation_request(self._body, adapter, writer.id)
             # The engine streams a whole answer too, since a single delta would lose the order of its blocks.
             request.stream = request.options.shorten_output = True
-            async with generate(self._model, request) as group:
+            async with generate(model, request) as group:
                 async for updates in group:
                     time_slice = TimeSlice()
                     for update in updates:

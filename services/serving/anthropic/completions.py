@@ -16,9 +16,9 @@ async def create(registry: ModelRegistry, given: Json) -> Reply:
 async def count_tokens(registry: ModelRegistry, given: Json) -> Json:
     chat = (await MessagesRequest.parse(given)).chat
     body = chat.request()
-    model = await registry.find(body.model)
-    try:
-        [prompt] = await model.connection.tokenize([], False, chat=body.chat(), options=body.options())
-    except ServingError as error:
-        raise chat.rename(error) from None
+    async with registry.use_base(body.model) as model:
+        try:
+            [prompt] = await model.connection.tokenize([], False, chat=body.chat(), options=body.options())
+        except ServingError as error:
+            raise chat.rename(error) from None
     return {"input_tokens": len(prompt.token_ids)}

@@ -75,11 +75,11 @@ def generation_request(body: OpenAIRequest, adapter: str | None, reply_id: str) 
 @contextlib.asynccontextmanager
 async def start(registry: ModelRegistry, body: OpenAIRequest) -> AsyncIterator[Completion]:
     """Submits the request. An error that leaves the block names its field as the request did."""
-    model, adapter = registry.resolve(body.model)
     builder_class = ChatResponseBuilder if isinstance(body, ChatCompletionRequest) else CompletionResponseBuilder
-    builder = builder_class(body, body.model or model.info.model)
     try:
-        async with generate(model, generation_request(body, adapter, builder.id)) as group:
-            yield Completion(group, builder)
+        async with registry.use(body.model, brings_adapter=bool(body.lora)) as (model, adapter):
+            builder = builder_class(body, body.model or model.info.model)
+            async with generate(model, generation_request(body, adapter, builder.id)) as group:
+                yield Completion(group, builder)
     except ServingError as error:
         raise error.with_field_names(body.field_names()) from None

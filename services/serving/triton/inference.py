@@ -28,8 +28,8 @@ Send = Callable[[list[Outputs], bool], Awaitable[None]]
 _INLINE_ELEMENTS = 1 << 16
 # A gRPC write costs far more than a token does. A slow one means that writes are queueing, so the request backs off.
 _SLOW_WRITE_S, _RESTS_PER_WRITE, _LONGEST_REST_S = 0.008, 8, 0.2
-# The requests that a `stop` input can find, by id, over either protocol. An entry lasts while a request holds its set.
-_stoppable: WeakValueDictionary[str, set["_Inference"]] = WeakValueDictionary()
+# The requests that a `stop` input can find, by model and id. An entry lasts while a request holds its set.
+_stoppable: WeakValueDictionary[tuple[str, str], set["_Inference"]] = WeakValueDictionary()
 # The task ids of each request whose LoRA weights have not reached the tokenizer yet.
 _uploading: dict[asyncio.Event, set[int]] = {}
 
@@ -73,13 +73,13 @@ class _Inference:
         if self._inputs.asks_to_stop:
             if not self._call.id:
                 raise RequestError("needs the id of the request to stop", "stop")
-            for other in _stoppable.get(self._call.id, ()):
+            for other in _stoppable.get((self._served.name, self._call.id), ()):
                 other.stop()
             return None
         try:
             async with contextlib.AsyncExitStack() as stack:
                 if self._can_be_stopped:
-                    (same_id := _stoppable.setdefault(self._call.id, set())).add(self)
+                    (same_id := _stoppable.setdefault((self._served.name, self._call.id), set())).add(self)
                     stack.callback(same_id.remove, self)
                 rows = await self._submit(stack, streamed=send is not None)
                 return await self._gather(rows, send)

@@ -39,7 +39,7 @@ class InferRequest:
 
     def heading(self) -> Json:
         """The fields with which each of its responses begins."""
-        return ({"id": self.id} if self.id else {}) | {"model_name": self.model.name, "model_version": VERSION}
+        return ({"id": self.id} if self.id else {}) | {"model_name": self.model.public_name, "model_version": VERSION}
 
 
 def check_listed(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -1,12 +1,15 @@
 """The models that clients call: their tensors, and what the metadata routes say of them."""
 
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from octavo.protocol import limits
 from octavo.protocol.errors import UnknownModelError
 from octavo.services.serving.json_encoding import Json
-from octavo.services.serving.models import OCTAVO_VERSION, ServedModel
+from octavo.services.serving.models import OCTAVO_VERSION, ModelRegistry, ServedModel, generates
 
 VERSION = "1"
 
@@ -28,6 +31,12 @@ class TritonModel:
     outputs: dict[str, TensorSpec]
     # Inputs that upstream declares and Octavo does not serve, each with the value that makes it a no-op.
     unserved: dict[str, object]
+    # What the request called it, if that names a base model too.
+    alias: str = ""
+
+    @property
+    def public_name(self) -> str:
+        return self.alias or self.name
 
     @property
     def takes_text(self) -> bool:
@@ -160,34 +169,70 @@ _MODELS = [
         _FASTER_UNSERVED,
     ),
 ]
+_NAMES = {model.name for model in _MODELS}
 
 
 def _available(served: ServedModel) -> list[TritonModel]:
-    has_encoder = (info := served.connection.info) and info.has_encoder
+    has_encoder = (info := served.last_info) and info.has_encoder
     return [model for model in _MODELS if has_encoder or not model.is_fastertransformer]
 
 
-def find_model(served: ServedModel, name: str, version: str) -> TritonModel:
-    served.connection.require_serving()
-    models, unknown = {model.name: model for model in _available(served)}, f"Request for unknown model: '{name[:200]}'"
-    if name not in models:
-        why = "It needs an encoder-decoder such as T5, and this checkpoint is a decoder. "
-        why = why if name == "fastertransformer" else ""
-        raise UnknownModelError(f"{unknown} is not found. {why}The models are {', '.join(models)}")
+def _split(registry: ModelRegistry, name: str) -> tuple[ServedModel | None, str]:
+    """The base model that a name gives, and Triton's model. `BASE:tensorrt_llm` gives both, and `BASE` its ensemble."""
+    if name in _NAMES:
+        return None, name
+    if served := registry.get(name):
+        return served, "ensemble"
+    return registry.split(name) or (None, name)
+
+
+def _names(registry: ModelRegistry, served: ServedModel) -> list[str]:
+    """All the names by which clients can call a base model."""
+    kinds = [model.name for model in _available(served)]
+    plain = kinds if served is registry.first_with() else []
+    if registry.is_single:
+        return plain
+    if served.last_info and not generates(served.last_info):
+        return []
+    return [*plain, served.name, *(f"{served.name}:{kind}" for kind in kinds)]
+
+
+@contextlib.asynccontextmanager
+async def use_model(registry: ModelRegistry, name: str, version: str) -> AsyncIterator[tuple[ServedModel, TritonModel]]:
+    """Finds what a request names, and keeps the base model loaded during the block."""
+
+    def refusal(why: str = "") -> UnknownModelError:
+        names = ", ".join(name for served in registry.models for name in _names(registry, served))
+        return UnknownModelError(f"{unknown} is not found. {why}The models are {names}")
+
+    (named, kind), unknown = _split(registry, name), f"Request for unknown model: '{name[:200]}'"
+    if kind not in _NAMES:
+        raise refusal()
     if version not in ("", VERSION):
         raise UnknownModelError(f"{unknown} version {version[:20]} is not found")
-    return models[name]
+    async with registry.use(named.name if named else None) as (served, _):
+        served.connection.require_serving()
+        if (model := next((one for one in _available(served) if one.name == kind), None)) is None:
+            raise refusal("It needs an encoder-decoder such as T5, and this checkpoint is a decoder. ")
+        yield served, replace(model, alias=name) if named else model
 
 
-async def is_model_ready(served: ServedModel, name: str, version: str) -> bool:
-    known = version in ("", VERSION) and any(model.name == name for model in _available(served))
-    return known and await served.is_healthy()
+async def is_model_ready(registry: ModelRegistry, name: str, version: str) -> bool:
+    named, kind = _split(registry, name)
+    if version not in ("", VERSION) or not registry.models:
+        return False
+    served = named or registry.first_with()
+    return any(model.name == kind for model in _available(served)) and await served.is_healthy()
 
 
-async def repository_index(served: ServedModel, only_ready: bool) -> list[Json]:
-    ready = await served.is_healthy()
-    entry = {"version": VERSION, "state": "READY" if ready else "UNAVAILABLE"}
-    return [{"name": model.name, **entry} for model in _available(served) if ready or not only_ready]
+async def repository_index(registry: ModelRegistry, only_ready: bool) -> list[Json]:
+    models = registry.models
+    return [
+        {"name": name, "version": VERSION, "state": "READY" if ready else "UNAVAILABLE"}
+        for served, ready in zip(models, await asyncio.gather(*(one.is_healthy() for one in models)), strict=True)
+        if ready or not only_ready
+        for name in _names(registry, served)
+    ]
 
 
 def server_metadata() -> Json:
@@ -200,7 +245,7 @@ def model_metadata(model: TritonModel) -> Json:
         return [{"name": name, "datatype": one.datatype, "shape": [-1, *one.dims]} for name, one in tensors.items()]
 
     tensors = {"inputs": describe(model.inputs), "outputs": describe(model.outputs)}
-    return {"name": model.name, "versions": [VERSION], "platform": "octavo", **tensors}
+    return {"name": model.public_name, "versions": [VERSION], "platform": "octavo", **tensors}
 
 
 def model_config(model: TritonModel) -> Json:
@@ -208,7 +253,7 @@ def model_config(model: TritonModel) -> Json:
         return {"name": name, "data_type": f"TYPE_{one.datatype.replace('BYTES', 'STRING')}", "dims": list(one.dims)}
 
     return {
-        "name": model.name,
+        "name": model.public_name,
         "platform": "octavo",
         "backend": "octavo",
         "max_batch_size": limits.TRITON_BATCH,

@@ -17,6 +17,7 @@ from octavo.protocol.actor import RunFolder, actor_name
 from octavo.protocol.config.gpu_paths import Fallback, Part
 from octavo.protocol.errors import RefusedError
 from octavo.protocol.messages.control import ActorInfo, Role
+from octavo.protocol.messages.models import MemoryUse
 
 # These variables are for the supervisor alone.
 _WITHHELD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "OCTAVO_API_KEY", "VLLM_API_KEY", "API_KEY")
@@ -50,6 +51,7 @@ class Child(abc.ABC):
         # Its pid is 0 until there is a process.
         self.info = ActorInfo(role, 0, "starting")
         self.info.replica, self.info.rank = place or (None, None)
+        self.memory: MemoryUse | None = None
         # When contact was lost, on the monotonic clock. It is None while the child is in contact or yet to start.
         self.silent_since_s: float | None = None
 

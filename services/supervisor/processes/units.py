@@ -30,6 +30,8 @@ class Unit:
     def __init__(self, settings: Settings, folder: RunFolder, spawn: Spawn) -> None:
         self._settings, self._folder, self._spawn = settings, folder, spawn
         self.children: list[Child] = []
+        # The model to name in reports, unless the deployment has just one.
+        self.model: str | None = None
         self._group = ""
         self._fallbacks: list[Fallback] = []
         self._restarts = self._failures_in_a_row = 0
@@ -43,7 +45,7 @@ class Unit:
     @property
     def actors(self) -> list[ActorInfo]:
         for child in self.children:
-            child.info.restarts = self._restarts
+            child.info.restarts, child.info.model = self._restarts, self.model
         return [child.info for child in self.children if child.info.pid]
 
     def start(self) -> None:
@@ -65,7 +67,7 @@ class Unit:
         if self.ready and self._ready_at_s is None:
             self._ready_at_s = now_s
             if self._restarts:
-                log.info("%s is back", self.children[0].name)
+                log.info("%s is back", self.children[0].name, extra={"model": self.model})
         if any(child.has_ended for child in self.children):
             return min(self._failures()).cause
         return next(filter(None, (self._silence(child, now_s) for child in self.children)), None)
@@ -76,7 +78,7 @@ class Unit:
         if part is None or any(earlier.without == part for earlier in self._fallbacks):
             return False
         self._fallbacks.append(Fallback(part, " ".join(cause.split())[:_MAX_CAUSE_CHARS]))
-        log.warning("starting again %s", self._fallbacks[-1])
+        log.warning("starting again %s", self._fallbacks[-1], extra={"model": self.model})
         self.stop()
         self.start()
         return True
@@ -93,7 +95,7 @@ class Unit:
         self.stop()
         doublings = min(self._failures_in_a_row - 2, 10)
         wait_s = 0.0 if doublings < 0 else min(_FIRST_BACKOFF_S * 2**doublings, _LONGEST_BACKOFF_S)
-        log.warning("%s; restarting %s", cause, f"in {wait_s:g} s" if wait_s else "now")
+        log.warning("%s; restarting %s", cause, f"in {wait_s:g} s" if wait_s else "now", extra={"model": self.model})
         self._start_at_s = time.monotonic() + wait_s
         for child in self.children:
             child.info.state = "restarting"

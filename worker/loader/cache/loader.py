@@ -16,8 +16,8 @@ import msgspec
 import torch
 from torch import Tensor
 
+from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
-from octavo.worker import host
 from octavo.worker.device import huge_page_zeros
 from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.loader.cache import encoding, keys

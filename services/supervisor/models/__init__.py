@@ -1,0 +1,1 @@
+"""The models of a deployment: when each runs, and with how much memory."""
