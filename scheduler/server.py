@@ -22,12 +22,14 @@ from octavo.protocol.messages.sequences import Ended, Expect, FinishSequence, Su
 from octavo.protocol.messages.steps import Join, Joined, Refusal, StepFailed, StepResult
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer
+from octavo.scheduler.encoder_only import EncoderOnlyScheduler
 from octavo.scheduler.membership import Membership
 from octavo.scheduler.replica.replica import Replica
 from octavo.scheduler.router import Router
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.beam_search import BeamSearchGroup
+from octavo.scheduler.sequence.pooling import PoolingGroup
 from octavo.scheduler.sequence.sequence import SequenceGroup
 
 log = logging.getLogger(__name__)
@@ -149,7 +151,7 @@ class SchedulerServer:
         elif error := self._refusal(request, self.capacity):
             self._out.send_event(peer, Ended(request.id, error))
         elif (peer, request.id) not in self._requests:
-            kind = BeamSearchGroup if request.beams else SequenceGroup
+            kind = BeamSearchGroup if request.beams else PoolingGroup if request.pooling else SequenceGroup
             group = kind(peer, request, next(self._arrivals), self.capacity.rescale_past)
             self._requests[peer, request.id], group.token_bytes = group.request_groups, self._token_bytes
             self._router.route(group, self.now_s)
@@ -171,6 +173,7 @@ class SchedulerServer:
             len(request.prompt) % 4
             or len(request.encoder_input) % 4
             or min(prompt_tokens, request.max_new_tokens) < 1
+            or bool(request.pooling) != bool(capacity.pooled_width)
             or bool(encoder_tokens) != capacity.has_encoder
             or (request.beams and request.num_seqs > limits.BEAMS)
             or not capacity.can_hold(prompt_tokens, length, request.num_seqs, encoder_tokens)
@@ -235,12 +238,14 @@ class SchedulerServer:
         if len(ranks := list(self._membership.ranks_with(join))) < join.ranks:
             return
         replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids)
-        self._router.add(scheduler := Scheduler(replica, ranks, self._out, self._end_group, self._totals))
+        kind = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
+        self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals))
         for rank in ranks:
             self._by_rank[rank] = scheduler
             self._out.send(rank, Joined())
         capacities = (one.replica.capacity for one in self._router.schedulers.values())
-        self.capacity = max(capacities, key=lambda one: (one.adapter_slots > 0, one.max_length, one.pages))
+        roomiest = max(capacities, key=lambda one: (one.adapter_slots > 0, one.max_length, one.pages))
+        self.capacity = msgspec.structs.replace(roomiest, replicas=len(self._router.schedulers))
         for tokenizer in self._tokenizers:
             self._out.send(tokenizer, self.capacity)
         for digest in list(self._adapter_checks):

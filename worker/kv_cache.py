@@ -77,6 +77,7 @@ class KVCache:
             for layer in layers
             if layer.cache_spec
         }
+        specs = specs or {layers[0]: FullAttentionSpec()}  # an encoder's layers all use the first one's memory
         if has_draft and FullAttentionSpec() not in specs.values():  # the draft model may need every token
             specs = dict.fromkeys(specs, FullAttentionSpec())
         packing = {spec: least_of_ranks(count) for spec, count in _packing(specs).items()}

@@ -87,6 +87,13 @@ class ModelExecutor:
         batch = self._batch(inputs, attend, attend_encoder, apply_lora, states)
         return batch, self._forward(batch)
 
+    def run_encoder(
+        self, rows: Rows, keys: PageTables, inputs: Inputs, apply_lora: ApplyLora | None
+    ) -> tuple[Batch, Tensor]:
+        """Like `run`, for a model that is an encoder alone. Its caller lays out the inputs and their pages."""
+        batch = self._batch(inputs, None, self.kernels.plan_attention(rows, keys), apply_lora)
+        return batch, self._forward(batch)
+
     def logits(self, batch: Batch, hidden_states: Tensor) -> Tensor:
         """Computes logits. Only rank 0 samples, so the other ranks get rows with no columns."""
         return self.ranks.gather_columns(self._compute_logits(batch, hidden_states))[:, : self.vocab_size]

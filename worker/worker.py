@@ -21,11 +21,13 @@ from octavo.protocol.messages.adapters import DropAdapter, FetchAdapter
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.grammars import CompileGrammar, DropGrammar, GrammarCompiled, TokenBytes
 from octavo.protocol.messages.steps import Join, Joined, Refusal, Step
+from octavo.protocol.pooling.reader import model_digest, read_pooling
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Lost, Poller, Welcome
 from octavo.worker import connection
 from octavo.worker.fake_runner import InstantRunner, fake_capacity
+from octavo.worker.pooling.fake import InstantPoolingRunner, fake_pooling_capacity
 from octavo.worker.sampling.grammars import GrammarCompiler, GrammarMessage
 from octavo.worker.step_loop import StepLoop, StepRunner
 
@@ -52,8 +54,9 @@ class Worker:
         self._adapters: HostLoraCache | None = None
         self._grammars: GrammarCompiler | None = None
         files = ModelFiles(settings.model, settings.revision)
+        self._pooling = read_pooling(settings, files)
         runner, self._capacity = self._start_fake(files) if settings.fake_workers else self._start_model()
-        self._capacity.config_digest = files.config_digest(settings.hf_overrides)
+        self._capacity.config_digest = model_digest(settings, files, self._pooling)
         self._capacity.weights_digest = _weights_digest(settings, files)
         self._loop = StepLoop(runner, alone=self._ranks == 1)
         accepted = Step | FetchAdapter | DropAdapter | Joined | Refusal | GrammarMessage
@@ -62,7 +65,11 @@ class Worker:
 
     def _start_fake(self, files: ModelFiles) -> tuple[StepRunner, Capacity]:
         log.info("the workers are fake, so answers are made up")
-        capacity = fake_capacity(settings := self._actor.settings, files)
+        settings = self._actor.settings
+        if self._pooling:
+            capacity = fake_pooling_capacity(settings, files, self._pooling)
+            return InstantPoolingRunner(capacity, settings.fake_step_ms / 1000), capacity
+        capacity = fake_capacity(settings, files)
         return InstantRunner(capacity.vocab_size, settings.fake_step_ms / 1000), capacity
 
     def _start_model(self) -> tuple[StepRunner, Capacity]:
@@ -71,8 +78,9 @@ class Worker:
         host.limit_threads(settings.tensor_parallel * settings.replicas)  # torch reads the limit when it is imported
         from octavo.worker.distributed import Rendezvous
         from octavo.worker.startup.gpu.paths import GpuOptions
+        from octavo.worker.startup.pooling import PoolingStartup
         from octavo.worker.startup.sizing import peak_device_bytes
-        from octavo.worker.startup.startup import start_runner
+        from octavo.worker.startup.startup import Startup, start_runner
 
         log.info("importing torch took %.2f s", time.monotonic() - began_s)
         store = actor.shared_folder.path
@@ -82,7 +90,9 @@ class Worker:
             Rendezvous(actor.rendezvous, actor.listen_fd) if actor.rendezvous else actor.folder.ranks_file(actor.group)
         )
         options = GpuOptions(actor.info.fallbacks, self._note_attempt)
-        runner, capacity, self._weight_bytes, paths = start_runner(settings, actor.rank, store, rendezvous, options)
+        phases = partial(PoolingStartup, self._pooling) if self._pooling else Startup
+        started = start_runner(settings, actor.rank, store, rendezvous, options, phases)
+        runner, capacity, self._weight_bytes, paths = started
         actor.info.gpu_path, actor.info.tuned = paths.path, paths.tuned
         self._adapters, self._grammars = runner.executor.adapters.cache, runner.masks.grammars if runner.masks else None
         self._adapters.download = partial(connection.download_adapter, settings) if settings.join else None

@@ -21,6 +21,7 @@ Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Part = Literal["gateway", "tokenizer", "scheduler", "replica"]
 ModelImpl = Literal["auto", "transformers"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Trial = Literal["matmuls", "overlap", "cudnn", "step-graphs"]
 
 _DEFAULT_ADAPTER_SLOTS = 8
@@ -86,6 +87,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model_impl: Annotated[
         ModelImpl, _model("auto, or transformers to serve even a native family from its class in that library.")
     ] = "auto"
+    task: Annotated[
+        Literal["auto", "generate", "pooling", "embed", "classify", "score"],
+        _model("auto, generate, embed, classify, score, or pooling for whichever of the last three suits."),
+    ] = "auto"
+    pooling: Annotated[
+        PoolingMode | None, _model("How to pool an embedding, in place of the model's way: cls, mean, lasttoken, max.")
+    ] = None
     model_defaults: Annotated[bool, _model("Take sampling defaults from generation_config.json.")] = True
     override_generation_config: Annotated[
         dict[str, Any], _model("A JSON object whose keys replace those of generation_config.json.")

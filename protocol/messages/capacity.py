@@ -71,16 +71,25 @@ class Capacity(Message):
     draft_step_tokens: int = 2**31 - 1
     # How many pages one state of all the recurrent layers takes, if the model has any.
     state_pages: int = 0
+    # For a pooling model, the numbers in an input's result. An input has at most `max_length - 1` tokens.
+    pooled_width: int = 0
+    # In what the tokenizers are told, how many replicas there were when the last one joined.
+    replicas: int = 1
+
+    @property
+    def is_encoder_only(self) -> bool:
+        """Whether the model is an encoder that pools, and so keeps no KV at all."""
+        return not self.kv_cache_groups
 
     @property
     def has_encoder(self) -> bool:
         """Whether prompts go to an encoder. `max_length` then bounds its input and the output, each on its own."""
-        return isinstance(self.kv_cache_groups[-1], CrossAttentionSpec)
+        return bool(self.kv_cache_groups) and isinstance(self.kv_cache_groups[-1], CrossAttentionSpec)
 
     @property
     def cache_tokens(self) -> int:
         """The size of the pool, in tokens that have KV in every self-attention layer."""
-        return self.pages * self.page_tokens // (len(self.kv_cache_groups) - self.has_encoder)
+        return self.pages * self.page_tokens // max(len(self.kv_cache_groups) - self.has_encoder, 1)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)

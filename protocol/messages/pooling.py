@@ -24,7 +24,7 @@ class PoolingOptions(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     truncate_prompt_tokens: int | None = None
     # The end that is cut. By default it is the tokenizer's, which is nearly always the right.
     truncation_side: Literal["left", "right"] | None = None
-    # For text. Token ids are always taken as they are.
+    # For a text or a pair. A single list of token ids is always taken as it is.
     add_special_tokens: bool = True
     # For "embed": how many leading values to keep, and whether to then scale them to unit length.
     dimensions: int | None = None

@@ -17,6 +17,16 @@ class BeamRules(msgspec.Struct, array_like=True, frozen=True):
     early_stopping: EarlyStopping = False
 
 
+class PoolingParams(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Makes a request one input of a pooling model. Its one new token then stands for its row of numbers."""
+
+    # How many of its first tokens are left out of the pooling.
+    skipped_tokens: int = 0
+    # For a pair, the position at which the second token type begins.
+    second_segment: int | None = None
+    reuses_prefix: bool = False
+
+
 class Expect(Message):
     """Tells the scheduler which model the tokenizer is for, so that it can refuse workers of another."""
 
@@ -51,6 +61,7 @@ class Submit(Message):
     lists_left_out: bool = False
     # As in `Generate`. None for a request that stands alone.
     call_id: int | None = None
+    pooling: PoolingParams | None = None
 
 
 class FinishSequence(Message):
@@ -103,6 +114,13 @@ class PromptScores(Message):
     top_logprobs: list[list[float]] = []
 
 
+class PooledRow(Message):
+    """A pooling input's result, as float32."""
+
+    id: int
+    values: bytes
+
+
 class Ended(Message):
     """The last event of a request, whether it finished, failed or was aborted."""
 
@@ -110,7 +128,7 @@ class Ended(Message):
     error: ErrorInfo | None = None
 
 
-Event = Accepted | Started | Tokens | PackedTokens | PromptScores | Ended | Status
+Event = Accepted | Started | Tokens | PackedTokens | PromptScores | PooledRow | Ended | Status
 
 
 class Events(Message):

@@ -8,7 +8,7 @@ import msgspec
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo
 from octavo.protocol.messages.sampling import SamplingParams
-from octavo.protocol.messages.sequences import Scores
+from octavo.protocol.messages.sequences import PoolingParams, Scores
 from octavo.protocol.transport.codec import Message
 
 # Never allocated: padding rows and warm-up steps write their KV here.
@@ -90,6 +90,7 @@ class Admission(msgspec.Struct, array_like=True):
     grammar_key: int | None = None
     first_scored: int = 1
     prompt_alternatives: int = 0
+    pooling: PoolingParams = PoolingParams()
 
     @property
     def prompt_tokens(self) -> int:
@@ -171,6 +172,8 @@ class StepResult(Message):
     grammar_faults: dict[int, str] = {}
     # For one row of each request whose masks were slow, the time that they took beyond the usual.
     slow_masks_s: dict[int, float] = {}
+    # By row, the result of each pooling input that the step finished, as float32.
+    pooled: dict[int, bytes] = {}
 
 
 class StepFailed(Message):

@@ -24,6 +24,8 @@ WEIGHT_LAYOUTS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+# Where early releases of `sentence-transformers` saved the transformer.
+_TRANSFORMER_FOLDER = "0_Transformer"
 _NAMED_TEMPLATES = "additional_chat_templates/"
 # A model and a tokenizer may be in GGUF, and an adapter may not.
 _GGUF_ANCHORS = ("config.json", "tokenizer_config.json")
@@ -84,6 +86,8 @@ class ModelFiles:
         elif self.folder.is_dir():
             if anchor == "config.json":
                 refuse_converted(self.folder)
+            if may_be_gguf and self.has("modules.json") and self.has(f"{_TRANSFORMER_FOLDER}/config.json"):
+                self.folder /= _TRANSFORMER_FOLDER
             if may_be_gguf:
                 self._choose_gguf(source, _names_in(self.folder, wanted), wanted, ())
         elif may_be_gguf and not wanted and is_gguf_file(self.folder):
@@ -98,6 +102,10 @@ class ModelFiles:
         if wanted or (models_among(names) and not _has_weights(names)):
             name = choose_file(source, names, None if wanted == "latest" else wanted, defaults)
             self.gguf = GGUFModel(self.folder, name, self._snapshot)
+
+    def top_folder(self) -> "ModelFiles":
+        """The files of the whole model, where its transformer has a folder of its own."""
+        return ModelFiles(self.model, anchor="modules.json") if self.folder.name == _TRANSFORMER_FOLDER else self
 
     def has(self, name: str) -> bool:
         """Whether the file is here already."""
@@ -119,17 +127,19 @@ class ModelFiles:
     def read_json(self, name: str, required: bool = True) -> dict[str, Any]:
         if self.gguf and name in _GGUF_JSON:
             return _GGUF_JSON[name](self.gguf)
+        if not isinstance(content := self.read_json_value(name, required), dict):
+            raise StartupError(f"{self.folder / name} must hold a JSON object")
+        return content
+
+    def read_json_value(self, name: str, required: bool = True) -> object:
         if not (path := self.fetch(name)):
             if required:
                 raise StartupError(f"{self.model} has no {name}")
             return {}
         try:
-            content = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except ValueError as error:
             raise StartupError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"{path} must hold a JSON object")
-        return content
 
     def weight_bytes(self) -> int:
         """About how large the weights are as they are stored. It downloads none of them."""

@@ -38,6 +38,8 @@ _CHOICES: dict[str, dict[str, str | None]] = {
         "transformers": "--model-impl=transformers",
         **dict.fromkeys(("auto", "vllm"), "--model-impl=auto"),
     },
+    "--runner": {"auto": None, "generate": "--task=generate", "pooling": "--task=pooling"},
+    "--convert": {"auto": None, "none": None, "embed": "--task=embed", "classify": "--task=classify"},
     "--block-size": {"16": None},
     "--tokenizer-mode": {"auto": None},
     "--distributed-executor-backend": {"mp": None},
@@ -100,6 +102,8 @@ def translate(arguments: list[str]) -> list[str]:
     translated = list(_translate(arguments[::-1], has_model=bool(arguments) and not arguments[0].startswith("-")))
     if "--enable-lora" in translated:  # it comes first, so that --max-loras overrides it
         translated = ["--lora-slots=8", *(argument for argument in translated if argument != "--enable-lora")]
+    if "--task=pooling" in translated:  # likewise, so that --convert overrides it
+        translated = ["--task=pooling", *(argument for argument in translated if argument != "--task=pooling")]
     return translated
 
 

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from functools import partial
 
 from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ErrorInfo, RequestError
+from octavo.protocol.messages.pooling import Pool
 from octavo.protocol.messages.requests import Chat, Failed, Options, Updates
+from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.time_slices import TimeSlice
@@ -63,6 +66,24 @@ def deliver(send: Callable[[Message], None], message: Message) -> None:
             send(Updates([Failed(updates[0].id, too_large)]))
 
 
+def _load(settings: Settings, encoders: EncodingPool, store: AdapterStore) -> tuple[Tokenizer, object]:
+    """Also returns the types of message that it takes from clients."""
+    files = ModelFiles(settings.model, settings.revision)
+    if pooling := read_pooling(settings, files):
+        # These import numpy, which a model that generates can do without.
+        from octavo.services.tokenizer.pooling.processor import PoolingProcessor
+        from octavo.services.tokenizer.pooling.tokenizer import PoolingTokenizer
+
+        processor = PoolingProcessor.load(settings, files, load_vocabulary(settings, files), pooling)
+        return PoolingTokenizer(processor, encoders, store), FromClient | Pool
+    defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
+    if vocabulary and vocabulary.chat_template:
+        with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
+            Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
+    model = InputProcessor(settings, vocabulary, defaults, files.config_digest(settings.hf_overrides), files.commit)
+    return Tokenizer(model, encoders, store), FromClient
+
+
 def main(actor: Actor) -> None:
     began_s = time.monotonic()
     # transformers imports torch when it can, which would triple this process's memory and start-up time.
@@ -70,19 +91,12 @@ def main(actor: Actor) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    settings = actor.settings
-    files = ModelFiles(settings.model, settings.revision)
-    defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
-    if vocabulary and vocabulary.chat_template:
-        with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
-            Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
+    encoders = EncodingPool()
+    tokenizer, accepted = _load(actor.settings, encoders, AdapterStore(actor.shared_folder.path))
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    encoders = EncodingPool()
-    model = InputProcessor(settings, vocabulary, defaults, files.config_digest(settings.hf_overrides), files.commit)
-    tokenizer = Tokenizer(model, encoders, AdapterStore(actor.shared_folder.path))
-    clients = ServerSocket(actor.shared_folder.address("tokenizer"), FromClient)
+    clients = ServerSocket(actor.shared_folder.address("tokenizer"), accepted)
     scheduler = ClientSocket(actor.shared_folder.address("scheduler"), actor.name, FromScheduler)
     poller = Poller(clients, scheduler, actor.control, encoders.wake_fd)
     while True:

@@ -47,7 +47,7 @@ from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer, Welcome
 from octavo.services.tokenizer.adapters.commands import Command, Preload, run_command
 from octavo.services.tokenizer.adapters.registry import AdapterRegistry
-from octavo.services.tokenizer.deadlines import Deadlines
+from octavo.services.tokenizer.deadlines import Deadlines, expired
 from octavo.services.tokenizer.grammar.compiler_pool import CompilerPool
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
 from octavo.services.tokenizer.inputs.prompts import Encoded, estimate_size
@@ -195,8 +195,7 @@ class Tokenizer:
         self._send_coalesced()
         self._adapters.restore_deleted_files(self.now_s)
         for own_id, timeout_s in self._deadlines.passed(self.now_s):
-            error = ErrorInfo("expired", f"the request did not finish within its time limit of {timeout_s:g} s")
-            self._abort(entry := self._open[own_id], error)
+            self._abort(entry := self._open[own_id], error := expired(timeout_s))
             self._updates[entry.client].append(Failed(entry.request.id, error))
         to_clients: list[tuple[Peer, Message]] = []
         if self.capacity and self.ready and self._uninformed:

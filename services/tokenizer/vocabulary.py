@@ -19,7 +19,7 @@ from octavo.services.tokenizer.kimi import has_kimi_tokenizer, load_kimi_tokeniz
 from octavo.services.tokenizer.tools.formats import Parsers
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OLDER_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
+_OLDER_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "merges.txt", "vocab.txt")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -38,7 +38,7 @@ class Vocabulary:
     """Wraps a `transformers` tokenizer. Its settings never change after this is built, so threads can share it."""
 
     def __init__(self, tokenizer: Any, parsers: Parsers | None = None) -> None:
-        self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
+        self.tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = tokenizer.eos_token_id
@@ -75,7 +75,7 @@ class Vocabulary:
         return self.template_for(has_tools=False)
 
     def template_for(self, has_tools: bool) -> str | None:
-        template: str | dict[str, str] | None = self._tokenizer.chat_template
+        template: str | dict[str, str] | None = self.tokenizer.chat_template
         if isinstance(template, dict):
             return template.get("tool_use" if has_tools and "tool_use" in template else "default")
         return template
@@ -126,7 +126,7 @@ class Vocabulary:
             "continue_final_message": continue_final_message,
         }
         try:
-            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **own, **variables or {})
+            text: str = self.tokenizer.apply_chat_template(messages, tokenize=False, **own, **variables or {})
             text.encode()  # a template can make half of a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refused them: {str(error)[:500]}", "messages") from None

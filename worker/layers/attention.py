@@ -100,6 +100,23 @@ class Attention(CachingLayer):
         return batch.attend(queries, self.kv_cache, self.params).flatten(1)
 
 
+class BidirectionalAttention(Attention):
+    """Self-attention in an encoder that has no decoder. A `window` reaches equally far on both sides.
+
+    Its KV is needed only until the next layer, so all layers share one layer's memory.
+    """
+
+    def __init__(self, heads: Heads, *, rope: Rope | None = None, window: int = 0, bias: Tensor | None = None) -> None:
+        super().__init__(heads, rope=rope, window=window, bias=bias)
+        self.params, self.cache_spec = replace(self.params, causal=False), None
+
+    def forward(self, qkv: Tensor, batch: Batch, selected: Tensor | None = None) -> Tensor:
+        assert selected is None and batch.attend_encoder
+        cos_sin = batch.cos_sin[self.rope, self.rope_dim] if self.rope else None
+        queries = self._store(qkv, batch, self.params, cos_sin)
+        return batch.attend_encoder(queries, self.kv_cache, self.params).flatten(1)
+
+
 class SharedKVAttention(Attention):
     """Attends with its own queries to the KV of an earlier layer, `source`, and so holds none."""
 

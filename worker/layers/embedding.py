@@ -54,6 +54,13 @@ class PositionEmbedding(Layer):
         return batch.kernels.embed(self.table, batch.positions, batch.dtype, None)
 
 
+class UnloadedHead(Linear):
+    """Takes the head's place in a pooling model. It says where the weights are, for a score that needs two rows."""
+
+    def __init__(self, stored: StoredLinear) -> None:
+        self.stored = stored
+
+
 def load_vocabulary(
     loader: Loader, names: Sequence[str], head: str, vocab_size: int, size: int, *, tied: bool, bias: str | None = None
 ) -> tuple[VocabParallelEmbedding, Linear]:
@@ -68,6 +75,9 @@ def load_vocabulary(
     has_own = not tied or any(loader.has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
     has_bias, own_bias = bias == f"{head}.bias", None
     stored = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, has_bias, sensitive=True)
+    if not loader.loads_head:
+        loader.source.skip(loader.prefix + head)
+        return embedding, UnloadedHead(stored)
     weight = loader.read(stored, range(min(share.start, vocab_size), min(share.stop, vocab_size)), range(size))
     weight = weight if loader.quantize == "fp8" else loader.round(weight)
     if bias and has_bias:

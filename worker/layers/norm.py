@@ -38,5 +38,11 @@ class RMSNorm(NormLayer):
 
 
 class LayerNorm(NormLayer):
-    def __init__(self, loader: Loader, name: str, size: int, eps: float) -> None:
-        super().__init__(Norm(loader.tensor(f"{name}.weight", size), loader.tensor(f"{name}.bias", size), eps))
+    """`parts` names its weight and its bias. Without a bias, it still subtracts the mean."""
+
+    def __init__(
+        self, loader: Loader, name: str, size: int, eps: float, parts: tuple[str, str | None] = ("weight", "bias")
+    ) -> None:
+        weight = loader.tensor(f"{name}.{parts[0]}", size)
+        bias = loader.tensor(f"{name}.{parts[1]}", size) if parts[1] else torch.zeros_like(weight)
+        super().__init__(Norm(weight, bias, eps))

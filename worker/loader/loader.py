@@ -44,6 +44,8 @@ class Loader:
         self.quantize = None if quant_config else quantize
         self._fp8_shape = depth_and_width if self.quantize == "fp8" else None
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if quant_config else shard
+        # False for a pooling model, which computes no logits.
+        self.loads_head = True
         # The layers that an adapter may change, by the name of their module.
         self.lora_targets: dict[str, LoraTarget] = {}
 

@@ -17,6 +17,10 @@ class Model(Layer):
         """This rank's share of the vocabulary, for those hidden states whose logits are wanted. It overwrites them."""
         raise NotImplementedError
 
+    def final_states(self, batch: Batch, x: Tensor) -> Tensor:
+        """The last hidden states, for those results of `forward` that are pooled. It overwrites them."""
+        raise NotImplementedError
+
 
 class CausalLM(Model):
     """An embedding, layers that each take the residual stream and return it, a norm and a head.
@@ -48,6 +52,10 @@ class CausalLM(Model):
     def compute_logits(self, batch: Batch, x: Tensor) -> Tensor:
         logits = self.lm_head(self.last_mlp(x, batch) if self.last_mlp else x, batch, norm=self.norm)
         return batch.kernels.rescale(logits, 1.0, self.softcap) if self.softcap else logits
+
+    def final_states(self, batch: Batch, x: Tensor) -> Tensor:
+        x = self.last_mlp(x, batch) if self.last_mlp else x
+        return self.norm(x, batch) if self.norm else x
 
 
 class EncoderLayer(Layer):

@@ -107,14 +107,14 @@ def _position_bias(config: T5Config, loader: Loader, heads: Heads, causal: bool)
     count, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
     distances = torch.arange(-reach, reach + 1)
     if causal:
-        buckets = _buckets((-distances).clamp(min=0), count, reach)
+        buckets = distance_buckets((-distances).clamp(min=0), count, reach)
     else:
-        buckets = _buckets(distances.abs(), count // 2, reach) + (distances > 0) * (count // 2)
+        buckets = distance_buckets(distances.abs(), count // 2, reach) + (distances > 0) * (count // 2)
     table = loader.view("block.0.layer.0.SelfAttention.relative_attention_bias.weight", count, heads.count)
     return loader.place([table[buckets, heads.queries.start : heads.queries.stop].t()], dtype=torch.float32)
 
 
-def _buckets(distances: Tensor, count: int, reach: int) -> Tensor:
+def distance_buckets(distances: Tensor, count: int, reach: int) -> Tensor:
     """Half of the buckets hold one distance each, and the others widen logarithmically."""
     exact = count // 2
     shares = (distances.clamp(min=exact) / exact).log() / math.log(reach / exact)

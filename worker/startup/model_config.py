@@ -21,7 +21,7 @@ from octavo.worker.quantization.formats import QuantizationConfig, read_quantiza
 from octavo.worker.startup.wrappers import REFUSED_WRAPPERS, ignored_by_head, text_config
 
 _NAMES_OF_THE_MODEL = ("model_type", "architectures")
-_READ_FOR_EVERY_FAMILY = {*_NAMES_OF_THE_MODEL, "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
+READ_FOR_EVERY_FAMILY = {*_NAMES_OF_THE_MODEL, "quantization_config", "dtype", "torch_dtype", "eos_token_id"}
 # Checkpoints that give a family's architecture a `model_type` of their own.
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3", "qwen4_exp_text": "qwen4_moe_text"}
 _READ_FOR_ENCODERS = {"decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id"}
@@ -85,7 +85,7 @@ def read_with_overrides(
         stored = _overridden(stored, overrides)
     config = read_model_config(stored, impl)
     if overrides:
-        read = config.keys_read | _READ_FOR_EVERY_FAMILY | (_READ_FOR_ENCODERS if config.encoder_activations else set())
+        read = config.keys_read | READ_FOR_EVERY_FAMILY | (_READ_FOR_ENCODERS if config.encoder_activations else set())
         if unread := sorted(overrides.keys() - read):
             raise StartupError(f"--hf-overrides: {unread[0]!r} would have no effect on a {stored['model_type']} model")
     return stored, config

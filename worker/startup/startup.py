@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -63,14 +63,18 @@ def start_runner(
     run_folder: Path,
     rendezvous: Path | Rendezvous | TensorParallel | None = None,
     options: GpuOptions | None = None,
+    phases: Callable[..., "Startup"] | None = None,
 ) -> Started:
-    """Loads a model and readies it to serve. `rendezvous` is where this rank finds the others."""
+    """Loads a model and readies it to serve. `rendezvous` is where this rank finds the others.
+
+    `phases` makes the `Startup` of a model that does not generate.
+    """
     with _phase("opening the device"):
         device = choose_device(settings, rank)
         paths = GpuPaths(settings, device, options or GpuOptions())
         report_compilations = paths.preflight()
     with _phase("reading the configuration"):
-        startup = _Startup(settings, device, paths, rank, rendezvous or run_folder / "ranks")
+        startup = (phases or Startup)(settings, device, paths, rank, rendezvous or run_folder / "ranks")
     with _phase("loading weights"):
         startup.load_weights()
     with _phase("sizing the cache"), paths.trying("triton"):
@@ -93,7 +97,7 @@ def _phase(name: str) -> Iterator[None]:
     log.info("%s took %.2f s", name, time.monotonic() - began_s)
 
 
-class _Startup:
+class Startup:
     """The phases of start-up, as methods in order. Each leaves what it made for those that follow."""
 
     def __init__(
@@ -106,9 +110,7 @@ class _Startup:
     ) -> None:
         """Refuses whatever cannot run, before any weights are downloaded."""
         self.settings, self.device, self.paths = settings, device, paths
-        self.source = source = ModelSource.read(
-            settings.model, settings.revision, settings.hf_overrides, settings.model_impl
-        )
+        self.source = source = self.read_source()
         self.config = config = source.config
         if (quantised := source.quant_config) and settings.quantize not in (None, quantised.method):
             raise StartupError(
@@ -130,6 +132,10 @@ class _Startup:
         where = cards.name(device) if paths.path else f"{torch.get_num_threads()} CPU threads"
         where += f", with {self.library.name} kernels" if self.library else ""
         log.info("%s in %s on %s", source.stored["model_type"], str(self.dtype).removeprefix("torch."), where)
+
+    def read_source(self) -> ModelSource:
+        settings = self.settings
+        return ModelSource.read(settings.model, settings.revision, settings.hf_overrides, settings.model_impl)
 
     def load_weights(self) -> None:
         settings, device, ranks = self.settings, self.device, self.ranks
@@ -188,7 +194,7 @@ class _Startup:
         """Makes all but the KV cache's memory, which takes whatever is left."""
         settings, device, config, dtype = self.settings, self.device, self.config, self.layout.dtype
         self.defaults = sizing.TRITON_DEFAULTS if self.paths.triton else sizing.TORCH_AND_CPU_DEFAULTS
-        self.slots, self.step_tokens = sizing.batch_limits(settings, self.defaults)
+        self.slots, self.step_tokens = self.batch_limits()
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
         sizes = (self.cache_dtype or dtype, self.limit.tokens, self.step_tokens)
         least_of_ranks = partial(self.ranks.all_reduce_min, device=device)
@@ -216,7 +222,7 @@ class _Startup:
         shared = (dtype, config.vocab_size, self.graphs)
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
         executor = ModelExecutor(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
-        self.runner = ModelRunner(executor, input_batch, kv_cache, self.graphs)
+        self.runner = self.make_runner(executor, input_batch, kv_cache)
         if self.draft_model:
             no_adapters = LoraSlots(make_tables(settings, [], device, dtype, 0), lora_cache, self.kernels, tables)
             alone = TensorParallel(Shard())
@@ -227,6 +233,12 @@ class _Startup:
             self.runner.speculate(NgramProposer(tables) if self.ranks.is_first_rank else None)
         if executor.recurrent and self.runner.speculation:
             executor.recurrent.allow_drafts(self.defaults.draft_step_tokens, dtype)
+
+    def batch_limits(self) -> tuple[int, int]:
+        return sizing.batch_limits(self.settings, self.defaults)
+
+    def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> ModelRunner:
+        return ModelRunner(executor, input_batch, kv_cache, self.graphs)
 
     def allocate_cache(self) -> None:
         """Sizes and allocates the KV cache, and settles the limits that all ranks must share."""

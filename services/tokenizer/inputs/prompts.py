@@ -83,7 +83,7 @@ class PromptEncoder:
         if isinstance(prompt, list):
             token_ids = prompt
         else:
-            vocabulary = self._require_vocabulary(field)
+            vocabulary = self.require_vocabulary(field)
             text = self._write(prompt, options, vocabulary)
             # A template writes its own special tokens, so adding the tokenizer's would double BOS.
             token_ids = text.encode(vocabulary, add_special_tokens=not isinstance(prompt, Chat))
@@ -153,7 +153,7 @@ class PromptEncoder:
         if isinstance(given, list):
             tail = given
         else:
-            vocabulary = self._require_vocabulary("continuation")
+            vocabulary = self.require_vocabulary("continuation")
             self._check_chars(len(given), "continuation")
             if text is None or has_encoder or not given:
                 tail = vocabulary.encode(given, add_special_tokens=False)
@@ -169,7 +169,7 @@ class PromptEncoder:
         return (head, tail, frame) if has_encoder else (head + tail, tail, (before, 0))
 
     def tokenize(self, request: Tokenize) -> list[Encoding]:
-        vocabulary, texts = self._require_vocabulary("prompt"), request.texts
+        vocabulary, texts = self.require_vocabulary("prompt"), request.texts
         if len(texts) > limits.TEXTS_TO_TOKENIZE:
             raise RequestError(f"has {len(texts)} texts, and the limit is {limits.TEXTS_TO_TOKENIZE}", "prompt")
         if request.chat:
@@ -187,10 +187,10 @@ class PromptEncoder:
         if len(token_ids) > (maximum := max(limits.TOKENS_TO_DECODE_FLOOR, self.capacity.max_length)):
             raise RequestError(f"has length {len(token_ids)}, and the limit is {maximum}", "tokens")
         check_token_ids(token_ids, self.capacity.vocab_size, "tokens")
-        text = Detokenizer(self._require_vocabulary("tokens"), continues=False, skip_special_tokens=False)
+        text = Detokenizer(self.require_vocabulary("tokens"), continues=False, skip_special_tokens=False)
         return "".join(map(text.feed, token_ids)) + text.flush()
 
-    def _require_vocabulary(self, field: str) -> Vocabulary:
+    def require_vocabulary(self, field: str) -> Vocabulary:
         if self.vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it takes token ids only (see --tokenizer)", field)
         return self.vocabulary

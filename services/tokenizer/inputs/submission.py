@@ -52,7 +52,7 @@ def build_submit(
         reason = f"is {options.min_new_tokens}, and at most {max_new_tokens} tokens are to be generated"
         raise RequestError(reason, "min_new_tokens")
     sampling = build_sampling(options, model, capacity.vocab_size, len(prompt), encoder_input)
-    scope = b"" if options.cache_salt is None else hashlib.sha256(options.cache_salt.encode()).digest()
+    scope = cache_scope(options.cache_salt)
     submit = Submit(request_id, codec.pack(prompt), num_seqs, max_new_tokens, sampling, scope, options.prompt_logprobs)
     submit.encoder_input, submit.priority = codec.pack(encoder_input), options.priority
     if echoes_scores:
@@ -65,6 +65,10 @@ def build_submit(
     elif search:  # its score is summed from these
         submit.sampling = replace(sampling, temperature=0.0, logprobs=sampling.logprobs or 0)
     return submit
+
+
+def cache_scope(salt: str | None) -> bytes:
+    return b"" if salt is None else hashlib.sha256(salt.encode()).digest()
 
 
 @cached_on_options

@@ -27,6 +27,7 @@ KINDS = {
     "position bias": AttentionParams(4, 2, 16, 1.0, bias=BIAS),
     "encoder": AttentionParams(4, 4, 16, 1.0, causal=False, bias=BIAS),
     "sinks": AttentionParams(4, 2, 16, 0.25, window=150, sinks=BIAS[:, 0] + 2),
+    "local encoder": AttentionParams(4, 4, 16, 0.25, causal=False, window=9),
     "cross": AttentionParams(4, 2, 16, 0.25, causal=False),
 }
 # (queries, keys) for each row. The first three decode, one of them several tokens at once.
@@ -83,7 +84,7 @@ def written_out(params, queries, cache, indices, counts):
         if params.causal:
             scores[:, distances > 0] = -torch.inf
         if params.window:
-            scores[:, distances <= -params.window] = -torch.inf
+            scores[:, distances.abs() >= params.window] = -torch.inf
         if params.chunked:
             chunks = torch.arange(len(k), device=DEVICE) // params.window
             scores[:, chunks != chunks[-len(q) :, None]] = -torch.inf

@@ -37,7 +37,7 @@ class AttentionParams:
     scale: float
     # When false, a query sees every key: an encoder, or cross-attention.
     causal: bool = True
-    # A query sees itself and the `window - 1` keys before it. 0 is no window.
+    # A query sees itself and the `window - 1` keys before it, and as many after it unless causal. 0 is no window.
     window: int = 0
     softcap: float = 0.0
     # [heads, 2 * reach + 1] in float32, added by key position minus query position, clamped to the reach.

@@ -83,7 +83,7 @@ class _Bucket:
             hidden = hidden | (distances > 0)
         if params.window:
             seen = query_positions[:, :, None] % params.window + 1 if params.chunked else params.window
-            hidden = hidden | (distances <= -seen)
+            hidden = hidden | (distances.abs() >= seen)
         if params.bias is None:
             added = torch.zeros((self.rows, group, queries, self.keys), dtype=dtype, device=hidden.device)
         else:

@@ -63,6 +63,8 @@ def _attend_keys(
                 seen = seen & (keys[None, :] >= (positions - positions % WINDOW)[:, None])
             elif WINDOW > 0:
                 seen = seen & (distances > -WINDOW)
+                if not CAUSAL:
+                    seen = seen & (distances < WINDOW)
             scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         weights, decay = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
@@ -104,6 +106,8 @@ def _attend(
     begin, end = split * split_keys, tl.minimum((split + 1) * split_keys, length)
     if CAUSAL:
         end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + 1)
+    elif WINDOW > 0:
+        end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + WINDOW)
     if CHUNKED:
         begin = tl.maximum(begin, first_position - first_position % WINDOW)
     elif WINDOW > 0:

@@ -21,12 +21,14 @@ struct Task {
     int64_t earliest = params.window ? std::max<int64_t>(position(0) + farthest(0) + 1, 0) : 0;
     // In sparse attention a task has one token, and its keys are numbered by their place in this list.
     const float* selected = op.selected.width ? row_of(step, op.selected, token(0)) : nullptr;
-    int64_t seen = selected ? count_selected() : (params.causal ? position(count - 1) + 1 : length) - earliest;
+    int64_t seen = selected ? count_selected() : std::min(position(count - 1) + ahead() + 1, length) - earliest;
     int64_t first_key = earliest + seen * part / parts, end_key = earliest + seen * (part + 1) / parts;
     // In MLA a value is the first part of its key.
     int64_t value_offset = params.latent.rank ? 0 : params.kv_heads * params.head_dim;
     int64_t value_dim = params.latent.rank ? params.latent.rank : params.head_dim, reach = params.bias.columns / 2;
 
+    // How many later keys a query sees. Without causality, a window reaches as far ahead as behind.
+    int32_t ahead() const { return params.causal ? 0 : params.window ? params.window - 1 : INT32_MAX; }
     int64_t token(int64_t query) const { return all.rows.query_starts[row] + (first + query) / group; }
     int64_t head(int64_t query) const { return kv_head * group + (first + query) % group; }
     int64_t position(int64_t query) const { return length - all.rows.query_starts[row + 1] + token(query); }
@@ -49,8 +51,7 @@ struct Task {
 
     // `distances` are key positions minus query positions.
     Floats mask(Floats scores, Ints distances, Ints behind) const {
-        int32_t nearest = params.causal ? 0 : INT32_MAX;
-        return (distances <= nearest) & (distances > behind) ? scores : splat(-INFINITY);
+        return (distances <= ahead()) & (distances > behind) ? scores : splat(-INFINITY);
     }
 };
 

@@ -1,0 +1,1 @@
+"""Pooling requests in the tokenizer: embeddings, classification and scores."""
