@@ -74,7 +74,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tensor_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _common("How many ranks share the model.")] = 1
     replicas: Annotated[int, Meta(ge=0, le=limits.REPLICAS), _common("How many copies of the model to run.")] = 1
     memory_fraction: Annotated[float, Meta(gt=0, le=1), _common("The share of free memory that may be used.")] = 0.9
-    quantize: Annotated[Literal["int8", "fp8"] | None, _common("int8 or fp8. Rounds the weights as they load.")] = None
+    quantize: Annotated[
+        Literal["int8", "int4", "fp8"] | None, _common("int8, int4 or fp8. Rounds the weights as they load.")
+    ] = None
 
     model_alias: Annotated[list[Text], _model("Another name for the model in requests. May be repeated.")] = []
     revision: Annotated[Text | None, _model("A branch, tag or commit of a hub model.")] = None

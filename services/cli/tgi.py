@@ -75,7 +75,10 @@ _IGNORED_SWITCHES = {
     "env": "the log describes the device",
 }
 _SHORT = {"port": ["-p"], "env": ["-e"], "graceful-termination-timeout": ["-g"]}
-_ONLINE_INT8 = ("eetq", "bitsandbytes", "int8")
+_ROUNDED_AS_LOADED = {
+    **dict.fromkeys(("eetq", "bitsandbytes", "int8"), "int8"),
+    **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "int4"), "int4"),
+}
 # What TGI's documentation, and `huggingface_hub.InferenceClient` given a URL, send as the model's name.
 _MODEL_ALIASES = ("tgi", "dummy")
 _READ_FROM_CHECKPOINT = ("awq", "gptq", "marlin", "compressed-tensors", "fp8")
@@ -162,8 +165,8 @@ def _model_settings(given: argparse.Namespace) -> dict[str, Any]:
     if given.speculate:
         print("note: --speculate turns on n-gram speculation, which sets its own draft length", file=sys.stderr)
         settings["speculate"] = "ngram"
-    if given.quantize in _ONLINE_INT8:
-        settings["quantize"] = "int8"
+    if given.quantize in _ROUNDED_AS_LOADED:
+        settings["quantize"] = _ROUNDED_AS_LOADED[given.quantize]
     elif given.quantize:
         config = with_text_defaults(ModelFiles(given.model_id, given.revision).read_json("config.json"))
         stored = config.get("quantization_config")

@@ -124,10 +124,10 @@ class Engine(Requests):
 
     @classmethod
     def of(cls, model, **settings):
+        """On a CPU, a quantised checkpoint is computed exactly unless `dtype="auto"` is given."""
         run_folder = tempfile.TemporaryDirectory()
-        engine = cls(
-            *start_runner(Settings(model=str(model), **{"device": "cpu"} | settings), 0, Path(run_folder.name))
-        )
+        defaults = {"device": "cpu"} | ({} if settings.keys() & {"device", "quantize"} else {"dtype": "float32"})
+        engine = cls(*start_runner(Settings(model=str(model), **defaults | settings), 0, Path(run_folder.name)))
         engine.run_folder = run_folder
         for cache in engine.runner.kv_cache.tensors:  # no kernel may read what it has not written
             if cache.nbytes < _MOST_SPOILED_BYTES:

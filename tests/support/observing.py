@@ -56,7 +56,9 @@ def _run_rank(rank, ranks, *folders):
     """Runs one rank. All learn the same tokens, so each can run a scheduler of its own, and they stay in step."""
     observed = {}
     for folder in folders:
-        settings = Settings(model=folder, device="cpu", tensor_parallel=int(ranks), step_tokens=24, max_length=128)
+        settings = Settings(
+            model=folder, device="cpu", dtype="float32", tensor_parallel=int(ranks), step_tokens=24, max_length=128
+        )
         observed[folder] = observe(Engine(*start_runner(settings, int(rank), Path(folder))))
         distributed.destroy_process_group()
     print(json.dumps(observed))

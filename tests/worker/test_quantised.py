@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from octavo.protocol.errors import StartupError
+from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
@@ -21,7 +22,7 @@ from octavo.worker.quantization.formats import read_quantization_config
 from octavo.worker.startup.model_config import read_model_config
 from support.compressed import save_both, save_compressed
 from support.engine import Engine
-from support.models import make_model, random_ids
+from support.models import make_model, random_ids, reference_logprobs
 from support.observing import observe, observe_on_ranks
 from support.parity import assert_matches_reference, assert_observed_as_in_reference
 from support.quantised import PACKED, SIZES, linears, packed_tensors, save_packed, save_pair
@@ -95,6 +96,15 @@ def test_logits_and_beams_match(layout, ranks, pairs, on_two_ranks, caplog):
     observed = on_two_ranks[quantised] if ranks == 2 else observe(Engine.of(quantised, step_tokens=24, max_length=128))
     assert_observed_as_in_reference(observed, floats)
     assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq8-act-order", "w4a16 experts"])
+def test_by_default_inputs_are_rounded_and_the_scores_stay_close(layout, pairs):
+    (quantised, floats), prompt = pairs[layout], random_ids(60)
+    scores = Engine.of(quantised, dtype="auto").generate(prompt, 1, score_prompt=True).prompt_scores
+    errors = (torch.tensor(scores) - reference_logprobs(str(floats), prompt)[range(59), prompt[1:]]).abs()
+    assert errors.median() < 0.06
+    assert errors.median() > 0.001 or runnable_builds() == ["portable"]
 
 
 def changed(folder, target, tensors=None, **config):

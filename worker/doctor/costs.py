@@ -54,12 +54,15 @@ def measure(question: Measure) -> Iterator[Rates | Costs]:
         cards, in_fp8 = len(set(settings.cards)), settings.quantize == "fp8" and multiplies_in_fp8(device, dtype)
         yield Rates(device_name(device), *(cards * rate for rate in rates.card_rates(device, dtype, in_fp8)))
     else:
-        yield Rates(device_name(device), *rates.cpu_rates(library, dtype, settings.quantize == "int8"))
+        yield Rates(
+            device_name(device),
+            *rates.cpu_rates(library, dtype, settings.quantize if settings.dtype != "float32" else None),
+        )
     if not config.is_native:
         raise OctavoError("the costs of a model on the `transformers` back end are not known")
     kv_dtype = torch.float32 if library else dtype
     table_dtype = kv_dtype if device.type == "cuda" else _narrowest(settings, stored, dtype, kv_dtype)
-    shares_table = device.type == "cuda" and settings.quantize != "int8"
+    shares_table = device.type == "cuda" or library is not None
     kv_item_bytes = 1 if settings.kv_cache_dtype == "fp8" else kv_dtype.itemsize
     yield count_costs(config, question.weight_bytes, kv_item_bytes, table_dtype.itemsize, shares_table)
 
@@ -87,7 +90,8 @@ def count_costs(
     dense = linears - encoder_only
     [head_target] = (one for one in loader.lora_targets.values() if one.number == model.lm_head.lora_targets.first)
     is_tied = head_target.stored.name == model.embed_tokens.stored.name
-    unread_bytes = 0 if shares and is_tied else model.embed_tokens.table.numel() * table_item_bytes
+    table = model.embed_tokens.stored
+    unread_bytes = 0 if shares and is_tied else table.inputs * table.outputs * table_item_bytes
     each_bytes = (weight_bytes - unread_bytes) / (linears + experts)
     decode = dense + round(experts * share)
     encoder_pair_flops = sum(one.pair_flops for one in _attention(model.find(EncoderAttention), kv_item_bytes))

@@ -98,7 +98,9 @@ def _examine_cpu() -> Iterator[Answer]:
     kernels = "torch, since Octavo was installed without a C++ compiler"
     if builds:
         best = open_library(builds[0])
-        kernels = best.name + " + VNNI" * best.has_int8_dots + " + BF16" * best.has_bfloat16_dots
+        kernels = (
+            best.name + " + VNNI" * (best.has_int8_dots and best.name == "avx512") + " + BF16" * best.has_bfloat16_dots
+        )
     back_ends = {"kernels": kernels, "threads": str(threads)}
     yield Device("cpu", device_name(_CPU), psutil.virtual_memory().total, back_ends)
     torch.set_num_threads(1)  # torch's thread pool would compete with the library's

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -9,21 +10,21 @@ from torch.nn import functional
 
 from octavo.worker.doctor.layers import random_packed
 from octavo.worker.kernels.accuracy import Comparison, RandomInputs
-from octavo.worker.kernels.columns import Format
 from octavo.worker.kernels.cpu.kernels import multiply_panels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS, Packer
-from octavo.worker.kernels.interface import Packed, Panels
+from octavo.worker.kernels.interface import PackedFormat, Panels
 from octavo.worker.kernels.reference.packed import unpack
-from octavo.worker.quantization import codes, rounding
+from octavo.worker.quantization import codes
+from octavo.worker.quantization.rounding import ROUNDINGS
 
 _OUTPUTS, _INPUTS = 70, 384
 # Every height of tile, and several blocks.
 _TOKENS = (*range(1, 15), 300)
 
 
-def _matmul(library: Library, panels: Panels, weight: Tensor, rounding: float = 0.0) -> Comparison:
+def _matmul(library: Library, name: str, panels: Panels, weight: Tensor, rounding: float = 0.0) -> Comparison:
     def run(fast: bool, rand: RandomInputs) -> list[Tensor]:
         bias, products = rand.floats(_OUTPUTS), []
         for tokens in _TOKENS:
@@ -36,23 +37,23 @@ def _matmul(library: Library, panels: Panels, weight: Tensor, rounding: float = 
                 products.append(product if into is None else into + product)
         return products
 
-    name = Format(panels.format).name.lower().replace("_", " ") + " with zero points" * (panels.offsets is not None)
-    name += f" with {Format(panels.scale_format).name.lower()} scales" * (panels.format == Format.FLOAT4)
     return Comparison(f"matmul, {name}", partial(run, True), partial(run, False), rounding)
 
 
 def comparisons(library: Library) -> Iterator[Comparison]:
-    def quantised(packed: Packed, narrow_inputs: bool = False) -> Comparison:
-        return _matmul(library, packer.codes(packed, narrow_inputs), unpack(packed, slice(None)), 0.02 * narrow_inputs)
-
     packer, rand = Packer(library), RandomInputs(torch.device("cpu"), torch.float32)
     weight = rand.floats(_OUTPUTS, _INPUTS, scale=0.1)
-    for dtype in FLOAT_FORMATS:
-        yield _matmul(library, packer.floats(weight, _OUTPUTS, dtype), weight.to(dtype).float())
+    for dtype, kind in FLOAT_FORMATS.items():
+        yield _matmul(library, kind.name.lower(), packer.floats(weight, _OUTPUTS, dtype), weight.to(dtype).float())
     if library.has_bfloat16_dots:
-        yield _matmul(library, packer.floats(weight, _OUTPUTS, torch.bfloat16, True), weight.bfloat16().float(), 0.005)
-    for kind in ("int4", "int8", "fp8", "mxfp4", "nvfp4"):
-        yield quantised(random_packed(rand, kind, _OUTPUTS, _INPUTS))
-    yield quantised(rounded := codes.pack([rounding.round_to_int8(weight, rand.device)])[0])
-    if library.has_int8_dots:
-        yield quantised(rounded, narrow_inputs=True)
+        panels = packer.floats(weight, _OUTPUTS, torch.bfloat16, True)
+        yield _matmul(library, "bfloat16 by bfloat16", panels, weight.bfloat16().float(), 0.005)
+    matrices = {str(kind): random_packed(rand, kind, _OUTPUTS, _INPUTS) for kind in get_args(PackedFormat)}
+    matrices |= {
+        f"--quantize {kind}": codes.pack([ROUNDINGS[kind](weight, rand.device)])[0] for kind in ("int8", "int4")
+    }
+    for name, packed in matrices.items():
+        exact = unpack(packed, slice(None))
+        yield _matmul(library, name, packer.codes(packed), exact)
+        if (panels := packer.codes(packed, narrow_inputs=True)).int8_inputs:
+            yield _matmul(library, f"{name} by int8", panels, exact, 0.03)

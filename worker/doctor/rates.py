@@ -17,7 +17,7 @@ from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.kernels.cpu.panels import Packer
 from octavo.worker.kernels.reference.fp8 import round_rows
 from octavo.worker.quantization.codes import pack
-from octavo.worker.quantization.rounding import round_to_int8
+from octavo.worker.quantization.rounding import ROUNDINGS
 
 # An amount of work, in bytes or FLOPs, and the function that does it.
 Workload = tuple[int, Callable[[], object]]
@@ -66,7 +66,7 @@ def card_rates(device: torch.device, dtype: torch.dtype, in_fp8: bool) -> tuple[
     return read_rate, matmul_rate, max(attention_rates, default=matmul_rate)
 
 
-def cpu_rates(library: Library | None, dtype: torch.dtype, to_int8: bool) -> tuple[float, float, float]:
+def cpu_rates(library: Library | None, dtype: torch.dtype, quantize: str | None) -> tuple[float, float, float]:
     """Returns the same rates as `card_rates`. Attention is assumed to run at the rate of a matmul in its dtype."""
     cpu, threads = torch.device("cpu"), torch.get_num_threads()
     size_bytes = min(max(_CPU_READ_BYTES, threads * _CPU_READ_BYTES_PER_CORE), host.free_bytes() // 4)
@@ -82,8 +82,8 @@ def cpu_rates(library: Library | None, dtype: torch.dtype, to_int8: bool) -> tup
     streamed = partial(multiply_panels, Launcher(library), x[:1], packer.floats(rows, len(rows), torch.float32))
     wide = packer.floats(weight, len(weight), torch.float32)
     narrow = packer.floats(weight, len(weight), dtype, narrow_inputs=True)
-    if to_int8:
-        narrow = packer.codes(pack([round_to_int8(weight, cpu)])[0], narrow_inputs=True)
+    if quantize in ("int8", "int4"):
+        narrow = packer.codes(pack([ROUNDINGS[quantize](weight, cpu)])[0], narrow_inputs=True)
     wide_rate, narrow_rate = (
         _rate((flops, partial(multiply_panels, Launcher(library), x, one)), cpu) for one in (wide, narrow)
     )

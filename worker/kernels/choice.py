@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from octavo.protocol.config.settings import Trial
+from octavo.protocol.config.settings import Settings, Trial
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import cards, reference
 from octavo.worker.kernels.accuracy import CheckError, RandomInputs, describe_error, worst_row_error
@@ -21,6 +21,7 @@ from octavo.worker.kernels.interface import (
     UpProjection,
 )
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
+from octavo.worker.quantization.formats import QuantizationConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,14 @@ _MOST_ERROR = 0.03
 CHECKED_ROWS = ((1, 700), (19, 19), (7, 45), (200, 1500))
 
 
-def choose_library(device: torch.device, wanted: str) -> Library | None:
+def wants_int8_dots(settings: Settings, stored: QuantizationConfig | None) -> bool:
+    """Whether the model's linear layers have integer weights, and may round their inputs."""
+    return settings.dtype != "float32" and (
+        stored.usual_format != "fp8" if stored else settings.quantize in ("int8", "int4")
+    )
+
+
+def choose_library(device: torch.device, wanted: str, int8_dots: bool = False) -> Library | None:
     """Opens the C++ kernels for this CPU, or returns None if they are not to be used."""
     if device.type != "cpu" and wanted != "auto":
         raise StartupError("--cpu-kernels would have no effect on a GPU. Pass --device cpu with it")
@@ -38,7 +46,12 @@ def choose_library(device: torch.device, wanted: str) -> Library | None:
     if wanted == "auto" and not runnable_builds():
         log.warning("Octavo was installed without a C++ compiler, so the CPU runs torch kernels, which are slower")
         return None
-    return open_library(runnable_builds()[0] if wanted == "auto" else wanted)
+    # Without VNNI, AVX-512's floats are slower than AVX2's integer dot products.
+    libraries = list(map(open_library, runnable_builds() if wanted == "auto" else [wanted]))
+    library = next((one for one in libraries if one.has_int8_dots or not int8_dots), libraries[0])
+    if int8_dots and not library.has_int8_dots:
+        log.info("the %s kernels have no integer dot products here, so they multiply in float32", library.name)
+    return library
 
 
 def choose_cache_dtype(wanted: str, library: Library | None) -> torch.dtype | None:

@@ -2,11 +2,13 @@
 
 import enum
 
-# How weights and their scales are stored. The two with BY also narrow the inputs, for the processor's dot products.
-# The last is for scales alone.
+# How weights and their scales are stored. IQ4's codes index ggml's uneven levels. The one with BY also narrows the
+# inputs, for the processor's dot products. The last is for scales alone.
 Format = enum.IntEnum(
-    "Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT4 FLOAT8 FLOAT4 INT8_BY_INT8 BFLOAT16_BY_BFLOAT16 E8M0", start=0
+    "Format", "FLOAT32 BFLOAT16 FLOAT16 INT8 INT6 INT5 INT4 IQ4 FLOAT8 FLOAT4 BFLOAT16_BY_BFLOAT16 E8M0", start=0
 )
+# The inputs in a block and in a super-block of a quantised panel.
+CODE_BLOCK, SUPER_BLOCK = 64, 256
 # The CPU's elementwise functions.
 Function = enum.IntEnum("Function", "SILU GELU GELU_TANH RELU RELU2 SIGMOID IDENTITY ADD", start=0)
 

@@ -7,22 +7,32 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from octavo.worker.kernels.interface import Packed, Panels
 from octavo.worker.layers.base import Batch, Layer
 from octavo.worker.layers.linear import Linear
 from octavo.worker.loader.loader import Loader
-from octavo.worker.loader.matrices import DenseMatrix, Matrix
+from octavo.worker.loader.matrices import Matrix, Table
 from octavo.worker.loader.stored import LoraTarget, StoredLinear
 
 
 class VocabParallelEmbedding(Layer):
-    """Each rank holds a share of the vocabulary. `stored_as` names the tensor's module, where that is not `name`."""
+    """Each rank holds a share of the vocabulary. `stored_as` names the tensor's module, where that is not `name`.
 
-    def __init__(self, loader: Loader, name: str, vocab_size: int, size: int, stored_as: str | None = None) -> None:
+    A tied `head` serves as the table too, if rows can be looked up in its layout.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        name: str,
+        vocab_size: int,
+        size: int,
+        stored_as: str | None = None,
+        head: Matrix | None = None,
+    ) -> None:
         stored_as, share = stored_as or name, loader.shard.vocabulary(vocab_size)
-        rows = loader.view(f"{stored_as}.weight", vocab_size, size)[share.start : share.stop]
-        # A CPU's head is rearranged, so the table is always a second copy. It is kept as narrow as it was stored.
-        narrower = min(rows.dtype, loader.dtype, key=lambda dtype: dtype.itemsize)
-        self.table = loader.place([rows], len(share), narrower if loader.device.type == "cpu" else None)
+        tied = head.as_table() if head else None
+        self.table = _load_table(loader, stored_as, vocab_size, size) if tied is None else tied
         self.stored = StoredLinear(loader.prefix + stored_as, vocab_size, size, transposed=True)
         self._first_id = share.start if loader.shard.ranks > 1 else None
         self._add_lora_target(loader, name)
@@ -34,14 +44,43 @@ class VocabParallelEmbedding(Layer):
         return other
 
     def forward(self, batch: Batch) -> Tensor:
-        x = batch.all_reduce(batch.kernels.embed(self.table, batch.token_ids, batch.dtype, self._first_id))
+        x = batch.all_reduce(self._look_up(batch))
         if batch.apply_lora:
             batch.apply_lora(batch.token_ids, x, self._lora_targets)
         return x
 
+    def _look_up(self, batch: Batch) -> Tensor:
+        kernels, table, ids = batch.kernels, self.table, batch.token_ids
+        if isinstance(table, Panels):
+            assert kernels.embed_from_panels
+            return kernels.embed_from_panels(table, ids, self.stored.outputs, self._first_id)
+        if isinstance(table, Packed):
+            return kernels.embed_packed(table, ids, batch.dtype, self._first_id)
+        return kernels.embed(table, ids, batch.dtype, self._first_id)
+
     def _add_lora_target(self, loader: Loader, name: str) -> None:
         target = LoraTarget(self.stored, [range(self.stored.outputs)], range(self.stored.inputs), is_embedding=True)
         self._lora_targets = loader.add_lora_targets({loader.prefix + name: target})
+
+
+def _own_rows(loader: Loader, vocab_size: int) -> range:
+    """This rank's share of the vocabulary, without its padding."""
+    return range(vocab_size)[(share := loader.shard.vocabulary(vocab_size)).start : share.stop]
+
+
+def _load_table(loader: Loader, name: str, vocab_size: int, size: int) -> Table:
+    stored = StoredLinear(loader.prefix + name, size, vocab_size, sensitive=True)
+    rows, count = (
+        loader.read(stored, _own_rows(loader, vocab_size), range(size)),
+        len(loader.shard.vocabulary(vocab_size)),
+    )
+    if not isinstance(rows, Tensor):
+        if (packed := loader.matrix([rows], None, count).as_table()) is not None:
+            return packed
+        rows = rows.weights()
+    # A CPU computes in float32, and keeps the table as narrow as it was stored.
+    narrower = min(rows.dtype, loader.dtype, key=lambda dtype: dtype.itemsize)
+    return loader.place([rows], count, narrower if loader.device.type == "cpu" else None)
 
 
 class PositionEmbedding(Layer):
@@ -71,23 +110,27 @@ def load_vocabulary(
     share, candidates = loader.shard.vocabulary(vocab_size), [*names, head] if tied else names
     name = next((one for one in candidates if loader.has(f"{one}.weight")), names[:2][-1])
     loader.source.skip(*(f"{loader.prefix}{one}.weight" for one in names))
-    embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, stored_as=name)
     has_own = not tied or any(loader.has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
     has_bias, own_bias = bias == f"{head}.bias", None
     stored = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, has_bias, sensitive=True)
     if not loader.loads_head:
         loader.source.skip(loader.prefix + head)
-        return embedding, UnloadedHead(stored)
-    weight = loader.read(stored, range(min(share.start, vocab_size), min(share.stop, vocab_size)), range(size))
-    weight = weight if loader.quantize == "fp8" else loader.round(weight)
+        return VocabParallelEmbedding(loader, names[0], vocab_size, size, name), UnloadedHead(stored)
+    weight = loader.read(stored, _own_rows(loader, vocab_size), range(size), is_head=True)
     if bias and has_bias:
         own_bias = loader.place([loader.view(bias, vocab_size)[share.start : share.stop]], len(share))
     elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))
-    matrix: Matrix | None = None
-    if loader.device.type != "cpu" and tied and isinstance(weight, Tensor):
-        table = loader.view(f"{name}.weight", vocab_size, size)[share.start : share.stop]
-        if stored.name == embedding.stored.name or torch.equal(weight, table):
-            matrix = DenseMatrix(embedding.table, own_bias)
+    matrix = loader.matrix([weight], own_bias, len(share))
+    is_shared = tied and (stored.name == loader.prefix + name or _are_equal(loader, f"{head}.weight", f"{name}.weight"))
+    embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, name, matrix if is_shared else None)
     targets = loader.add_lora_targets({loader.prefix + head: LoraTarget(stored, [share], range(size))})
-    return embedding, Linear(matrix or loader.matrix([weight], own_bias, len(share)), size, targets)
+    return embedding, Linear(matrix, size, targets)
+
+
+def _are_equal(loader: Loader, *names: str) -> bool:
+    """Some checkpoints store a tied tensor twice."""
+    if not all(map(loader.has, names)):
+        return False
+    first, second = (loader.source.stored(loader.prefix + name) for name in names)
+    return first.dtype == second.dtype and first.itemsize > 1 and torch.equal(first, second)

@@ -90,6 +90,7 @@ class PanelLayout(Layout):
     """The layout for the CPU's C++ kernels, whose activations are float32.
 
     Weights are rounded to a 16-bit `dtype`. Otherwise they stay as narrow as they were stored, which loses nothing.
+    With `int8_inputs`, integer weights are multiplied by inputs that are rounded to 8 bits.
     """
 
     def __init__(self, library: Library, dtype: torch.dtype, int8_inputs: bool) -> None:
@@ -122,10 +123,10 @@ class PanelLayout(Layout):
         dtype = rounded_to or (stored if stored.itemsize == 2 else torch.float32)
         outputs = max(sum(map(len, stack[0])), padded_rows)
         panels = self._packer.stacked_floats(stack, outputs, dtype, rounded_to is not None)
-        self.placed_bytes += panels.size_bytes
+        self.placed_bytes += panels.words.nbytes
         return panels
 
     def _codes(self, packed: Packed, experts: int) -> Panels:
         panels = self._packer.codes(packed, self._int8_inputs, experts)
-        self.placed_bytes += panels.size_bytes
+        self.placed_bytes += panels.words.nbytes
         return panels

@@ -14,6 +14,9 @@ from octavo.worker.kernels.interface import Kernels, Packed, Panels, Weights
 
 log = logging.getLogger(__name__)
 
+# Weights in a layout whose rows can be looked up, as an embedding's are.
+Table = Tensor | Packed | Panels
+
 
 class Matrix:
     """A linear layer's weights and bias. Each subclass multiplies in one layout."""
@@ -29,6 +32,10 @@ class Matrix:
         """Adds the product to `into`, in place."""
         return into.add_(self.multiply(kernels, x))
 
+    def as_table(self) -> Table | None:
+        """The weights, if their rows can be looked up."""
+        return None
+
 
 class DenseMatrix(Matrix):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -42,6 +49,9 @@ class DenseMatrix(Matrix):
         if self._bias is not None:
             return super().accumulate(kernels, x, into)
         return into.addmm_(x, self._transposed)  # the residual is added in the matmul's epilogue
+
+    def as_table(self) -> Table:
+        return self._weight
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,9 @@ class PackedMatrix(Matrix):
         inputs = x if self._order is None else x.index_select(1, self._order)
         return kernels.multiply_packed(inputs, self._packed, self._bias)
 
+    def as_table(self) -> Table | None:
+        return self._packed if self._order is None else None
+
 
 @dataclass(frozen=True)
 class PanelMatrix(Matrix):
@@ -118,6 +131,9 @@ class PanelMatrix(Matrix):
     def accumulate(self, kernels: Kernels, x: Tensor, into: Tensor | None) -> Tensor:
         assert kernels.multiply_panels
         return kernels.multiply_panels(x, self.panels, self.order, self.bias, into)
+
+    def as_table(self) -> Table | None:
+        return self.panels if self.order is None else None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""`--quantize`: round-to-nearest quantisation to int8 or FP8, as the weights load."""
+"""`--quantize`: round-to-nearest quantisation to int8, int4 or FP8, as the weights load."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch.nn import functional
 from octavo.worker.kernels.interface import FP8, FP8_MAX
 from octavo.worker.quantization.codes import Codes
 
-_GROUP, _ZERO_POINT, _INT8_MAX = 64, 128, 127
+_INT8_GROUP, _INT8_MAX, _NARROW_GROUP = 64, 127, 32
+# Where narrow codes try to put a group's largest weight, relative to their lowest level. Beyond it, that is clipped.
+_PEAK_PLACES = (0.875, 0.9375, 1.0, 1.0625, 1.125)
 # FP8's levels repeat with every doubling, so these multiples of a row's scale cover all the ways that it can round.
 _SCALE_FACTORS = [2 ** (step / 8) for step in range(8)]
 # Small enough to stay in a CPU's cache through every pass.
@@ -26,19 +30,43 @@ def _pieces(weight: Tensor, device: torch.device) -> list[slice]:
     return [slice(first, first + size) for first in range(0, len(weight), size)]
 
 
-def round_to_int8(weight: Tensor, device: torch.device) -> Codes:
-    """Quantises symmetrically, with a scale for each group of inputs."""
-    outputs, inputs = weight.shape
-    groups = -(-inputs // _GROUP)
+def _round_groups(
+    weight: Tensor, device: torch.device, bits: int, group: int, choose_scales: Callable[[Tensor], Tensor]
+) -> Codes:
+    """Quantises around the middle code. `choose_scales` takes [rows, groups, inputs]. bfloat16 holds any of them."""
+    (outputs, inputs), middle = weight.shape, 1 << (bits - 1)
     values = torch.empty(outputs, inputs, dtype=torch.uint8, device=device)
-    scales = torch.empty(outputs, groups, device=device)
+    scales = torch.empty(outputs, -(-inputs // group), dtype=torch.bfloat16, device=device)
     for rows in _pieces(weight, device):
-        padded = functional.pad(weight[rows].to(device, torch.float32), (0, -inputs % _GROUP))
-        grouped = padded.reshape(-1, groups, _GROUP)
-        scales[rows] = grouped.abs().amax(dim=2).clamp_(min=1e-30) / _INT8_MAX
-        values[rows] = (grouped / scales[rows, :, None]).round_().add_(_ZERO_POINT).flatten(1)[:, :inputs]
-    zeros = torch.full_like(scales, _ZERO_POINT, dtype=torch.uint8)
-    return Codes(values, scales, zeros, torch.arange(inputs) // _GROUP, 8)
+        padded = functional.pad(weight[rows].to(device, torch.float32), (0, -inputs % group))
+        grouped = padded.reshape(len(padded), -1, group)
+        scales[rows] = choose_scales(grouped)
+        codes = (grouped / scales[rows, :, None].float()).round_().clamp_(-middle, middle - 1).add_(middle)
+        values[rows] = codes.flatten(1)[:, :inputs]
+    return Codes(values, scales, middle, torch.arange(inputs) // group, bits)
+
+
+def round_to_int8(weight: Tensor, device: torch.device) -> Codes:
+    return _round_groups(weight, device, 8, _INT8_GROUP, lambda x: x.abs().amax(dim=2).clamp_(min=1e-30) / _INT8_MAX)
+
+
+def _least_squares_scales(grouped: Tensor, middle: int) -> Tensor:
+    """The best of a few scales for each group. Its sign gives the largest weight the side that has one more level."""
+    highest, lowest = grouped.amax(dim=2), grouped.amin(dim=2)
+    peaks = torch.where(highest > -lowest, highest, lowest.clamp(max=-1e-30))
+    units, best_fit, best_scales = grouped / -peaks[:, :, None], torch.zeros_like(peaks), torch.ones_like(peaks)
+    for place in _PEAK_PLACES:
+        codes = (units * (place * middle)).round_().clamp_(-middle, middle - 1)
+        products = torch.linalg.vecdot(codes, units)
+        scales = products / torch.linalg.vector_norm(codes, dim=2).square_()
+        # The squared error is that of the weights themselves, less this.
+        fit = products * scales
+        best_scales, best_fit = torch.where(fit > best_fit, scales, best_scales), torch.fmax(fit, best_fit)
+    return best_scales * -peaks
+
+
+def round_to_int4(weight: Tensor, device: torch.device, bits: int = 4) -> Codes:
+    return _round_groups(weight, device, bits, _NARROW_GROUP, partial(_least_squares_scales, middle=1 << (bits - 1)))
 
 
 def _fp8_error(rows: Tensor) -> Tensor:
@@ -72,4 +100,10 @@ def is_skipped_by_fp8(name: str, depth: int, width: int) -> bool:
     return deep and layer in (0, depth - 2, depth - 1)
 
 
-ROUNDINGS = {"int8": round_to_int8, "fp8": round_to_fp8}
+ROUNDINGS: dict[str, Callable[[Tensor, torch.device], Codes]] = {
+    "int8": round_to_int8,
+    "int4": round_to_int4,
+    "fp8": round_to_fp8,
+}
+# What each does to the output head, which matters most to accuracy.
+HEAD_ROUNDINGS = {"int8": round_to_int8, "int4": round_to_int8}

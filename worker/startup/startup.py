@@ -122,7 +122,7 @@ class Startup:
         self.draft_source = draft = read_draft_model(settings, config, self.limit.tokens, self.dtype)
         self.ranks = connect_ranks(settings, rank, device, rendezvous)
         self.memory = MemoryProfiler(settings, device, self.ranks)
-        self.library = choose_library(device, settings.cpu_kernels)
+        self.library = choose_library(device, settings.cpu_kernels, choice.wants_int8_dots(settings, quantised))
         self.cache_dtype = choice.choose_cache_dtype(settings.kv_cache_dtype, self.library)
         self.why_no_graphs = config.why_no_cuda_graphs or (draft.config.why_no_cuda_graphs if draft else None)
         if paths.graphs and self.why_no_graphs:
@@ -162,7 +162,7 @@ class Startup:
     def _choose_layout(self) -> Layout:
         settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
         if self.library:
-            return PanelLayout(self.library, dtype, settings.quantize == "int8")
+            return PanelLayout(self.library, dtype, int8_inputs=settings.dtype != "float32")
         if settings.quantize == "fp8" and not self.source.quant_config:
             with paths.trying("triton"):
                 if paths.path == "torch":

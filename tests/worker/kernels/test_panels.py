@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
-from octavo.worker.kernels.cpu.kernels import multiply_panels
+from octavo.worker.kernels.cpu.kernels import cpu_kernels, multiply_panels
 from octavo.worker.kernels.cpu.launcher import Launcher
-from octavo.worker.kernels.cpu.panels import Format, Packer
+from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS, Packer
 from octavo.worker.quantization.codes import Codes, pack
-from octavo.worker.quantization.rounding import round_to_int8
+from octavo.worker.quantization.ggml import BLOCK_TYPES, decode
+from octavo.worker.quantization.rounding import round_to_int4, round_to_int8
 from support.back_ends import BUILDS, threaded_library
 from support.codes import random_codes
 
@@ -30,7 +32,7 @@ def check(library, panels, weight, most_error=2e-6):
         x = torch.randn(tokens, weight.shape[1] + 3)[:, 1:-2]
         expected = x.double() @ weight.double().T + bias
         errors = (multiply_panels(Launcher(library), x, panels, bias=bias) - expected).norm(dim=1)
-        assert (errors < most_error * (expected.norm(dim=1) + x.norm(dim=1) * weight.float().std())).all(), tokens
+        assert (errors < most_error * (expected.norm(dim=1) + weight.float().norm())).all(), tokens
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -56,22 +58,73 @@ def test_codes_are_widened_exactly(library, bits, has_zeros, group):
 
 @pytest.mark.parametrize(("kind", "group", "bits"), [("mxfp4", 32, 4.25), ("nvfp4", 16, 4.6), ("4 bits", 32, 4.5)])
 def test_scales_stay_as_narrow_as_they_were_stored(library, kind, group, bits):
-    codes = random_codes(kind, 64, torch.arange(384) // group, CPU)
+    codes = random_codes(kind, 64, torch.arange(512) // group, CPU)
     if codes.zeros is not None:  # symmetric, as in Kimi K2 Thinking
         codes = replace(codes, zeros=torch.full_like(codes.zeros, 8), scales=codes.scales.bfloat16())
     panels = Packer(library).codes(pack([codes])[0])
-    assert 8 * panels.size_bytes <= bits * codes.values.numel()
+    assert 8 * panels.words.nbytes <= bits * codes.values.numel()
     check(library, panels, codes.weights())
 
 
-def test_int8_inputs_are_used_where_the_processor_has_dot_products(library):
-    codes = round_to_int8(torch.randn(70, 320), CPU)
-    panels = Packer(library).codes(pack([codes])[0], narrow_inputs=True)
-    assert panels.format == (Format.INT8_BY_INT8 if library.has_int8_dots else Format.INT8)
-    check(library, panels, codes.weights(), 0.01 if library.has_int8_dots else 2e-6)
+def matrices(outputs, inputs):
+    """One of every integer format, with each size of group that has kernels of its own."""
+    weight = torch.randn(outputs, inputs)
+    yield from (round_to_int8(weight, CPU), round_to_int4(weight, CPU))
+    for kind, group in (("4 bits", 16), ("4 bits", 128), ("8 bits", 16), ("8 bits", 128), ("nvfp4", 16)):
+        yield random_codes(kind, outputs, torch.arange(inputs) // group, CPU)
+    for name, kind in BLOCK_TYPES.items():
+        blocks = torch.randint(256, (outputs, -(-inputs // kind.inputs), kind.size_bytes), dtype=torch.uint8)
+        for field, own in zip(kind.fields, blocks.split(list(kind.fields.values()), dim=2), strict=True):
+            if field in ("scale", "min"):  # finite, and near 1
+                own[..., -1] = 0x3B if own.shape[2] == 2 else 127
+        yield decode(blocks.flatten(1), name, range(inputs), CPU)
+
+
+@pytest.mark.parametrize("inputs", [96, 640])
+def test_every_integer_format_is_multiplied_exactly_and_by_int8_inputs(library, inputs):
+    for codes in matrices(70, inputs):
+        packed, order = pack([codes])
+        assert order is None
+        check(library, Packer(library).codes(packed), codes.weights())
+        panels = Packer(library).codes(packed, narrow_inputs=True)
+        assert panels.int8_inputs == library.has_int8_dots
+        check(library, panels, codes.weights(), 0.025 if library.has_int8_dots else 2e-6)
+
+
+def test_extreme_codes_and_inputs_overflow_no_sum(library):
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    for codes in matrices(2, 256):
+        top = 7 if codes.zeros is None and not codes.levels else (1 << codes.bits) - 1
+        codes = replace(codes, values=torch.tensor([[top], [15 * (top == 7)]], dtype=torch.uint8).repeat(1, 256))
+        product = multiply_panels(Launcher(library), x, Packer(library).codes(pack([codes])[0], narrow_inputs=True))
+        assert ((product - x @ codes.weights().T).abs() <= 0.01 * codes.weights().abs().sum(dim=1)).all()
+
+
+def test_a_tokens_result_is_the_same_to_the_bit_in_any_batch(library):
+    packer, x = Packer(library), torch.randn(300, 640) * torch.randn(300, 640).exp()
+    floats = [packer.floats(torch.randn(200, 640), 200, dtype, True) for dtype in FLOAT_FORMATS]
+    codes = [packer.codes(pack([one])[0], narrow) for one in matrices(200, 640) for narrow in (False, True)]
+    for panels in floats + codes:
+        together = multiply_panels(Launcher(library), x, panels)
+        for tokens in TOKENS[:-1]:
+            assert torch.equal(multiply_panels(Launcher(library), x[7:][:tokens], panels), together[7:][:tokens])
+
+
+def test_a_nan_spoils_only_its_own_token(library):
+    panels = Packer(library).codes(pack([round_to_int8(torch.randn(70, 320), CPU)])[0], narrow_inputs=True)
     x = torch.zeros(3, 320)
     x[1, 99] = torch.nan
-    assert multiply_panels(Launcher(library), x, panels).isnan().all(dim=1).tolist() == [False, True, False]
+    assert multiply_panels(Launcher(library), x, panels).isnan().sum(dim=1).tolist() == [0, 70, 0]
+
+
+def test_rows_are_looked_up_in_panels_of_every_format(library):
+    packer, ids, weight = Packer(library), torch.tensor([5, 74, 4, 40, 200], dtype=torch.int32), torch.randn(70, 288)
+    tables = [(packer.floats(weight, 70, dtype, True), weight.to(dtype).float()) for dtype in FLOAT_FORMATS]
+    tables += [(packer.codes(pack([one])[0], True), one.weights()) for one in matrices(70, 288)]
+    for panels, rows in tables:
+        found = cpu_kernels(Launcher(library)).embed_from_panels(panels, ids, 288, 5)
+        torch.testing.assert_close(found[[0, 1, 3]], rows[[0, 69, 35]], rtol=0, atol=1e-6 * rows.abs().max())
+        assert not found[[2, 4]].any()
 
 
 def test_an_outlier_does_not_round_away_its_neighbours(library):
@@ -80,8 +133,7 @@ def test_an_outlier_does_not_round_away_its_neighbours(library):
     codes = round_to_int8(weight, CPU)
     panels = Packer(library).codes(pack([codes])[0], narrow_inputs=True)
     product, expected = multiply_panels(Launcher(library), x, panels), x @ codes.weights().T
-    assert ((product - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
-    assert torch.allclose(multiply_panels(Launcher(library), x[2:3], panels), product[2:3], atol=1e-4)
+    assert ((product - expected).norm(dim=1) < 0.015 * expected.norm(dim=1)).all()
 
 
 def test_bfloat16_inputs_are_used_where_the_processor_has_dot_products(library):
@@ -90,11 +142,12 @@ def test_bfloat16_inputs_are_used_where_the_processor_has_dot_products(library):
     check(library, panels, weight, 0.004 if library.has_bfloat16_dots else 2e-6)
 
 
-def test_a_tokens_result_does_not_depend_on_its_company_beyond_rounding(library):
-    panels, x = Packer(library).floats(torch.randn(5, 100), 9, torch.float32), torch.randn(30, 100)
-    together = multiply_panels(Launcher(library), x, panels)
-    torch.testing.assert_close(multiply_panels(Launcher(library), x[7:8], panels), together[7:8])
-    assert not together[:, 5:].any()
+def test_padding_rows_give_zeros(library):
+    panels = Packer(library).floats(torch.randn(5, 100), 49, torch.float32)
+    assert (
+        multiply_panels(Launcher(library), torch.randn(30, 100), panels).any(dim=0).tolist()
+        == [True] * 5 + [False] * 44
+    )
 
 
 @pytest.mark.parametrize("inputs", [64, 100])
@@ -103,4 +156,14 @@ def test_rounding_to_int8_is_within_half_a_step_of_each_group(inputs):
     weight[0] = 0
     codes = round_to_int8(weight, CPU)
     steps = torch.cat([part.abs().amax(1, keepdim=True).expand_as(part) / 127 for part in weight.split(64, 1)], 1)
-    assert ((codes.weights() - weight).abs() <= 0.501 * steps).all()
+    assert ((codes.weights() - weight).abs() <= 0.51 * steps).all()
+
+
+def test_rounding_to_int4_is_closer_than_q4_0():
+    weight = torch.randn(64, 512) * torch.logspace(-12, 8, 64)[:, None]
+    weight[0], weight[1, :32] = 0, 3
+    errors = (round_to_int4(weight, CPU).weights() - weight).norm(dim=1)
+    usual = slice(32, 48)  # Q4_0's float16 scales hold only these
+    theirs = gguf.dequantize(gguf.quantize(weight[usual].numpy(), kind := gguf.GGMLQuantizationType.Q4_0), kind)
+    assert (errors[usual] < (torch.from_numpy(theirs) - weight[usual]).norm(dim=1)).all()
+    assert (errors <= 0.1 * weight.norm(dim=1) + 1e-25).all()

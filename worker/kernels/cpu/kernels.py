@@ -41,6 +41,12 @@ def _embed(on: Launcher, table: Tensor, ids: Tensor, dtype: torch.dtype, first_i
     return y
 
 
+def _embed_from_panels(on: Launcher, table: Panels, ids: Tensor, width: int, first_id: int | None) -> Tensor:
+    y = on.new(ids, width)
+    on.launch(structs.EmbedFromPanels(on.span(y), table, first_id or 0), y, token_ids=ids)
+    return y
+
+
 def _normalize(on: Launcher, x: Tensor, norm: Norm) -> Tensor:
     x, y = on.readable(x), on.new(x, x.shape[1])
     on.launch(structs.Normalize(on.span(x), on.span(y), norm), y)
@@ -231,6 +237,7 @@ def cpu_kernels(on: Launcher) -> Kernels:
         pick_beams=partial(rank_beams, "pick_beams"),
         reorder_beams=reorder_beams,
         run_in_torch=on.run_in_torch,
+        embed_from_panels=partial(_embed_from_panels, on),
         multiply_panels=partial(multiply_panels, on),
         multiply_side_by_side=partial(_multiply_side_by_side, on),
     )

@@ -61,7 +61,7 @@ class Library:
     def __init__(self, name: str, exports: ctypes.CDLL) -> None:
         features = exports.processor_features() if name == "avx512" else 0
         self.name, self._exports = name, exports
-        self.has_int8_dots, self.has_bfloat16_dots = bool(features & _VNNI), bool(features & _BF16)
+        self.has_int8_dots, self.has_bfloat16_dots = name == "avx2" or bool(features & _VNNI), bool(features & _BF16)
         self.panel_outputs: int = exports.panel_outputs()
 
     def use_threads(self, count: int) -> None:

@@ -70,6 +70,12 @@ class Embed(NamedTuple):
     first_id: int
 
 
+class EmbedFromPanels(NamedTuple):
+    y: Span
+    panels: Panels
+    first_id: int
+
+
 class Normalize(NamedTuple):
     x: Span
     y: Span

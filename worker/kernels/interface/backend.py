@@ -66,6 +66,8 @@ class Kernels:
     multiply_few: MultiplyFew | None = None
     # Attention for graphs: it works for any rows within the given bounds, and ignores tokens that belong to no row.
     plan_padded_attention: PlanAttention | None = None
+    # (table, token ids, width, the id of the table's first row)
+    embed_from_panels: Callable[[Panels, Tensor, int, int | None], Tensor] | None = None
     # (x, weights, the order in which they take the inputs, bias, a tensor to add to)
     multiply_panels: Callable[[Tensor, Panels, Tensor | None, Tensor | None, Tensor | None], Tensor] | None = None
     # (x, the weights, order and bias of each matrix). Each writes its own columns of one result.

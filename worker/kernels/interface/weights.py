@@ -88,22 +88,26 @@ class Packed:
 
 @dataclass(frozen=True)
 class Panels:
-    """Weights in the order in which the CPU's matmul reads them. `cpu/source/tiles.h` describes it."""
+    """Weights in the order in which the CPU's matmul reads them. `cpu/source/tiles.h` and `codes.h` describe it."""
 
     format: int  # a `columns.Format`
     outputs: int
-    words: Tensor  # [panels, words, a panel's outputs]
-    # [panels, groups, a panel's outputs]. A weight is its code times the first, plus the second.
-    scales: Tensor | None = None
-    offsets: Float32s | None = None
+    words: Tensor  # [panels, bytes]
+    # The rest is for quantised weights. These are as in `Packed`, and scales in INT8 are multiples of super-scales.
     group: int = 0
+    super_group: int = 0
     scale_format: int = 0
-    # [panels, 1, a panel's outputs]. They multiply the products.
-    row_scales: Float32s | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(part.nbytes for part in (self.words, self.scales, self.offsets, self.row_scales) if part is not None)
+    # Whether the matmul rounds its inputs to 8 bits, for integer dot products.
+    int8_inputs: bool = False
+    # Where each part begins in a super-block, or 0 if there is none. The scales come first.
+    codes_at: int = 0
+    mins_at: int = 0
+    super_scales_at: int = 0
+    super_mins_at: int = 0
+    # With no zeros, the middle code is zero, or code 0 if there are mins.
+    zeros_at: int = 0
+    # This one is counted from the start of a panel.
+    row_scales_at: int = 0
 
 
 @dataclass(frozen=True)

@@ -226,6 +226,3 @@ class _CachingLoader(Loader):
     def read(self, *arguments: Any, **keywords: Any) -> Tensor | Codes:
         compute = functools.partial(super().read, *arguments, **keywords)
         return self.calls.call(repr((arguments, keywords)), compute, is_final=False)
-
-    def round(self, *arguments: Any, **keywords: Any) -> Tensor | Codes:
-        return self.calls.call("round", functools.partial(super().round, *arguments, **keywords), is_final=False)

@@ -74,6 +74,29 @@ INLINE Halves load_signed_bytes(const char* from) {
 #endif
 }
 
+// The same, to 32 bits.
+INLINE Words widen_bytes(const char* from) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    return (Words)__builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+}
+
+// 16 bits for each lane, with zeros above. GCC's own conversion takes several instructions.
+INLINE Words widen_halves(const char* from) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+    return __builtin_convertvector(load<Halves>(from), Words);
+#endif
+}
+
 INLINE float sum(Floats x) {
     typedef float Four __attribute__((vector_size(16)));
     Four parts[LANES / 4];
