@@ -57,16 +57,17 @@ def peak_bytes(process):
 
 def print_memory(actors):
     print(f"  {'MB':12}{'RSS':>8}{'PSS':>8}{'peak RSS':>10}{'CPU s':>8}")
-    total_bytes = 0
+    total_bytes = resident_bytes = 0
     for actor in actors:
         process = psutil.Process(actor["pid"])
         memory, cpu_s = process.memory_full_info(), sum(process.cpu_times()[:2])
-        total_bytes += memory.pss
+        total_bytes, resident_bytes = total_bytes + memory.pss, resident_bytes + memory.rss
         sizes = f"{memory.rss / 1e6:8.0f}{memory.pss / 1e6:8.0f}{peak_bytes(process) / 1e6:10.0f}"
         print(f"  {actor['role']:12}{sizes}{cpu_s:8.2f}")
     weight_bytes = sum(actor.get("weight_bytes") or 0 for actor in actors)
     rest = f"{(total_bytes - weight_bytes) / 1e6:.0f} MB of live KV and all else"
-    print(f"  PSS is {total_bytes / 1e6:.0f} MB: {weight_bytes / 1e6:.0f} MB of weights, and {rest}")
+    print(f"  {'all':12}{resident_bytes / 1e6:8.0f}{total_bytes / 1e6:8.0f}")
+    print(f"  The PSS is {weight_bytes / 1e6:.0f} MB of weights, and {rest}")
 
 
 def start(arguments, flags, folder):

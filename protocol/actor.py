@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -172,6 +172,17 @@ class Actor:
             self._worked = True
             with contextlib.suppress(OSError):
                 self.folder.work_file(self.name).touch()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pauses the garbage collector for a large import, of which it takes a seventh and frees next to nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _die_with(parent_pid: int) -> None:

@@ -79,10 +79,10 @@ def drop_mapped_pages(paths: Iterable[Path]) -> None:
     """Takes what has been read of these mapped files out of the resident memory. It comes back if it is read again."""
     if sys.platform != "linux":
         return
-    names, advise = {os.fsencode(path.resolve()) for path in paths}, ctypes.CDLL(None).madvise
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        if (fields := line.split(maxsplit=5))[-1] in names:
-            start, stop = (int(one, 16) for one in fields[0].split(b"-"))
+    names, advise = {str(path.resolve()) for path in paths}, ctypes.CDLL(None).madvise
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.path in names and not region.anonymous + region.swap:  # what was written to it would be lost
+            start, stop = (int(one, 16) for one in region.addr.split("-"))
             advise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from octavo.protocol import host
-from octavo.protocol.actor import Actor
+from octavo.protocol.actor import Actor, importing
 from octavo.protocol.config.gpu_paths import Part
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import OctavoError, RefusedError
@@ -76,11 +76,12 @@ class Worker:
         actor, began_s = self._actor, time.monotonic()
         settings = replace(actor.settings, only="replica", replica=actor.replica, name=actor.name)
         host.limit_threads(settings.tensor_parallel * settings.replicas)  # torch reads the limit when it is imported
-        from octavo.worker.distributed import Rendezvous
-        from octavo.worker.startup.gpu.paths import GpuOptions
-        from octavo.worker.startup.pooling import PoolingStartup
-        from octavo.worker.startup.sizing import peak_device_bytes
-        from octavo.worker.startup.startup import Startup, start_runner
+        with importing():
+            from octavo.worker.distributed import Rendezvous
+            from octavo.worker.startup.gpu.paths import GpuOptions
+            from octavo.worker.startup.pooling import PoolingStartup
+            from octavo.worker.startup.sizing import peak_device_bytes
+            from octavo.worker.startup.startup import Startup, start_runner
 
         log.info("importing torch took %.2f s", time.monotonic() - began_s)
         store = actor.shared_folder.path

@@ -6,10 +6,6 @@ from collections.abc import Sequence
 from itertools import chain, repeat
 from typing import TextIO
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 # Control characters other than tab and newline, bidirectional overrides, and surrogates, which cannot be encoded.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,6 +21,10 @@ def print_stderr(text: str) -> None:
 
 def print_table(rows: list[list[str]], file: TextIO | None = None, min_widths: Sequence[int] = ()) -> None:
     """Prints each row whole, on one line. `min_widths` aligns rows that are printed by separate calls."""
+    from rich.console import Console  # `octavo serve` prints no table, and its workers wait for its imports
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, show_header=False, pad_edge=False)
     for row in rows:
         cells = (cell if cell.isprintable() else ascii(cell) for cell in row)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol import host
+from octavo.protocol.actor import Actor, importing, run_actor
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.messages.pooling import Pool
@@ -92,7 +93,9 @@ def main(actor: Actor) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     encoders = EncodingPool()
-    tokenizer, accepted = _load(actor.settings, encoders, AdapterStore(actor.shared_folder.path))
+    with importing():
+        tokenizer, accepted = _load(actor.settings, encoders, AdapterStore(actor.shared_folder.path))
+    host.return_freed_memory()
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     sys.setswitchinterval(_SWITCH_INTERVAL_S)

@@ -225,3 +225,13 @@ def test_the_images_variables_let_triton_find_a_driver_that_gke_has_mounted(tmp_
     monkeypatch.setenv("LD_LIBRARY_PATH", variables["LD_LIBRARY_PATH"].replace("/usr/", f"{tmp_path}/usr/"))
     monkeypatch.setattr(driver.subprocess, "check_output", lambda _: b"")  # GKE leaves it out of ldconfig's cache
     assert driver.libcuda_dirs.__wrapped__() == [str(mount)]
+
+
+def test_the_weight_cache_lies_in_the_folder_that_the_sandbox_may_write(tiny):
+    with Host(model=f'"{tiny}"', port=0, device='"cpu"', quantize='"int8"') as host:
+        host.start("octavo.service").wait_for("READY=1")
+        assert len(list(host.root.glob("var/cache/octavo/**/*.weights"))) == 1
+    for name in ("octavo.service", FIRST):
+        unit = read_unit(name)
+        assert unit["CacheDirectory"] == ["octavo"]
+        assert "XDG_CACHE_HOME=%C/octavo" in " ".join(unit["Environment"]).split()

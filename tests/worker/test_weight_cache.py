@@ -18,22 +18,33 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from octavo.protocol import host
-from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels.cpu.library import open_library, runnable_builds
+from octavo.worker.kernels.cpu.library import runnable_builds
 from octavo.worker.loader.cache import files, keys
 from octavo.worker.loader.cache.files import EntryWriter, UnusableError, map_entry
 from octavo.worker.loader.checkpoint import Checkpoint
-from octavo.worker.loader.layouts import Layout, PanelLayout
-from octavo.worker.loader.sharding import Shard
-from octavo.worker.startup.model_config import ModelSource
+from octavo.worker.loader.layouts import PanelLayout
 from octavo.worker.startup.sizing import MemoryProfiler
 from support.engine import Engine
+from support.gguf_models import save_original
 from support.hybrids import save_hybrid
+from support.llama_cpp import convert, llama_cpp_source
 from support.models import random_ids, save_model
+from support.observing import observe_on_ranks
 from support.quantised import save_packed
 
 KEY = b"k" * 16
+
+
+def save_gguf(folder):
+    return convert(
+        llama_cpp_source(),
+        save_original(folder / "original", "llama", intermediate_size=128),
+        folder / "model.gguf",
+        "MOSTLY_Q8_0",
+    )
+
+
 MODELS = {
     "int8, tied": (lambda folder: save_model(folder, tie_word_embeddings=True), {"quantize": "int8"}),
     "fp8": (save_model, {"quantize": "fp8"}),
@@ -42,6 +53,7 @@ MODELS = {
     "an encoder": (lambda folder: save_model(folder, "t5"), {"quantize": "int8"}),
     "a hybrid": (save_hybrid, {"quantize": "int8"}),
     "the transformers back end": (save_model, {"quantize": "int8", "model_impl": "transformers"}),
+    "GGUF": (save_gguf, {}),
     "GPTQ with act-order": (lambda folder: save_packed(folder, "gptq4-act-order")[0], {}),
 }
 
@@ -77,7 +89,7 @@ def write_entry(folder, number, size_bytes=1000, limit_bytes=10**6):
     return path
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * (one == "GGUF")) for one in MODELS])
 def test_a_later_start_uses_no_weights_of_the_checkpoint_and_answers_alike(name, cache, tmp_path, monkeypatch, caplog):
     save, settings = MODELS[name]
     model, settings = save(tmp_path / "model"), {"quantize": None} | settings
@@ -132,11 +144,14 @@ def test_each_choice_that_shapes_the_bytes_has_its_own_file(tiny, cache, tmp_pat
     assert len(list(cache.iterdir())) == len(choices)
 
 
-def test_each_rank_has_its_own_file(tiny):
-    source, settings = ModelSource.read(tiny), Settings(model=tiny)
-    layout, library = Layout(torch.device("cpu"), torch.float32), open_library("portable")
-    loaders = [source.loader(settings, Shard(*place), layout, layout.dtype) for place in ((0, 1), (0, 2), (1, 2))]
-    assert len({keys.file_name(loader, source.stored, library, settings) for loader in loaders}) == 3
+@pytest.mark.slow
+def test_ranks_that_start_at_once_each_map_their_own_file(cache, tmp_path):
+    model = save_packed(tmp_path, "awq")[0]
+    first = observe_on_ranks([model], 2)
+    for path in cache.iterdir():
+        (tmp_path / path.name).hardlink_to(path)
+    assert observe_on_ranks([model], 2) == first
+    assert [path.stat().st_nlink for path in cache.iterdir()] == [2, 2], "a rank has made its file again"
 
 
 @pytest.mark.parametrize("name", ["quantization/rounding.py", "kernels/cpu/_portable.so"])
@@ -334,3 +349,6 @@ def test_what_was_read_of_a_checkpoint_leaves_the_resident_memory(tmp_path):
     host.drop_mapped_pages([path])
     assert resident_bytes() == 0
     assert ones.sum() == 1 << 18
+    ones.add_(1)
+    host.drop_mapped_pages([path])
+    assert ones.sum() == 2 << 18

@@ -82,6 +82,7 @@ def start_runner(
         startup.build_runner(run_folder)
         startup.allocate_cache()
     startup.warm_up()
+    host.return_freed_memory()
     report_compilations()
     paths.report()
     return Started(startup.runner, startup.capacity, startup.layout.placed_bytes, paths)

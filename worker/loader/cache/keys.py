@@ -28,7 +28,7 @@ def cache_folder(settings: Settings) -> Path:
 def file_name(loader: Loader, config: dict[str, Any], library: Library, settings: Settings) -> str:
     """It covers what a user chooses, and not what an edit or an upgrade changes. So an outdated file is replaced."""
     paths = [str(path.resolve()) for path in loader.source.files]
-    chosen = [settings.quantize, settings.dtype, settings.model_impl, _scalars(loader.layout), _scalars(library)]
+    chosen = [settings.dtype, settings.model_impl, *map(_scalars, (loader, loader.layout, library))]
     return f"{_digest([os.geteuid(), paths, config, loader.shard, chosen]).hex()}.weights"
 
 
@@ -51,7 +51,7 @@ def _software() -> bytes:
 
 
 def _scalars(owner: object) -> dict[str, object]:
-    """Its plain attributes, such as the processor's features and the type that weights are rounded to."""
+    """Its plain attributes, such as the rounding, whether the head is loaded, and the processor's features."""
     plain = {name: one for name, one in vars(owner).items() if isinstance(one, int | str | torch.dtype)}
     return {name: one for name, one in plain.items() if not name.endswith("_bytes")}  # those are tallies
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
 # A mapped file's pages are dropped each time that this much more has been made of them, to keep the peak memory low.
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 32 << 20
 
 
 class _Call(NamedTuple):
