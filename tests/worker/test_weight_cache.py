@@ -1,6 +1,7 @@
 """The weight cache: a later start computes nothing and answers alike, and no fault of the cache stops a start."""
 
 import errno
+import json
 import logging
 import os
 import random
@@ -20,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from octavo.protocol import host
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.cpu.library import runnable_builds
+from octavo.worker.loader import loader
 from octavo.worker.loader.cache import files, keys
 from octavo.worker.loader.cache.files import EntryWriter, UnusableError, map_entry
 from octavo.worker.loader.checkpoint import Checkpoint
@@ -36,6 +38,12 @@ from support.quantised import save_packed
 KEY = b"k" * 16
 
 
+def save_tied_with_a_head(folder):
+    config = Path(save_model(folder), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    return folder
+
+
 def save_gguf(folder):
     return convert(
         llama_cpp_source(),
@@ -47,6 +55,7 @@ def save_gguf(folder):
 
 MODELS = {
     "int8, tied": (lambda folder: save_model(folder, tie_word_embeddings=True), {"quantize": "int8"}),
+    "int4, with a head of its own though tied": (save_tied_with_a_head, {"quantize": "int4"}),
     "fp8": (save_model, {"quantize": "fp8"}),
     "experts and latent attention": (lambda folder: save_model(folder, "deepseek_v3"), {"quantize": "int8"}),
     "gains that are changed in place": (lambda folder: save_model(folder, "gemma3_text"), {"quantize": "int8"}),
@@ -94,12 +103,15 @@ def test_a_later_start_uses_no_weights_of_the_checkpoint_and_answers_alike(name,
     save, settings = MODELS[name]
     model, settings = save(tmp_path / "model"), {"quantize": None} | settings
     first = answer(model, **settings)
+    caplog.clear()
     stored = Checkpoint.stored
     monkeypatch.setattr(Checkpoint, "stored", lambda self, name: torch.zeros_like(stored(self, name)))
     for method in ("place", "floats", "float32", "codes", "experts", "by_head"):
         monkeypatch.setattr(PanelLayout, method, None)
     monkeypatch.setattr("octavo.worker.loader.stored.QuantizedReader.read", lambda *_: None)
-    monkeypatch.setattr("octavo.worker.loader.loader.ROUNDINGS", {})
+    monkeypatch.setattr("octavo.worker.loader.gguf.tensors.decode", None)
+    for table in ("ROUNDINGS", "HEAD_ROUNDINGS"):
+        monkeypatch.setattr(loader, table, dict.fromkeys(getattr(loader, table), Mock(side_effect=AssertionError)))
     assert answer(model, **settings) == first
     assert "mapped" in caplog.text
     assert "WARNING" not in caplog.text
@@ -134,7 +146,7 @@ def test_a_checkpoint_edited_in_place_with_its_times_restored_is_read_again(tiny
 
 
 def test_each_choice_that_shapes_the_bytes_has_its_own_file(tiny, cache, tmp_path):
-    choices = [{}, {"quantize": "fp8"}, {"dtype": "bfloat16"}, {"dtype": "float32"}]
+    choices = [{}, {"quantize": "fp8"}, {"quantize": "int4"}, {"dtype": "bfloat16"}, {"dtype": "float32"}]
     choices += [{"hf_overrides": {"num_hidden_layers": 1}}, {"speculate": save_model(tmp_path / "draft")}]
     choices += [{"cpu_kernels": build} for build in runnable_builds()[1:]]
     for count, settings in enumerate(choices, 1):

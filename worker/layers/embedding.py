@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import Packed, Panels
@@ -122,15 +121,7 @@ def load_vocabulary(
     elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))
     matrix = loader.matrix([weight], own_bias, len(share))
-    is_shared = tied and (stored.name == loader.prefix + name or _are_equal(loader, f"{head}.weight", f"{name}.weight"))
+    is_shared = tied and (stored.name == loader.prefix + name or loader.are_equal(f"{head}.weight", f"{name}.weight"))
     embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, name, matrix if is_shared else None)
     targets = loader.add_lora_targets({loader.prefix + head: LoraTarget(stored, [share], range(size))})
     return embedding, Linear(matrix, size, targets)
-
-
-def _are_equal(loader: Loader, *names: str) -> bool:
-    """Some checkpoints store a tied tensor twice."""
-    if not all(map(loader.has, names)):
-        return False
-    first, second = (loader.source.stored(loader.prefix + name) for name in names)
-    return first.dtype == second.dtype and first.itemsize > 1 and torch.equal(first, second)

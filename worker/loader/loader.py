@@ -58,6 +58,13 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
 
+    def are_equal(self, *names: str) -> bool:
+        """Whether the checkpoint has both tensors, with the same floats. Some store a tied tensor twice."""
+        if not all(map(self.has, names)):
+            return False
+        first, second = (self.source.stored(self.prefix + name) for name in names)
+        return first.dtype == second.dtype and first.itemsize > 1 and torch.equal(first, second)
+
     def view(self, name: str, *shape: int) -> Tensor:
         """A tensor as it is stored in the checkpoint. To keep any part of it, give that part to `place`."""
         return self.source.view(self.prefix + name, shape)

@@ -213,6 +213,7 @@ class _CachingLoader(Loader):
         vars(self).update(vars(loader))
         self.calls = calls
 
+    are_equal = _stored(Loader.are_equal)
     place = _stored(Loader.place)
     matrix = _stored(Loader.matrix)
     float32_matrix = _stored(Loader.float32_matrix)
