@@ -45,7 +45,7 @@ async def generate(session, number: int, tokens: int, constrained: bool) -> int:
 async def main(arguments):
     rates, numbers = {False: [], True: []}, itertools.count(1000)
     async with (
-        await octavo.serve_async(arguments.model, port=0, log_level="warning") as client,
+        await octavo.serve_async(arguments.model, port=0, log_level="warning", speculate="off") as client,
         aiohttp.ClientSession(client.url) as session,
     ):
         await generate(session, 0, 4, True)  # the first grammar starts the compiler and indexes the vocabulary

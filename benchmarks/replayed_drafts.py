@@ -72,6 +72,7 @@ def main() -> None:
         settings = Settings(model=arguments.model, random_weights=True, speculate="ngram", **arguments.settings)
         runner, capacity, *_ = start_runner(settings, 0, Path(run_folder))
         [request] = WORKLOADS[arguments.workload].requests(1, capacity.vocab_size)
+        capacity.sets_draft_length = False  # on a CPU too, since no match has a say in these drafts
         runner.speculate(Replay(runner.input_batch.tables, [0]))
         with mock.patch.object(DraftLength, "update"):  # so that it goes on drafting
             recorded, _ = generate(runner, capacity, request)

@@ -13,7 +13,7 @@ PROMPT_TOKENS, NEW_TOKENS = 96, 32
 
 def main(arguments):
     settings = {"max_sequences": arguments.max_sequences, "quantize": arguments.quantize, "log_level": "warning"}
-    with octavo.serve(arguments.model, device="cpu", model_defaults=False, **settings) as client:
+    with octavo.serve(arguments.model, device="cpu", model_defaults=False, speculate="off", **settings) as client:
         processes = [psutil.Process(actor["pid"]) for actor in client.status()["actors"]]
         for seed, count in enumerate(arguments.requests):
             requests = Workload("scaling", count, (PROMPT_TOKENS,) * 2, (NEW_TOKENS,) * 2).requests(seed)

@@ -28,6 +28,9 @@ class Matchers:
         """Compiles a grammar, releasing the GIL. A bad one gives a matcher in an error state; see `fault_of`."""
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._tokenizer.decode_bytes([token_id])
+
 
 def fault_of(matcher: LLMatcher) -> str:
     return describe(matcher.get_error()) if matcher.is_error() else ""

@@ -23,6 +23,7 @@ from octavo.scheduler.replica.replica import Replica
 from octavo.scheduler.scheduler_output import SchedulerOutput
 from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup
+from octavo.scheduler.speculation import schedule_drafts, settle_drafts
 from octavo.scheduler.waiting import WaitingQueue
 
 # Cache hits cost no budget, so these are what keep a step of many long, cached prompts inside one frame.
@@ -67,26 +68,23 @@ class Scheduler:
             self._admit_waiting(output)
         if replica.encoding.unfinished:
             replica.encoding.schedule(output)
+        schedule_drafts(replica, output)
         return output
 
     def _schedule_running(self, groups: Iterable[SequenceGroup], output: SchedulerOutput) -> list[SequenceGroup]:
         """Gives each group its pages, and each decoding sequence its row. Returns the groups that are prefilling."""
-        replica, capacity = self.replica, self.replica.capacity
-        most_tokens, prefilling, singles = 1, [], []
-        if speculates := capacity.decode_tokens > 1:
-            share = min(capacity.step_tokens, capacity.draft_step_tokens) // max(replica.running_seqs, 1)
-            most_tokens = min(capacity.decode_tokens, share)
+        replica, prefilling, singles = self.replica, [], []
         for group in groups:
             if group.steps_with_room:  # the fast path, which nearly every token takes
                 group.steps_with_room -= 1
                 singles += group.seqs
             elif group not in replica.encoding.unfinished:
-                counts = group.decode_counts(most_tokens)
+                counts = group.decode_counts()
                 if not self._allocate(group, counts, output):
                     break
                 for seq, count in counts.items():
                     output.add_row(seq, count)
-                if len(counts) == len(group.seqs) and not speculates:
+                if len(counts) == len(group.seqs):
                     group.steps_with_room = min([seq.allocated - seq.scheduled for seq in counts])
                 elif len(counts) < len(group.seqs) and group.tokens_to_prefill:
                     prefilling.append(group)
@@ -227,24 +225,9 @@ class Scheduler:
             if (seq := output.seqs[row]).epoch == output.epochs[row]:
                 self._send_prompt_scores(seq.group, chunk)
         gains = codec.unpack(reply.counts).tolist()
-        if self.replica.capacity.decode_tokens > 1 or 0 in gains[: output.decode_rows]:
-            self._settle_draft_tokens(output, gains)
+        if output.may_draft or 0 in gains[: output.decode_rows]:
+            settle_drafts(self.replica, output, reply, gains, self._totals)
         self._append_tokens(output, gains, reply)
-
-    def _settle_draft_tokens(self, output: SchedulerOutput, gains: list[int]) -> None:
-        """Rolls back the tokens that decoding rows were scheduled for and did not gain."""
-        rows = zip(output.seqs, output.epochs, output.counts, gains[: output.decode_rows], strict=False)
-        drafted = accepted = 0
-        for seq, epoch, scheduled, gained in rows:
-            if epoch == seq.epoch:
-                if gained < scheduled:
-                    self.replica.kv_cache.roll_back(seq, scheduled - gained)
-                drafted += scheduled - 1
-                accepted += gained - 1 if gained else 0
-                if seq.draft_length:
-                    seq.draft_length.update(scheduled, gained)
-        self._totals.guessed_tokens += drafted
-        self._totals.accepted_tokens += accepted
 
     def _append_tokens(self, output: SchedulerOutput, gains: list[int], result: StepResult) -> None:
         tokens, cursor, scores = codec.unpack(result.tokens).tolist(), 0, result.scores

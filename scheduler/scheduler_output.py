@@ -23,6 +23,9 @@ class SchedulerOutput:
         self.epochs: list[int] = []
         self.counts = array("i")
         self.decode_rows = 0
+        # Whether the step had room for draft tokens, and by row, how many the worker may add to its count.
+        self.may_draft = False
+        self.spare_tokens: dict[int, int] = {}
         # The first sequence, and its epoch, of each group that the step admits or encodes. It may have no row.
         self._prepared: list[tuple[Sequence, int]] = []
 
@@ -59,9 +62,16 @@ class SchedulerOutput:
         for seq in seqs:
             seq.scheduled += 1
 
+    def widen_row(self, row: int, tokens: int, spare: int) -> None:
+        """Adds draft tokens to a decoding row. The worker need not compute the last `spare` of them."""
+        self.counts[row] += tokens - spare
+        self.budget_tokens -= tokens
+        self.seqs[row].scheduled += tokens
+        if spare:
+            self.spare_tokens[row] = spare
+
     def to_step(self, step_id: int, freed_slots: list[int]) -> Step:
         slots = struct.pack(f"{len(self.seqs)}i", *[seq.slot for seq in self.seqs])  # twice as fast as `codec.pack`
         changes = codec.pack(freed_slots), self.admissions, self.new_pages.tobytes()
-        return Step(
-            step_id, *changes, slots, self.counts.tobytes(), self.decode_rows, self.adapter_loads, self.encoder_chunks
-        )
+        rows = slots, self.counts.tobytes(), self.decode_rows
+        return Step(step_id, *changes, *rows, self.adapter_loads, self.encoder_chunks, spare_tokens=self.spare_tokens)

@@ -117,6 +117,13 @@ class DeviceEvent:
             self._event.synchronize()
 
 
+def download_now(values: Tensor) -> Tensor:
+    """Copies to the host, and waits for all the work that is queued."""
+    host = download(values)
+    DeviceEvent(values.device).synchronize()
+    return host
+
+
 def huge_page_zeros(size_bytes: int) -> Tensor:
     """Allocates host memory for weights or KV. Huge pages reduce TLB misses, and take memory only once touched."""
     region = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)

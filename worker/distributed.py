@@ -16,6 +16,8 @@ from torch import Tensor, distributed
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.transport.addresses import split_address
+from octavo.worker.device import download_now, upload
+from octavo.worker.kernels.interface import Ints
 from octavo.worker.loader.sharding import Shard
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,13 @@ class TensorParallel:
     def broadcast(self, x: Tensor) -> None:
         if not self.is_single:
             distributed.broadcast(x, src=0)
+
+    def broadcast_ints(self, values: Ints, device: torch.device) -> Ints:
+        """Returns rank 0's values on every rank's host. The other ranks wait for their devices."""
+        if self.is_single:
+            return values
+        self.broadcast(shared := upload(values, device))
+        return values if self.is_first_rank else download_now(shared).numpy()
 
     def gather_columns(self, x: Tensor) -> Tensor:
         """Concatenates every rank's columns on rank 0. The other ranks get the rows with no columns."""

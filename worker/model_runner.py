@@ -41,7 +41,8 @@ class PendingStep:
 
     def tokens_by_row(self) -> list[list[int]]:
         self.event.synchronize()
-        return [[token] * count for token, count in self.chosen.tolist()]
+        tokens = [[token] * count for token, count in self.chosen.tolist()]
+        return self.drafts.add_tokens(tokens) if self.drafts else tokens
 
     def reply(self) -> StepResult:
         self.event.synchronize()
@@ -59,7 +60,7 @@ class PendingStep:
         if self.masks:
             result.grammar_faults, result.slow_masks_s = self.masks.faults, self.masks.excess_s
         if self.drafts:
-            self.drafts.add_to(result)
+            self.drafts.add_to(result, self.tokens_by_row())
         return result
 
 
@@ -87,7 +88,7 @@ class ModelRunner:
     def speculate(self, proposer: Proposer | None) -> None:
         """Turns on speculative decoding. Only rank 0 has a proposer."""
         sampling = self._sampler.tables if self._sampler else None
-        self.speculation = Speculation(self.executor, self.input_batch, self._logprobs, proposer, sampling)
+        self.speculation = Speculation(self.executor, self.input_batch, self._logprobs, proposer, sampling, self.masks)
 
     def prepare_capture(self) -> list[tuple[DecodeWork, bool]]:
         """Pads the fixed buffers. Returns a decode step's halves, each with whether it has an optional feature."""
@@ -111,13 +112,14 @@ class ModelRunner:
             nothing = torch.empty((0, 2), dtype=torch.int32)
             return PendingStep(step.id, slots, nothing, None, None, None, None, None, DeviceEvent(self.device))
         starts = self.input_batch.length_bounds[slots]
+        drafts = self.speculation.begin(step, slots, starts, counts) if self.speculation else None
+        counts = drafts.counts if drafts else counts
         self.input_batch.length_bounds[slots] += counts
         rows, with_beams = len(slots), self._beams.any_beam(slots)
         padded = np.full(self.graphs.padded_rows(rows), self.input_batch.scratch_slot, np.int32)
         padded[:rows] = slots
 
         prompt_scores = None
-        drafts = self.speculation.begin(slots, starts, counts, step.decode_rows) if self.speculation else None
         if self.graphs.replays_decode and counts.max() == 1 and not self._logprobs.prompt_rows(slots, starts):
             self.graphs.replay(self._forward_decode, len(padded), self._load_decode(padded))
         else:
@@ -131,7 +133,7 @@ class ModelRunner:
                 token_scores.take_picks(self._picks, self._beams.places(slots))
             token_scores.take_chosen(self._chosen)
         if drafts:
-            drafts.verify(self._chosen)
+            drafts.verify(self._chosen, self.masks if masks else None)
         chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
         epochs = self.input_batch.epochs[slots]
         scores = (token_scores, prompt_scores)

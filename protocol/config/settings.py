@@ -100,7 +100,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     override_generation_config: Annotated[
         dict[str, Any], _model("A JSON object whose keys replace those of generation_config.json.")
     ] = {}
-    speculate: Annotated[Text, _model("off, ngram, or a draft model, for speculative decoding.")] = "off"
+    speculate: Annotated[Text, _model("Speculative decoding: auto, off, ngram, or a draft model.")] = "auto"
 
     device: Annotated[str, _device("auto, cpu, cuda, or one card for each rank, as in cuda:2,3.")] = "auto"
     dtype: Annotated[
@@ -196,7 +196,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("fake_step_ms: would have no effect without fake_workers")
         if self.fake_workers and (self.names_adapters or self.quantize or self.cpu_kernels != "auto"):
             raise ValueError("fake_workers: they take no adapters, quantize or cpu_kernels")
-        if self.fake_workers and self.speculate != "off":
+        if self.fake_workers and self.speculate not in ("auto", "off"):
             raise ValueError("speculate: would have no effect with fake_workers")
         if self.fake_workers and (self.gpu_trial or self.kv_cache_dtype != "auto"):
             raise ValueError("fake_workers: they take no gpu_trial or kv_cache_dtype")
@@ -269,6 +269,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def on_demand(self) -> bool:
         """Whether the model may be without processes until a request comes."""
         return self.lazy or self.idle_unload_s is not None
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in ("auto", "off", "ngram") else self.speculate
 
     @property
     def adapter_slots(self) -> int:

@@ -69,6 +69,8 @@ class Capacity(Message):
     spares_memory: bool = False
     # Draft tokens are proposed only while a step's decoding rows have no more tokens than this in all.
     draft_step_tokens: int = 2**31 - 1
+    # The worker chooses every draft's length, within `Step.spare_tokens`.
+    sets_draft_length: bool = False
     # How many pages one state of all the recurrent layers takes, if the model has any.
     state_pages: int = 0
     # For a pooling model, the numbers in an input's result. An input has at most `max_length - 1` tokens.

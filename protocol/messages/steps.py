@@ -143,6 +143,8 @@ class Step(Message):
     # steps these add up to the input's length.
     encoder_chunks: dict[int, int] = {}
     state_updates: list[StateUpdate] = []
+    # By decoding row, how many draft tokens the worker may add to its count.
+    spare_tokens: dict[int, int] = {}
 
 
 class ChunkScores(msgspec.Struct, array_like=True):
@@ -174,6 +176,8 @@ class StepResult(Message):
     slow_masks_s: dict[int, float] = {}
     # By row, the result of each pooling input that the step finished, as float32.
     pooled: dict[int, bytes] = {}
+    # By row, how many of `Step.spare_tokens` were drafted.
+    used_spare_tokens: dict[int, int] = {}
 
 
 class StepFailed(Message):

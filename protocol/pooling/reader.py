@@ -111,7 +111,7 @@ def _apply_settings(config: PoolingConfig, settings: Settings) -> None:
             raise StartupError("--pooling cannot change what the model's head was trained on")
         config.modes = (settings.pooling,)
     unused = [name for name in _GENERATION_SETTINGS if getattr(settings, name)]
-    unused += ["speculate"] * (settings.speculate != "off")
+    unused += ["speculate"] * (settings.speculate not in ("auto", "off"))
     unused += ["chat_template"] * bool(settings.chat_template and config.template == "none")
     if unused:
         raise StartupError(f"--{unused[0].replace('_', '-')} would have no effect, since this model does not generate")

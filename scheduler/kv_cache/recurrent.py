@@ -131,10 +131,12 @@ class RecurrentStates:
             self._save(seq, position, self._pool.allocate_state(holder))
 
     def save_in_decode(self, seq: Sequence, holder: References, spare_pages: int) -> None:
-        """Asks for a checkpoint at the end of the sequence's newest page, if one is due there."""
-        states, position = self._of[seq], seq.allocated
-        is_due = states.latest + _ANSWER_GAP_PAGES * self._page_tokens <= position <= seq.group.public_tokens
-        if is_due and not position % self._page_tokens and not states.saving and self._has_room(spare_pages):
+        """Asks for a checkpoint at the first page's end where one is due, once the sequence has that page."""
+        states = self._of[seq]
+        earliest = max(states.latest + _ANSWER_GAP_PAGES * self._page_tokens, seq.scheduled + 1)
+        position = self._capacity.pages_for(earliest) * self._page_tokens
+        is_due = position <= min(seq.allocated, seq.group.public_tokens)
+        if is_due and not states.saving and self._has_room(spare_pages):
             while len(states.answer_keys) >= _ANSWER_CHECKPOINTS:
                 self._pool.unpublish([states.answer_keys.pop(0)])
             self._save(seq, position, self._pool.allocate_state(holder))

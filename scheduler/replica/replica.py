@@ -58,10 +58,10 @@ class Replica:
 
     def pages_lacking_to_decode(self) -> int:
         """How many pages more than are spare the next step's decoding can need."""
-        kv_cache, most, spare = self.kv_cache, self.capacity.decode_tokens, self.kv_cache.spare_pages
-        if spare >= self.running_seqs * self.capacity.pages_for(most) * kv_cache.tables_per_seq:
+        kv_cache, spare = self.kv_cache, self.kv_cache.spare_pages
+        if spare >= self.running_seqs * kv_cache.tables_per_seq:
             return 0
-        rows = (row for group in self.running for row in group.decode_counts(most).items())
+        rows = (row for group in self.running for row in group.decode_counts().items())
         return max(kv_cache.pages_needed({seq: seq.scheduled + count for seq, count in rows}) - spare, 0)
 
     def finishing_seqs(self) -> int:

@@ -90,8 +90,8 @@ class BeamSearchGroup(SequenceGroup):
         all_fit = sum(len(seq.tokens) - seq.scheduled for seq in self.seqs) <= budget_tokens
         return [len(seq.tokens) for seq in self.seqs] if all_fit else super().prefill_ends(budget_tokens)
 
-    def decode_counts(self, most: int) -> dict[Sequence, int]:
-        return {} if self.tokens_to_prefill else super().decode_counts(most)
+    def decode_counts(self) -> dict[Sequence, int]:
+        return {} if self.tokens_to_prefill else super().decode_counts()
 
     def append(
         self, seq: Sequence, token_ids: list[int], result: StepResult, row: int, out: SendQueue

@@ -38,8 +38,7 @@ class Sequence:
     def __init__(self, group: "SequenceGroup", choice: int, prompt: "array[int]") -> None:
         self.group, self.choice, self.tokens = group, choice, prompt
         self.page_keys: list[bytes] = []
-        # A grammar's mask is built for one position at a time, and beams have no single next token.
-        self.draft_length = None if group.grammar or group.in_lockstep else DraftLength()
+        self.draft_length = DraftLength()
         # The rest holds while it runs. Each admission has a new epoch, so that late results can be told apart.
         self.epoch = NO_EPOCH
         self.slot = 0
@@ -186,32 +185,28 @@ class SequenceGroup:
         """How far each sequence should get in a step with this budget."""
         return [seq.prefill_end for seq in self.seqs]
 
-    def decode_counts(self, most: int) -> dict[Sequence, int]:
-        """The sequences that can decode in the next step, and how many tokens each."""
-        counts = {}
-        for seq in self.seqs:
-            if seq.prefill_end <= seq.scheduled < seq.reach:
-                draft = seq.draft_length if most > 1 else None
-                counts[seq] = min(draft.decode_tokens, most, seq.reach - seq.scheduled) if draft else 1
-        return counts
+    def decode_counts(self) -> dict[Sequence, int]:
+        """The sequences that can decode in the next step, and how many tokens each, before any draft tokens."""
+        return {seq: 1 for seq in self.seqs if seq.prefill_end <= seq.scheduled < seq.reach}
 
     def append(
         self, seq: Sequence, token_ids: list[int], result: StepResult, row: int, out: SendQueue
     ) -> SequenceStatus:
-        """Takes a row's new tokens, up to one that ends the sequence, and sends them to the request's owner."""
+        """Takes a row's new tokens, up to one that ends the sequence, and sends them to the request's owner.
+
+        Each is sent alone, so that a stream has the same chunks with draft tokens as without.
+        """
         if not_finite := NO_TOKEN in token_ids:  # the tokens before it stand, and may yet end the sequence
             del token_ids[token_ids.index(NO_TOKEN) :]
         reason: FinishReason | None = None
-        for count, token_id in enumerate(token_ids):
+        scores = result.scores.get(row, [])
+        for place, token_id in enumerate(token_ids):
             if reason or len(seq.tokens) > self.rescale_past:  # past that, it was sampled with the wrong frequencies
-                del token_ids[count:]
                 break
             seq.tokens.append(token_id)
             if (is_full := len(seq.tokens) == self.max_length) or token_id in self.stop_candidates:
                 reason = self.stop_checker.reason(seq.tokens, len(seq.tokens) - self.prompt_tokens, is_full)
-        if token_ids:
-            scores = result.scores.get(row, [])[: len(token_ids)]
-            out.send_event(self.owner, Tokens(self.id, seq.choice, token_ids, scores, reason))
+            out.send_event(self.owner, Tokens(self.id, seq.choice, [token_id], scores[place : place + 1], reason))
         return "finished" if reason else "not_finite" if not_finite else "running"
 
     def rescale(self) -> None:

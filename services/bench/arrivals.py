@@ -14,7 +14,7 @@ from octavo import serve_async
 from octavo.protocol import limits
 from octavo.protocol.errors import OctavoError
 from octavo.services.bench.endpoint import Endpoint, Outcome, StreamError, open_session
-from octavo.services.bench.report import Curve, Point, percentiles_ms
+from octavo.services.bench.report import Curve, Point, percentiles_ms, speculation_note
 from octavo.services.bench.variations import Variation
 from octavo.services.bench.workloads import WORKLOADS, Request, Workload
 from octavo.services.gateway.monitoring import open_files
@@ -22,6 +22,7 @@ from octavo.services.serving.models import model_info
 
 _MAX_CAUSES = 5
 _NOTED_LAG_S = 0.1
+_MAY_SPECULATE = "if the server decodes speculatively, as Octavo does on a CPU, a model that loops inflates the results"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def arrival_times_s(rate: float, duration_s: float) -> list[float]:
 async def load_url(url: str, api_key: str | None, model: str, load: Load, show: Callable[[Curve], None]) -> Curve:
     [workload] = load.workloads or [WORKLOADS["mixed"]]
     async with open_session(api_key) as session:
-        curve = Curve(url.partition("?")[0], model, workload.name)
+        curve = Curve(url.partition("?")[0], model, workload.name, notes=[_MAY_SPECULATE])
         # The server may still have an earlier run's prompts in its cache.
         return await _sweep(Endpoint(session, url, model), curve, workload.stream(secrets.randbits(64)), load, show)
 
@@ -59,17 +60,16 @@ async def load_url(url: str, api_key: str | None, model: str, load: Load, show: 
 async def load_octavo(
     model: str, settings: dict[str, Any], variation: Variation, load: Load, show: Callable[[Curve], None]
 ) -> Curve:
-    async with (
-        await serve_async(model, port=0, **variation.settings(settings)) as client,
-        open_session(None) as session,
-    ):
+    settings = {"speculate": "off"} | variation.settings(settings)
+    async with await serve_async(model, port=0, **settings) as client, open_session(None) as session:
         serving, adapters = await model_info(client.name), await variation.load_adapters(client)
         [workload] = load.workloads or [WORKLOADS["cpu-batch" if serving.device_type == "cpu" else "mixed"]]
         requests, pick = workload.stream(1, serving.vocab_size), random.Random(0)
         if adapters:
             requests = (replace(request, adapter=pick.choice(adapters)) for request in requests)
         endpoint = Endpoint(session, str(client.url), serving.model)
-        return await _sweep(endpoint, Curve("Octavo", model, workload.name), requests, load, show)
+        curve = Curve("Octavo", model, workload.name, notes=[speculation_note(settings["speculate"])])
+        return await _sweep(endpoint, curve, requests, load, show)
 
 
 async def _sweep(

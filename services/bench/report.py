@@ -1,6 +1,7 @@
 """A benchmark's results, as JSON and as table rows."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -42,6 +43,8 @@ class WorkloadResult(msgspec.Struct):
     peak_device_bytes: int | None = None
     limit_tokens_per_s: float | None = None
     share_of_limit: float | None = None
+    # How many of the generated tokens were accepted draft tokens.
+    accepted_tokens: int = 0
 
 
 class DeviceRates(msgspec.Struct):
@@ -66,6 +69,7 @@ class Benchmark(msgspec.Struct):
     workloads: list[WorkloadResult]
     kv_cache_tokens: int = 0
     device: DeviceRates | None = None
+    speculate: str = "off"
 
 
 class Point(msgspec.Struct):
@@ -115,6 +119,13 @@ def read_curve(path: Path) -> Curve:
         return msgspec.json.decode((data := path.read_bytes()).decode(json.detect_encoding(data)), type=Curve)
     except (ValueError, RecursionError) as error:
         raise OctavoError(f"{path} is not the JSON of a run with --rate or --url: {error}") from None
+
+
+def speculation_note(speculate: str, workloads: Sequence[WorkloadResult] = ()) -> str:
+    if speculate == "off":
+        return "speculative decoding is off, since a model that ignores EOS may loop. --speculate auto turns it on"
+    counts = "".join(f"; {one.workload} had {one.accepted_tokens:,} accepted draft tokens" for one in workloads)
+    return f"--speculate is {speculate}, which inflates the results if the model loops{counts}"
 
 
 def _percentiles_cell(times: Percentiles | None) -> str:

@@ -36,10 +36,13 @@ async def run_benchmark(
     show: Callable[[Benchmark], None] = lambda _: None,
     quick: bool = True,
 ) -> Benchmark:
-    """Runs the named workloads, and calls `show` after each. `quick` leaves out GPU memory."""
+    """Runs the named workloads, and calls `show` after each. `quick` leaves out GPU memory.
+
+    Speculative decoding is off unless the settings ask for it.
+    """
     if via not in ("sdk", "http"):
         raise OctavoError(f"--via must be sdk or http, not {via!r}")
-    workloads, settings = named(names), variation.settings(settings)
+    workloads, settings = named(names), {"speculate": "off"} | variation.settings(settings)
     began_s = time.monotonic()
     async with (
         await serve_async(model, port=0 if via == "http" else None, **settings) as client,
@@ -48,6 +51,7 @@ async def run_benchmark(
         startup_s, actors = round(time.monotonic() - began_s, 2), (await client.status())["actors"]
         benchmark = Benchmark(model, via, startup_s, sum(actor.get("weight_bytes", 0) for actor in actors), [])
         benchmark.kv_cache_tokens = (await model_info(client.name)).cache_tokens
+        benchmark.speculate = settings["speculate"]
         adapters = await variation.load_adapters(client)
         send: Send = partial(through_http, session) if via == "http" else partial(_through_sdk, client)
         processes = [psutil.Process(actor["pid"]) for actor in actors]
@@ -55,7 +59,11 @@ async def run_benchmark(
         for place, workload in enumerate(workloads or (GPU_WORKLOADS if on_gpu else CPU_WORKLOADS)):
             seeds = range(1 + place * repeats, 1 + (place + 1) * repeats)
             batches = (with_adapters(workload.requests(seed, client.vocab_size), adapters, seed) for seed in seeds)
-            runs = [await _time(workload, requests, send, processes) for requests in batches]
+            runs = []
+            for requests in batches:
+                before = (await client.status())["accepted_tokens"]
+                runs.append(await _time(workload, requests, send, processes))
+                runs[-1].accepted_tokens = (await client.status())["accepted_tokens"] - before
             best = min(runs, key=lambda run: run.wall_s)
             best.peak_resident_bytes = max(run.peak_resident_bytes for run in runs)
             if on_gpu and not quick:

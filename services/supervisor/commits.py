@@ -60,6 +60,6 @@ def _models(settings: Settings) -> list[tuple[str, str, str | None, str]]:
     models = [("", settings.model, settings.revision, "config.json")] if has_tokenizer or has_workers else []
     if has_tokenizer and settings.tokenizer:
         models.append(("--tokenizer: ", settings.tokenizer, None, "tokenizer_config.json"))
-    if has_workers and settings.speculate not in ("off", "ngram"):
-        models.append(("--speculate takes off, ngram or a model: ", settings.speculate, None, "config.json"))
+    if has_workers and settings.draft_model:
+        models.append(("--speculate takes auto, off, ngram or a model: ", settings.speculate, None, "config.json"))
     return models

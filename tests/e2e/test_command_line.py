@@ -40,6 +40,7 @@ def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
     names = [line.split()[0] for line in run.stdout.splitlines()[:3]]
     assert names == ["workload", "cpu-single", "cpu-batch"], run.stderr
     single, batch = json.loads((tmp_path / "out.json").read_text())["workloads"]
+    assert "note: speculative decoding is off" in run.stderr and single["accepted_tokens"] == 0
     assert (single["tokens"], batch["tokens"], batch["requests"]) == (128, 1024, 16)
     assert batch["tokens_per_s"] == pytest.approx(1024 / batch["wall_s"], rel=0.01)
     assert 0 < batch["first_token_ms"]["p50"] <= batch["first_token_ms"]["p99"] <= 1000 * batch["wall_s"]
@@ -47,6 +48,15 @@ def test_bench_reports_each_workload_as_a_table_and_as_json(via, tmp_path):
     assert ("GB/s" in run.stdout) == (batch["limit_tokens_per_s"] is not None) == (via == "sdk")
     if via == "sdk":
         assert batch["share_of_limit"] == pytest.approx(batch["tokens_per_s"] / batch["limit_tokens_per_s"], abs=0.001)
+
+
+def test_bench_says_how_many_draft_tokens_were_accepted(tmp_path):
+    make_model().config.save_pretrained(tmp_path)  # with random weights, it soon loops
+    flags = ("--workload", "cpu-single", "--speculate", "auto", "--quick", "--output", tmp_path / "out.json")
+    run = command("bench", tmp_path, "--random-weights", *flags, env=CPU)
+    [single] = json.loads((tmp_path / "out.json").read_text())["workloads"]
+    assert 0 < single["accepted_tokens"] < 128
+    assert f"cpu-single had {single['accepted_tokens']} accepted draft tokens" in run.stderr
 
 
 def test_bench_measures_the_control_plane(bare):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import octavo
+from support.grammars import END
 from support.models import GPT2, SMOL, random_ids, reference_logprobs, reference_tokenizer, reference_tokens, save_model
 from support.parity import VARIANTS
 from support.servers import Server, alive
@@ -65,3 +66,16 @@ def test_two_ranks_give_one_reply_log_nothing_and_leave_nothing_when_a_client_st
         assert not alive(processes)
         assert server.process.wait() == 0
         assert {line.split()[1] for line in server.log.splitlines()} == {"INFO"}
+
+
+def test_two_ranks_take_forced_and_repeated_tokens_as_drafts(tiny):
+    """Sixteen choices leave no room for drafts, and the first of them is sampled as a lone one is."""
+    options = {"regex": "([a-c]{2} and so it goes on, ){4}", "temperature": 1.0, "seed": 1, "stop_token_ids": [END]}
+    with octavo.serve(tiny, tensor_parallel=2, device="cpu") as client:
+        plain = client.generate([1], max_new_tokens=80, logprobs=0, num_return_sequences=16, **options)[0]
+        assert not client.status()["guessed_tokens"]
+        [drafted] = client.generate([1], max_new_tokens=80, logprobs=0, **options)
+        assert client.status()["accepted_tokens"] > 60
+    assert drafted.token_ids == plain.token_ids
+    ours, expected = ([entry.logprob for entry in result.logprobs] for result in (drafted, plain))
+    assert ours == pytest.approx(expected, abs=5e-4)

@@ -59,7 +59,7 @@ class World(Requests):
         self.capacity = Capacity(
             VOCAB, 40, "", len(groups) * pick.randint(6, 24 if with_windows else 30), pick.randint(1, 4), slots,
             pick.randint(slots, most_step_tokens),
-            steps_in_flight=pick.randint(1, 4), decode_tokens=pick.choice([1, 1, 3]),
+            steps_in_flight=pick.randint(1, 4), decode_tokens=pick.choice([1, 1, 3]), sets_draft_length=seed % 4 > 1,
             kv_cache_groups=(*groups, *[CrossAttentionSpec()] * (pick.random() < 0.3)),
             rescale_past=pick.choice([None, None, None, 12]),
             adapter_slots=pick.randint(0, 2), adapter_cache_bytes=pick.randint(1, 6),
@@ -271,5 +271,6 @@ def test_the_worlds_catch_a_wrong_window(monkeypatch, owner, name, fault):
 def test_the_worlds_catch_a_wrong_recurrent_state(monkeypatch, name, fault):
     monkeypatch.setattr(RecurrentStates, name, fault)
     with pytest.raises((AssertionError, IndexError)):
-        for seed in range(300):
-            run_world(seed, with_windows=False, with_states=True)
+        for seed in range(1500):
+            if World(seed, False, True).capacity.page_tokens == 1:  # these have the most checkpoints
+                run_world(seed, with_windows=False, with_states=True)

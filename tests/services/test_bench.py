@@ -191,7 +191,8 @@ def test_statuses_stay_apart_and_failures_past_the_commonest_causes_are_still_no
     async def handler(_):
         return replies.pop(0)
 
-    notes = load(handler).notes
+    caveat, *notes = load(handler).notes
+    assert "if the server decodes speculatively" in caveat
     assert [note.partition(": ")[0] for note in notes[:-1]] == ["all at once, 2 failed"] * 5
     assert notes[-1] == "all at once, 6 failed for other causes"
 

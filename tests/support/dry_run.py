@@ -65,9 +65,9 @@ def compile_instead_of_launching(capability, is_wanted=lambda name: True):
 class RecordedTensorParallel(distributed.TensorParallel):
     """One rank of several, which lists its collectives and waits for no other."""
 
-    def __init__(self, shard):
+    def __init__(self, shard, ints):
         super().__init__(shard)
-        self.collectives = []
+        self.collectives, self.ints, self.ints_read = [], ints, 0
         for name in ("all_reduce", "broadcast", "gather_columns"):
             setattr(self, name, partial(self._record, getattr(self, name)))
 
@@ -76,6 +76,14 @@ class RecordedTensorParallel(distributed.TensorParallel):
             result = method(x)
         self.collectives += [(name, given[0].shape, given[0].dtype) for name, given, _ in backend.mock_calls]
         return result
+
+    def broadcast_ints(self, values, device):
+        """Nothing comes back from the meta device, so the first rank leaves its values for the others."""
+        super().broadcast_ints(values, device)
+        if self.is_first_rank:
+            self.ints.append(values)
+        self.ints_read += 1
+        return self.ints[self.ints_read - 1]
 
     def all_reduce_min(self, value, device):
         self.collectives.append(("least", value))
@@ -136,7 +144,8 @@ def start_ranks(folder, dtype, layout, options):
     layers = {key: 1 for key in ("num_hidden_layers", "num_layers", "num_decoder_layers") if key in stored}
     given = {"model": folder, "dtype": dtype, "random_weights": True, "hf_overrides": layers} | json.loads(options)
     settings = Settings(**Variation(adapters=2, random_layout=layout or None).settings(given))
-    every = [RecordedTensorParallel(Shard(rank, settings.tensor_parallel)) for rank in range(settings.tensor_parallel)]
+    ranks, ints = settings.tensor_parallel, []
+    every = [RecordedTensorParallel(Shard(rank, ranks), ints) for rank in range(ranks)]
     return every, [startup.start_runner(settings, one.shard.rank, Path("unused"), one) for one in every]
 
 
@@ -158,7 +167,7 @@ def serve_varied_requests(engine, count):
         params = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
         search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
         if not search and pick.random() < 0.3:
-            params = params | {"grammar": '%llguidance {"no_forcing": true}\nstart: /a+/'}
+            params = params | {"grammar": '%llguidance {"no_forcing": true}\nstart: /a{9,}/'}
         engine.submit(
             prompt,
             pick.randint(1, 30),

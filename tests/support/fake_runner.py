@@ -104,6 +104,7 @@ class FakeRunner:
         gains, states, scores = [], [], {}
         for row, (slot, count) in enumerate(zip(slots, codec.unpack(step.counts), strict=True)):
             speculates = row < step.decode_rows and self._capacity.decode_tokens > 1 and not slot.admission.beams
+            count += self._random.randint(0, step.spare_tokens[row]) if row in step.spare_tokens else 0
             accepted, known = self._random.randint(0, count) if speculates else count, len(slot.tokens)
             scored = slot.admission.score_prompt and slot.start is slot.admission.seqs[0]
             if scored and slot.length < slot.admission.prompt_tokens - 1:

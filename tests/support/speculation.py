@@ -2,10 +2,16 @@
 
 import torch
 
+from octavo.protocol.messages.grammars import TokenBytes
+from support.engine import CLIENT, Engine
+from support.grammars import BYTES
 from support.models import random_ids
 
 # A bias towards a few tokens makes a random model repeat itself, so that some draft tokens are accepted.
 FEW = {"logit_bias": {5: 30.0, 6: 30.0}}
+LOOP = [10, 11, 12, 13, 14, 15, 16]
+# The model goes round these tokens for ever.
+LOOPING = {"biased_sequences": [[LOOP[place - 1], LOOP[place]] for place in range(7)], "sequence_biases": [99.0] * 7}
 SAMPLING_PARAMS = [
     {"logprobs": 2},
     {"temperature": 1.0, "seed": 1, "logprobs": 0},
@@ -37,3 +43,9 @@ def assert_same(actual, expected):
 def acceptance(engine):
     load = engine.scheduler.load()
     return load.accepted_tokens / load.guessed_tokens
+
+
+def constrained_engine(folder, token_bytes=BYTES, **settings):
+    engine = Engine.of(folder, **settings)
+    engine.scheduler.handle(CLIENT, TokenBytes(token_bytes))
+    return engine

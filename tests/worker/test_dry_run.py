@@ -22,7 +22,7 @@ DRY_RUNS = {
     89: [USUAL, ("mixtral", "float32", "gptq8", {})],
     90: [
         USUAL,
-        ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2}),
+        ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "speculate": "ngram"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {"model_impl": "transformers"}),

@@ -80,7 +80,8 @@ def test_a_stream_gains_a_token_in_every_step_while_long_inputs_are_encoded(
     model_type, kernels, t5, tmp_path, monkeypatch
 ):
     folder = t5 if model_type == "t5" else save_model(tmp_path, model_type, max_position_embeddings=1200)
-    engine, long, medium = Engine.of(folder, step_tokens=64, cpu_kernels=kernels), random_ids(1100), random_ids(200, 1)
+    engine = Engine.of(folder, step_tokens=64, cpu_kernels=kernels, speculate="off")
+    long, medium = random_ids(1100), random_ids(200, 1)
     stream = engine.submit(random_ids(5), 80)
     engine.turn()
     encoder, work = engine.runner.executor.chunked_encoder, []

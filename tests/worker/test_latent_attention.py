@@ -87,7 +87,7 @@ def test_cached_prefixes_choices_and_preempted_requests_give_the_same_tokens(sav
 def test_speculation_changes_nothing_whether_drafts_are_accepted_or_not(saved, kind):
     """A rejected token may have ended a group of the indexer's keys, or been part of an n-gram."""
     folder, all_params = saved(kind), SAMPLING_PARAMS[2:4]
-    expected = run(Engine.of(folder), all_params)
+    expected = run(Engine.of(folder, speculate="off"), all_params)
     for proposer in ("ngram", saved("deepseek_v3")):
         assert_same(run(engine := Engine.of(folder, speculate=proposer), all_params), expected)
         assert 0 < acceptance(engine) < 1

@@ -19,14 +19,9 @@ from octavo.worker.sampling.mask_builder import MaskBuilder, TimeBudget
 from support.engine import CLIENT, WORKER, Engine
 from support.grammars import BYTES, END, byte_matchers, grammar_of
 from support.models import VOCAB, random_ids, reference_logprobs, reference_tokens, save_model
+from support.speculation import constrained_engine
 
 PATTERN = r"([a-m]{3}[0-9]é){3,4}"
-
-
-def constrained_engine(folder, **settings):
-    engine = Engine.of(folder, **settings)
-    engine.scheduler.handle(CLIENT, TokenBytes(BYTES))
-    return engine
 
 
 def constrained_reference(folder, prompt, grammar, encodes=False, first=()):
@@ -113,7 +108,7 @@ def test_a_card_bans_the_tokens_whose_bits_are_clear():
 
 def timed_engine(folder, monkeypatch, mask_s, step_s=0.001):
     """Time is made up: each mask takes `mask_s` of it, and the rest of a step `step_s`."""
-    engine, readings = constrained_engine(folder), itertools.count()
+    engine, readings = constrained_engine(folder, speculate="off"), itertools.count()
     clocks = {"thread_time": lambda: next(readings) * mask_s, "clock_gettime": lambda _: 0, "pthread_getcpuclockid": id}
     monkeypatch.setattr(mask_builder, "time", SimpleNamespace(**clocks, monotonic=itertools.count().__next__))
     engine.runner.masks._builder = MaskBuilder(1)

@@ -61,7 +61,7 @@ def test_choices_that_yield_to_small_requests_keep_their_tokens_and_prompt_score
 
 
 def test_every_proposer_gives_the_tokens_and_scores_of_a_plain_run(hybrid, tmp_path):
-    expected, rates = run(Engine.of(hybrid)), []
+    expected, rates = run(Engine.of(hybrid, speculate="off")), []
     for proposer in (save_model(tmp_path, "gpt2"), "ngram", hybrid):
         assert_same(run(engine := Engine.of(hybrid, speculate=proposer, max_length=128)), expected)
         rates.append(acceptance(engine))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from octavo.protocol.errors import StartupError
+from octavo.protocol.messages.steps import NO_TOKEN
 from octavo.worker.input_batch import InputBatch
 from octavo.worker.spec_decode.proposers import DraftRows, NgramProposer
 from support.adapters import KINDS, save_adapter
@@ -21,7 +22,7 @@ def unrelated_model(tmp_path_factory):
     "settings", [{}, {"kv_cache_tokens": 208, "step_tokens": 20}, {"cpu_kernels": "torch"}], ids=str
 )
 def test_every_proposer_gives_the_tokens_and_scores_of_a_plain_run(tiny, unrelated_model, settings):
-    expected, rates = run(Engine.of(tiny)), []
+    expected, rates = run(Engine.of(tiny, speculate="off")), []
     for proposer in (unrelated_model, "ngram", str(tiny)):
         engine = Engine.of(tiny, speculate=proposer, max_length=128, **settings)
         assert_same(run(engine), expected)
@@ -71,7 +72,7 @@ def test_with_adapters_and_with_an_encoder(tiny, tmp_path):
 def test_the_lookup(tokens, expected):
     tables, slots = InputBatch(1, 16, 16, torch.device("cpu")).tables, torch.zeros(1, dtype=torch.int32)
     tables.tokens[0, : len(tokens)], tables.lengths[0] = torch.tensor(tokens), len(tokens) - 1
-    drafts, bounds = slots.new_zeros(1, 3), slots.numpy() + len(tokens) + 3
+    drafts, bounds = slots.new_full((1, 3), NO_TOKEN), slots.numpy() + len(tokens) + 3
     NgramProposer(tables).draft(None, DraftRows(slots.numpy(), slots, [1] * 3, bounds), None, drafts)
     assert drafts.tolist() == [expected]
 

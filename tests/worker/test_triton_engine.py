@@ -4,12 +4,14 @@ import re
 
 import pytest
 
+from octavo.protocol.messages.grammars import TokenBytes
 from octavo.protocol.transport import codec
 from octavo.worker.graphs import cuda_steps
 from support.adapters import KINDS, peft_tokens, save_adapter
 from support.card import stand_in
-from support.engine import Engine
-from support.models import random_ids, reference_logprobs, reference_tokens, save_model
+from support.engine import CLIENT, Engine
+from support.grammars import BYTES, grammar_of
+from support.models import random_ids, reference_logprobs, reference_tokens, save_model, smallest_model
 from support.multimodal import GEMMA4_SMALL
 from support.parity import VARIANTS, assert_matches_reference
 from support.quantised import save_packed
@@ -89,6 +91,17 @@ def test_a_draft_model_and_its_checking_replay_graphs_too(triton_engine, tmp_pat
     engine = triton_engine(folder, gpu_trial=["step-graphs"], speculate=folder)
     assert engine.generate(random_ids(5), 8).tokens == reference_tokens(folder, random_ids(5), 8)
     assert any(step.decode_rows and max(codec.unpack(step.counts)) > 1 for step in engine.steps)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_default_drafts_nothing_and_ngram_drafts_what_a_grammar_forces(triton_engine, tmp_path):
+    folder, grammar = smallest_model(tmp_path), grammar_of(regex="[a-z]bcde[0-9]")
+    plain, drafting = engines = [triton_engine(folder, speculate=speculate) for speculate in ("auto", "ngram")]
+    for engine in engines:
+        engine.scheduler.handle(CLIENT, TokenBytes(BYTES))
+    tokens = [engine.generate([1, 2], 6, grammar=grammar).tokens for engine in engines]
+    assert tokens[0] == tokens[1] and bytes(tokens[0][1:5]) == b"bcde"
+    assert (plain.scheduler.load().guessed_tokens, drafting.scheduler.load().accepted_tokens) == (0, 3)
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_neox"])

@@ -19,6 +19,7 @@ class CompiledGrammar(NamedTuple):
     fresh: LLMatcher
     # By choice, a matcher that has read that choice's output so far.
     resumed: dict[int, LLMatcher]
+    token_bytes: Callable[[int], bytes]
 
 
 class GrammarCompiler(Background):
@@ -61,7 +62,7 @@ class GrammarCompiler(Background):
                     if key not in compiled:
                         return None
                     resumed[choice].consume_token(token_id)
-            return CompiledGrammar(fresh, resumed)
+            return CompiledGrammar(fresh, resumed, matchers.result().token_bytes)
 
         def then(result: Callable[[], CompiledGrammar | None]) -> None:
             if compiled is self._compiled and key in compiled and (ready := result()):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.protocol.messages.steps import Admission
+from octavo.protocol.messages.steps import NO_TOKEN, Admission
 from octavo.worker.device import upload
 from octavo.worker.kernels.columns import PENALISED
 from octavo.worker.kernels.interface import Ints, Rows, SamplingTables, SlotTables
@@ -30,16 +30,19 @@ class Proposer:
     def admit(self, admissions: list[Admission]) -> None:
         """Sees each step's new sequences, for a proposer that keeps state."""
 
+    def extend(self, slot: int, forced: list[int], room: int, rows: int) -> list[int]:
+        """The forced tokens and then any that the host can draft, up to `room` in all, in a step of that many rows."""
+        return forced
+
     def draft(self, step: Rows, draft_rows: DraftRows, sampling: SamplingTables, drafts: Tensor) -> None:
-        """Fills `drafts`, which is [rows, most draft tokens]."""
-        raise NotImplementedError
+        """Fills `drafts`, which is [rows, most draft tokens], wherever it holds `NO_TOKEN`."""
 
     def commit(self, draft_rows: DraftRows, lengths_before: Tensor) -> None:
         """Is called once the slots' lengths include the accepted tokens."""
 
 
 class NgramProposer(Proposer):
-    """Prompt lookup: finds the longest and latest earlier match of a sequence's end, and proposes what followed it."""
+    """Prompt lookup on the device: proposes what followed the longest and latest match of a sequence's end."""
 
     def __init__(self, tables: SlotTables) -> None:
         self._tables = tables
@@ -57,7 +60,8 @@ class NgramProposer(Proposer):
         ends = ranking.argmax(dim=1, keepdim=True)
         # A continuation that runs past the newest token repeats from its start.
         places = torch.arange(drafts.shape[1], device=tokens.device)
-        drafts.copy_(tokens.gather(1, ends + 1 + places % (lasts - ends).clamp(min=1)))
+        following = tokens.gather(1, ends + 1 + places % (lasts - ends).clamp(min=1))
+        drafts.copy_(following.where(drafts == NO_TOKEN, drafts))
 
 
 class DraftModelProposer(Proposer):
@@ -86,8 +90,9 @@ class DraftModelProposer(Proposer):
             slots, chosen = draft_rows.slots[:count], drafts.new_empty(count, 2)
             scores = executor.logits(batch, states[:count]).float().contiguous()
             executor.kernels.select(scores, slots, tables, sampling, chosen)
+            forced = drafts[:count, position]
+            chosen[:, 0] = drafts[:count, position] = chosen[:, 0].where(forced == NO_TOKEN, forced)
             executor.kernels.record(tables, slots, chosen)
-            drafts[:count, position] = chosen[:, 0].clamp(min=0)
             states = self._run_draft_token(draft_rows, position, states)
         tables.lengths.copy_(lengths)
 

@@ -146,12 +146,12 @@ def _refusal(model_type: object, cause: str) -> StartupError:
 
 def read_draft_model(settings: Settings, main: ModelConfig, max_length: int, dtype: torch.dtype) -> ModelSource | None:
     """The model of `--speculate MODEL`, if there is one. The first rank loads it whole."""
-    if settings.speculate in ("off", "ngram"):
+    if not settings.draft_model:
         return None
     try:
         source = ModelSource.read(settings.speculate)
     except StartupError as error:
-        raise StartupError(f"--speculate takes off, ngram or a model: {error}") from None
+        raise StartupError(f"--speculate takes auto, off, ngram or a model: {error}") from None
     draft = source.config
     context = draft.context if draft.context_limit_reason else None
     for fault, reason in (

@@ -17,7 +17,6 @@ from octavo.worker.models.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-MOST_DECODE_TOKENS = 8
 # The cache's default size allows each slot a live recurrent state, a checkpoint of its prompt and two of its answer.
 STATES_PER_SLOT = 4
 # By default. Only a tiny model reaches it, and the scheduler's own memory grows with the number of pages.

@@ -40,12 +40,14 @@ from octavo.worker.lora.updates import LoraConverter
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.models.base import Model
-from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, RecurrentDraftModelProposer
+from octavo.worker.spec_decode.prompt_lookup import PromptLookup
+from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer, RecurrentDraftModelProposer
 from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
 from octavo.worker.startup.model_config import ModelSource, read_draft_model
 from octavo.worker.startup.sizing import MemoryProfiler
+from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +123,7 @@ class Startup:
         self.limit = sizing.length_limit(settings, config)
         self.dtype = choose_dtype(settings, source.stored, device, config.overflows_float16)
         self.draft_source = draft = read_draft_model(settings, config, self.limit.tokens, self.dtype)
+        self.draft_limits: DraftLimits | None = None
         self.ranks = connect_ranks(settings, rank, device, rendezvous)
         self.memory = MemoryProfiler(settings, device, self.ranks)
         self.library = choose_library(device, settings.cpu_kernels, choice.wants_int8_dots(settings, quantised))
@@ -224,22 +227,29 @@ class Startup:
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
         executor = ModelExecutor(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
         self.runner = self.make_runner(executor, input_batch, kv_cache)
-        if self.draft_model:
-            no_adapters = LoraSlots(make_tables(settings, [], device, dtype, 0), lora_cache, self.kernels, tables)
-            alone = TensorParallel(Shard())
-            draft = ModelExecutor(self.draft_model, self.kernels, alone, input_batch, no_adapters, *shared)
-            proposer_class = RecurrentDraftModelProposer if draft.recurrent else DraftModelProposer
-            self.runner.speculate(proposer_class(draft, tables))
-        elif settings.speculate != "off":
-            self.runner.speculate(NgramProposer(tables) if self.ranks.is_first_rank else None)
-        if executor.recurrent and self.runner.speculation:
-            executor.recurrent.allow_drafts(self.defaults.draft_step_tokens, dtype)
 
     def batch_limits(self) -> tuple[int, int]:
         return sizing.batch_limits(self.settings, self.defaults)
 
     def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> ModelRunner:
-        return ModelRunner(executor, input_batch, kv_cache, self.graphs)
+        runner = ModelRunner(executor, input_batch, kv_cache, self.graphs)
+        on_cpu_kernels, usual_tokens = self.library is not None, self.defaults.draft_step_tokens
+        self.draft_limits = choose_draft_limits(self.settings, self.source, self.model, on_cpu_kernels, usual_tokens)
+        if limits := self.draft_limits:
+            runner.speculate(self._make_proposer(runner, limits) if self.ranks.is_first_rank else None)
+            if executor.recurrent:
+                executor.recurrent.allow_drafts(limits.draft_step_tokens, self.layout.dtype)
+        return runner
+
+    def _make_proposer(self, runner: ModelRunner, limits: DraftLimits) -> Proposer:
+        tables, dtype = runner.input_batch.tables, self.layout.dtype
+        if not self.draft_model:
+            return PromptLookup(tables, limits.balance_tokens) if limits.balance_tokens else NgramProposer(tables)
+        no_tables = make_tables(self.settings, [], self.device, dtype, 0)
+        no_adapters = LoraSlots(no_tables, runner.executor.adapters.cache, self.kernels, tables)
+        shared = (runner.input_batch, no_adapters, dtype, self.config.vocab_size, self.graphs)
+        draft = ModelExecutor(self.draft_model, self.kernels, TensorParallel(Shard()), *shared)
+        return (RecurrentDraftModelProposer if draft.recurrent else DraftModelProposer)(draft, tables)
 
     def allocate_cache(self) -> None:
         """Sizes and allocates the KV cache, and settles the limits that all ranks must share."""
@@ -305,9 +315,9 @@ class Startup:
             dtype=str(self.layout.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype,
             spares_memory=on_cpu and not settings.kv_cache_tokens,
         )
-        if runner.speculation:
-            capacity.decode_tokens = sizing.MOST_DECODE_TOKENS
-            capacity.draft_step_tokens = self.defaults.draft_step_tokens
+        if limits := self.draft_limits:
+            capacity.decode_tokens, capacity.draft_step_tokens = limits.decode_tokens, limits.draft_step_tokens
+            capacity.sets_draft_length = limits.balance_tokens is not None
         if count := runner.executor.adapters.count:
             capacity.adapter_slots, capacity.adapter_cache_bytes = count, int(settings.lora_cache_gb * 1e9)
             capacity.layer_shapes = {

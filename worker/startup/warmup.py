@@ -6,7 +6,7 @@ from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.steps import Admission, EncoderInput, NewSequence, Step
 from octavo.protocol.transport import codec
 from octavo.worker.model_runner import ModelRunner
-from octavo.worker.startup.sizing import MOST_DECODE_TOKENS
+from octavo.worker.startup.speculation import MOST_DECODE_TOKENS
 
 _ALL_SAMPLING_FEATURES = SamplingParams(
     temperature=1.0,

@@ -15,8 +15,8 @@ from octavo.services.bench import report
 from octavo.services.cli.console import print_table
 from octavo.services.cli.settings_flags import flag_name
 
-# Where `bench` differs from `serve`.
-DEFAULT_SETTINGS: dict[str, Any] = {"log_level": "warning", "model_defaults": False}
+# Where `bench` differs from `serve`. Workloads ignore EOS, so a model may loop, which prompt lookup would reward.
+DEFAULT_SETTINGS: dict[str, Any] = {"log_level": "warning", "model_defaults": False, "speculate": "off"}
 _DEFAULT_REPEATS, _DEFAULT_DURATION_S = 2, 30.0
 
 Model = Annotated[str, Argument(help="A hub id or folder; with --url, its name there.", envvar="OCTAVO_MODEL")]
@@ -51,6 +51,7 @@ class _Results:
             print_table(report.as_rows(benchmark))
             if benchmark.device:
                 print(f"\n{benchmark.device}")
+            print(f"note: {report.speculation_note(benchmark.speculate, benchmark.workloads)}", file=sys.stderr)
 
 
 def bench(

@@ -45,7 +45,7 @@ def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
     if card_bytes and (card := max(settings.all_cards)) >= len(card_bytes):
         raise StartupError(f"a rank needs GPU {card}, and {len(card_bytes)} are visible")
     weight_bytes = _stored_bytes(settings.model, settings.revision, commits) / settings.tensor_parallel
-    if settings.speculate not in ("off", "ngram"):
+    if settings.draft_model:
         weight_bytes += _stored_bytes(settings.speculate, None, commits)
     weight_bytes *= _ROUNDED_SHARES.get(settings.quantize or "", 1) * (1 + _KV_SHARE)
     ranks = Counter[Device](settings.all_cards if card_bytes else [None] * len(settings.all_cards))

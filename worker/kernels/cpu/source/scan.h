@@ -1,7 +1,7 @@
 // The gated delta rule and Mamba2's scan, as `ScanParams` defines them.
 //
-// A decoding row streams its state from memory, and back in place. Any other row takes one head's state into the cache,
-// and goes through it a few tokens at a time, as small matmuls.
+// A decoding row goes token by token, so that draft tokens get exactly the results of single steps. Any other row takes
+// one head's state into the cache, and goes through it a few tokens at a time, as small matmuls.
 #pragma once
 
 #include "states.h"
@@ -56,21 +56,20 @@ struct HeadToken : HeadSpans {
     }
 };
 
-// Whether the row has one token, reads a state, and stores only its live one.
-INLINE bool only_decodes(const StatePlan& plan, int64_t row) {
-    const int32_t *move = plan.moves.row(row), count = plan.rows.query_starts[row + 1] - plan.rows.query_starts[row];
-    return count == 1 && move[SOURCE] != NO_STATE && move[KEPT] && !move[SAVED];
+// Whether the row reads a state, and either decodes or has one token.
+INLINE bool goes_by_token(const StatePlan& plan, int64_t row) {
+    const int32_t count = plan.rows.query_starts[row + 1] - plan.rows.query_starts[row];
+    return (row < plan.rows.decode_rows || count == 1) && plan.moves.row(row)[SOURCE] != NO_STATE;
 }
 
-static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t head) {
-    const int64_t keys = op.params.key_dim, width = op.params.value_dim, first = head * keys * width;
-    const int64_t token = step.states.rows.query_starts[row], vectors = ceil_div(width, LANES);
-    const int32_t* move = step.states.moves.row(row);
-    const HeadToken own(step, op, token, head);
+// Takes one token into a head's state, and prefetches `next`. There is one copy of it, so that it always rounds alike.
+__attribute__((noinline)) static void decode_token(
+    const Scan& op, const HeadToken own, StateCursor source, StateCursor target, StateCursor next
+) {
+    const int64_t keys = op.params.key_dim, width = op.params.value_dim, vectors = ceil_div(width, LANES);
     Floats *written = scratch<0, Floats>(2 * vectors), *sums = written + vectors;
     std::fill_n(written, 2 * vectors, Floats{});
-    StateCursor held(step, op.memory, move[SOURCE], first), source = held;
-    StateCursor target(step, op.memory, move[LIVE_STATE], first);
+    StateCursor held = source;
     for (int64_t key = 0; key < keys && op.params.delta_rule; key++) {
         const float *from = held.take(width), k = own.k[key];
         for (int64_t i = 0; i < vectors; i++) written[i] += k * load(from + i * LANES, width - i * LANES);
@@ -78,7 +77,6 @@ static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t h
     for (int64_t i = 0; i < vectors; i++)
         written[i] = own.write * load(own.v + i * LANES, width - i * LANES) - own.erase * own.decay * written[i];
     // This head is now in the cache, so memory is free to bring the next.
-    StateCursor next(step, op.memory, move[SOURCE], head + 1 < op.params.heads ? first + keys * width : first);
     for (int64_t key = 0; key < keys; key++) {
         const float *from = source.take(width), *ahead = next.take(width), k = own.k[key], q = own.q[key];
         float* to = target.take(width);
@@ -90,6 +88,26 @@ static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t h
     }
     for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
         store(own.y + i, own.read * sums[i / LANES] + own.skip * load(own.v + i, left), left);
+}
+
+// An ordinary row streams its state from memory, and back in place. Any other works on a copy, and stores from that.
+static void decode_head(const Step& step, const Scan& op, int64_t row, int64_t head) {
+    const int64_t size = op.params.key_dim * op.params.value_dim, first = head * size;
+    const int64_t start = step.states.rows.query_starts[row], count = step.states.rows.query_starts[row + 1] - start;
+    const int32_t* move = step.states.moves.row(row);
+    const bool in_place = count == 1 && move[KEPT] && !move[SAVED];
+    float* values = in_place ? nullptr : scratch<1>(size);
+    const StateCursor source(step, op.memory, move[SOURCE], first);
+    const StateCursor next(step, op.memory, move[SOURCE], head + 1 < op.params.heads ? first + size : first);
+    const StateCursor target = in_place ? StateCursor(step, op.memory, move[LIVE_STATE], first) : StateCursor(values, size);
+    for (int64_t token = 0; token < count; token++) {
+        decode_token(op, HeadToken(step, op, start + token, head), token ? target : source, target, next);
+        each_store(move, [&](int32_t number, int64_t tokens) {
+            if (in_place || tokens != token + 1) return;
+            StateCursor(step, op.memory, number, first)
+                .each_run(size, [&](float* to, auto done, auto run) { std::copy_n(values + done, run, to); });
+        });
+    }
 }
 
 // Two vectors' worth of the columns of a state, or of some tokens' values.
@@ -220,7 +238,7 @@ EXPORT void scan(const Step& step, const Scan& op) {
     const int64_t heads = op.params.heads, blocks = ceil_div(op.params.value_dim, SCAN_COLUMNS);
     std::vector<int64_t> decoding, others;
     for (int64_t row = 0; row < step.states.moves.rows; row++)
-        (only_decodes(step.states, row) ? decoding : others).push_back(row);
+        (goes_by_token(step.states, row) ? decoding : others).push_back(row);
     pool.ranges(decoding.size() * heads, op.params.key_dim * op.params.value_dim, [&](int64_t first, int64_t end) {
         for (int64_t item = first; item < end; item++) decode_head(step, op, decoding[item / heads], item % heads);
     });

@@ -35,6 +35,9 @@ class StateCursor {
           page(step.states.pages.row(state) + memory.first_page + first / pages.columns),
           offset(first % pages.columns) {}
 
+    // Walks along `size` values that lie together, outside the pages.
+    StateCursor(float* values, int64_t size) : pages{values, 1, size, size}, page(&FIRST_PAGE), offset(0) {}
+
     // The next `count` values, which must lie in one page.
     float* take(int64_t count) {
         float* values = pages.row(*page) + offset;
@@ -52,6 +55,7 @@ class StateCursor {
     }
 
   private:
+    static constexpr int32_t FIRST_PAGE = 0;
     const Array<float> pages;
     const int32_t* page;
     int64_t offset;

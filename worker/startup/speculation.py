@@ -1,0 +1,59 @@
+"""Settles what `--speculate` means for this model on this device, and how long its drafts may be."""
+
+import logging
+from dataclasses import dataclass
+
+from octavo.protocol.config.settings import Settings
+from octavo.worker.layers.moe import FusedMoE
+from octavo.worker.models.base import Model
+from octavo.worker.startup.model_config import ModelSource
+
+log = logging.getLogger(__name__)
+
+MOST_DECODE_TOKENS = 8
+# Prompt lookup on a CPU drafts only while a match holds, so it can afford longer drafts.
+_MOST_LOOKUP_TOKENS = 24
+# How many tokens a CPU computes in the time that it takes to read the weights. Tokens seldom share their experts.
+_FLOAT_BALANCE_TOKENS, _QUANTISED_BALANCE_TOKENS, _EXPERTS_BALANCE_TOKENS = 6.0, 4.0, 1.5
+
+
+@dataclass(frozen=True)
+class DraftLimits:
+    """The first two are as in `Capacity`."""
+
+    decode_tokens: int
+    draft_step_tokens: int
+    # Given only for `PromptLookup`, which sets its own draft lengths by it.
+    balance_tokens: float | None = None
+
+
+def choose_draft_limits(
+    settings: Settings, source: ModelSource, model: Model, has_cpu_kernels: bool, draft_step_tokens: int
+) -> DraftLimits | None:
+    """Logs the choice, and returns None for no speculation. Every rank comes to the same answer."""
+    if settings.speculate == "off":
+        return None
+    if settings.speculate == "auto":
+        if obstacle := _why_tokens_could_change(settings, source, has_cpu_kernels):
+            log.info("speculative decoding is off, since %s. --speculate ngram turns it on", obstacle)
+            return None
+        log.info("speculative decoding by prompt lookup is on. --speculate off turns it off")
+    if settings.draft_model or not has_cpu_kernels:
+        return DraftLimits(MOST_DECODE_TOKENS, draft_step_tokens)
+    balance_tokens = _QUANTISED_BALANCE_TOKENS if source.quant_config or settings.quantize else _FLOAT_BALANCE_TOKENS
+    balance_tokens = _EXPERTS_BALANCE_TOKENS if model.find(FusedMoE) else balance_tokens
+    return DraftLimits(_MOST_LOOKUP_TOKENS, _MOST_LOOKUP_TOKENS, balance_tokens)
+
+
+def _why_tokens_could_change(settings: Settings, source: ModelSource, has_cpu_kernels: bool) -> str | None:
+    """Our CPU kernels give a draft token the very bits of a single step, but torch and gloo may be an ulp off.
+
+    That is harmless in float32, but rounding the inputs or the KV magnifies it until it changes tokens.
+    """
+    if not has_cpu_kernels:
+        return "these kernels may round a step with draft tokens differently"
+    is_quantised = source.quant_config or settings.quantize
+    in_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and not is_quantised)
+    if in_float32 and settings.kv_cache_dtype in ("auto", "float32"):
+        return None
+    return "rounded weights may give a step with draft tokens other results"
