@@ -22,6 +22,7 @@ from support.engine import Engine
 
 MODES = {
     "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
     "fp8-weights": {"quantize": "fp8"},
     "fp8-matmuls": {"quantize": "fp8", "cpu_kernels": "torch"},
     "fp8-cache": {"kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
@@ -41,7 +42,8 @@ def read_passages(model, files):
 
 def losses(model, passages, dtype, mode=None):
     # The CPU's own kernels would keep the activations in float32.
-    settings = MODES.get(mode, {}) | ({} if dtype == "float32" else {"dtype": dtype, "cpu_kernels": "torch"})
+    settings = {"dtype": "auto"} | MODES.get(mode, {})
+    settings |= {} if dtype == "float32" else {"dtype": dtype, "cpu_kernels": "torch"}
     with mock.patch.object(choice, "multiplies_in_fp8", return_value=mode in ("fp8-matmuls", "fp8-both")):
         engine = Engine.of(model, max_length=PASSAGE_TOKENS + 1, **settings)
     return [-statistics.fmean(engine.generate(ids, 1, score_prompt=True).prompt_scores) for ids in passages]
@@ -54,15 +56,17 @@ def main():
     parser.add_argument("--text", type=Path, action="append", default=[], help="score this file instead")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--mode", action="append", choices=MODES)
+    parser.add_argument("--gguf", type=Path, action="append", default=[], help="the same model, in this file")
     arguments = parser.parse_args()
     passages = read_passages(arguments.model, arguments.text)[: arguments.passages]
     exact = losses(arguments.model, passages, arguments.dtype)
     print(f"{arguments.dtype:12}{math.exp(statistics.fmean(exact)):8.3f}  over {len(passages)} passages", flush=True)
-    for mode in arguments.mode or MODES:
-        rounded = losses(arguments.model, passages, arguments.dtype, mode)
+    runs = [(mode, arguments.model, mode) for mode in arguments.mode or ([] if arguments.gguf else MODES)]
+    for name, model, mode in runs + [(path.stem, path, None) for path in arguments.gguf]:
+        rounded = losses(model, passages, arguments.dtype, mode)
         changes = [after - before for before, after in zip(exact, rounded, strict=True)]
         change, error = math.expm1(statistics.fmean(changes)), statistics.stdev(changes) / len(changes) ** 0.5
-        print(f"{mode:12}{math.exp(statistics.fmean(rounded)):8.3f}  {change:+.2%} ± {error:.2%}", flush=True)
+        print(f"{name:12}{math.exp(statistics.fmean(rounded)):8.3f}  {change:+.2%} ± {error:.2%}", flush=True)
 
 
 if __name__ == "__main__":

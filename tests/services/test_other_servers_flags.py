@@ -66,7 +66,7 @@ def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags",
     [
-        *("--quantize bitsandbytes-nf4", "--quantize awq", "--rope-scaling dynamic", "--num-shard x"),
+        *("--quantize exl2", "--quantize awq", "--rope-scaling dynamic", "--num-shard x"),
         *("--config octavo.toml", "--kv-cache-dtype fp8_e5m2"),
     ],
 )
@@ -101,6 +101,7 @@ def test_a_converted_folder_is_refused_saying_what_to_give(tmp_path, files, kind
 
 def test_the_launchers_eight_bit_modes_become_int8(bare):
     assert tgi.translate(["--model-id", bare, "--quantize", "eetq"])[0]["quantize"] == "int8"
+    assert tgi.translate(["--model-id", bare, "--quantize", "bitsandbytes-nf4"])[0]["quantize"] == "int4"
 
 
 def test_the_template_of_a_tokenizer_config_gets_that_files_special_tokens(bare, tmp_path):

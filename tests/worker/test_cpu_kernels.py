@@ -6,13 +6,16 @@ import shutil
 import statistics
 import time
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
+import gguf
 import psutil
 import pytest
 import torch
+import transformers
 
 from octavo.protocol.errors import StartupError
-from octavo.worker.kernels import reference
+from octavo.worker.kernels import choice, reference
 from octavo.worker.kernels.cpu import library
 from support.adapters import KINDS, save_adapter, with_adapter
 from support.engine import Engine
@@ -64,17 +67,58 @@ def test_threads_go_to_sleep_when_there_is_no_work(tiny):
         assert time.monotonic() < deadline_s
 
 
-def test_int8_perplexity_is_within_one_percent():
+def passages(count):
     texts = (reference_tokenizer(SMOL).encode(" ".join(text.split())) for text in topics.values())
-    prompts = [ids[:384] for ids in itertools.islice((ids for ids in texts if len(ids) >= 384), 5)]
+    return [ids[:384] for ids in itertools.islice((ids for ids in texts if len(ids) >= 384), count)]
+
+
+def perplexity(engine, prompts):
+    scores = [x for ids in prompts for x in engine.generate(ids, 1, score_prompt=True).prompt_scores]
+    return math.exp(-statistics.fmean(scores))
+
+
+def test_int8_perplexity_is_within_one_percent():
     exact, rounded = (Engine.of(SMOL, quantize=kind) for kind in (None, "int8"))
-    assert rounded.weight_bytes < 0.65 * exact.weight_bytes < 0.65 * 2.5 * 135e6
-    before, after = (
-        math.exp(-statistics.fmean(x for ids in prompts for x in one.generate(ids, 1, score_prompt=True).prompt_scores))
-        for one in (exact, rounded)
+    # The tied embedding has no copy of its own.
+    assert rounded.weight_bytes < 0.53 * exact.weight_bytes < 0.53 * 2.01 * 135e6
+    assert 0 < abs(perplexity(rounded, passages(5)) / perplexity(exact, passages(5)) - 1) < 0.01
+
+
+def test_int4_costs_less_perplexity_than_q4_0():
+    model, kind = (
+        transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+        gguf.GGMLQuantizationType.Q4_0,
     )
-    print(f"perplexity: {before:.3f} in float32, and {after:.3f} in int8")
-    assert 0 < abs(after / before - 1) < 0.01
+    prompts, engine = passages(2), Engine.of(SMOL, quantize="int4")
+    with torch.no_grad():
+        for weight in (one for one in model.model.layers.parameters() if one.dim() == 2):
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+        assert perplexity(engine, prompts) < model(ids := torch.tensor(prompts), labels=ids).loss.exp()
+    assert engine.weight_bytes < 92e6
+
+
+@pytest.mark.parametrize("variant", ["llama, tied, with biases and MHA", "qwen3 moe", "t5"])
+def test_int4_gives_the_same_scores_with_each_set_of_kernels(variant, tmp_path):
+    model_type, overrides = VARIANTS[variant]
+    folder = save_model(tmp_path, model_type, **overrides, **{"moe_intermediate_size": 32} if "moe" in variant else {})
+
+    def scores(**settings):
+        outcome = Engine.of(folder, max_length=64, **settings).generate(random_ids(30), 1, logprobs=5)
+        return torch.tensor(outcome.scores[0].top_logprobs)
+
+    expected = scores(quantize="int4", cpu_kernels="torch")
+    assert not torch.allclose(scores(), expected, atol=1e-3)
+    for kernels in library.runnable_builds():
+        assert torch.allclose(scores(quantize="int4", cpu_kernels=kernels, dtype="float32"), expected, atol=5e-4)
+        assert torch.allclose(scores(quantize="int4", cpu_kernels=kernels), expected, atol=0.15)
+
+
+def test_integer_weights_take_the_first_build_that_has_dot_products(monkeypatch):
+    builds = {"avx512": SimpleNamespace(has_int8_dots=False), "avx2": SimpleNamespace(has_int8_dots=True)}
+    monkeypatch.setattr(choice, "runnable_builds", lambda: list(builds))
+    monkeypatch.setattr(choice, "open_library", builds.get)
+    chosen = [choice.choose_library(torch.device("cpu"), "auto", int8_dots) for int8_dots in (False, True)]
+    assert chosen == list(builds.values())
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "qwen3", "t5 v1.1", "bart"])

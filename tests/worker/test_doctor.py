@@ -47,7 +47,9 @@ def spoiled(kernel):
     return call
 
 
-OPTIONAL = {"multiply_scaled", "multiply_few", "plan_padded_attention", "multiply_panels", "run_in_torch"}
+OPTIONAL = {"multiply_scaled", "multiply_few", "plan_padded_attention", "run_in_torch"}
+# These have cases of their own, in `doctor/panels.py`.
+OPTIONAL |= {"multiply_panels", "multiply_side_by_side", "embed_from_panels"}
 
 
 @pytest.mark.parametrize("field", [one.name for one in dataclasses.fields(Kernels) if one.name not in OPTIONAL])

@@ -217,6 +217,7 @@ def test_tritons_own_failure_without_a_compiler_gets_the_remedy(tmp_path):
     [
         ("gemma3", {"kv_cache_dtype": "fp8", "lora_slots": 1}),
         ("qwen3 moe", {"quantize": "int8"}),
+        ("llama, tied, with biases and MHA", {"quantize": "int4"}),
         ("starcoder", {"speculate": "ngram"}),
         ("t5", {"lora_slots": 1}),
         ("bart", {"kv_cache_dtype": "fp8"}),

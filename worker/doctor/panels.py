@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from octavo.worker.doctor.layers import random_packed
 from octavo.worker.kernels.accuracy import Comparison, RandomInputs
-from octavo.worker.kernels.cpu.kernels import multiply_panels
+from octavo.worker.kernels.cpu.kernels import cpu_kernels, multiply_panels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import Library
 from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS, Packer
-from octavo.worker.kernels.interface import PackedFormat, Panels
+from octavo.worker.kernels.interface import Packed, PackedFormat, Panels
 from octavo.worker.kernels.reference.packed import unpack
 from octavo.worker.quantization import codes
 from octavo.worker.quantization.rounding import ROUNDINGS
@@ -40,6 +40,22 @@ def _matmul(library: Library, name: str, panels: Panels, weight: Tensor, roundin
     return Comparison(f"matmul, {name}", partial(run, True), partial(run, False), rounding)
 
 
+def _lookup_and_merged(library: Library, parts: list[Packed]) -> Comparison:
+    """Looks rows up in the first matrix, and multiplies them by all the matrices side by side."""
+
+    def run(fast: bool, rand: RandomInputs) -> list[Tensor]:
+        ids, kernels = rand.ints([0, _OUTPUTS - 1, 33]), cpu_kernels(Launcher(library))
+        if not fast:
+            rows, weights = unpack(parts[0], ids), torch.cat([unpack(one, slice(None)) for one in parts])
+            return [rows, functional.linear(rows, weights)]
+        assert kernels.embed_from_panels and kernels.multiply_side_by_side
+        panels = list(map(Packer(library).codes, parts))
+        rows = kernels.embed_from_panels(panels[0], ids, _INPUTS, None)
+        return [rows, kernels.multiply_side_by_side(rows, [(one, None, None) for one in panels])]
+
+    return Comparison("embedding from a matrix, and matrices side by side", partial(run, True), partial(run, False))
+
+
 def comparisons(library: Library) -> Iterator[Comparison]:
     packer, rand = Packer(library), RandomInputs(torch.device("cpu"), torch.float32)
     weight = rand.floats(_OUTPUTS, _INPUTS, scale=0.1)
@@ -52,6 +68,7 @@ def comparisons(library: Library) -> Iterator[Comparison]:
     matrices |= {
         f"--quantize {kind}": codes.pack([ROUNDINGS[kind](weight, rand.device)])[0] for kind in ("int8", "int4")
     }
+    yield _lookup_and_merged(library, [matrices["q6_k"], matrices["q4_k"]])
     for name, packed in matrices.items():
         exact = unpack(packed, slice(None))
         yield _matmul(library, name, packer.codes(packed), exact)

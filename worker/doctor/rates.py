@@ -66,20 +66,30 @@ def card_rates(device: torch.device, dtype: torch.dtype, in_fp8: bool) -> tuple[
     return read_rate, matmul_rate, max(attention_rates, default=matmul_rate)
 
 
+def cpu_read_rate(library: Library | None, threads: int) -> float:
+    """The bytes a second at which torch sums floats or the library multiplies by them, whichever is quicker."""
+    cpu, width = torch.device("cpu"), _CPU_MATMUL_SHAPE[1]
+    size_bytes = min(max(_CPU_READ_BYTES, threads * _CPU_READ_BYTES_PER_CORE), host.free_bytes() // 4)
+    rows = torch.ones(size_bytes // 4 // width, width)
+    workloads: list[Workload] = [(rows.nbytes, rows.sum)]
+    if library:
+        library.use_threads(threads)
+        panels = Packer(library).floats(rows, len(rows), torch.float32)
+        workloads.append((rows.nbytes, partial(multiply_panels, Launcher(library), rows[:1], panels)))
+    return max(_rate(one, cpu) for one in workloads)
+
+
 def cpu_rates(library: Library | None, dtype: torch.dtype, quantize: str | None) -> tuple[float, float, float]:
     """Returns the same rates as `card_rates`. Attention is assumed to run at the rate of a matmul in its dtype."""
     cpu, threads = torch.device("cpu"), torch.get_num_threads()
-    size_bytes = min(max(_CPU_READ_BYTES, threads * _CPU_READ_BYTES_PER_CORE), host.free_bytes() // 4)
     (tokens, width), flops = _CPU_MATMUL_SHAPE, 2 * _CPU_MATMUL_SHAPE[0] * _CPU_MATMUL_SHAPE[1] ** 2 * threads
-    x, weight, data = torch.randn(tokens, width), torch.randn(threads * width, width), torch.ones(size_bytes // 4)
+    x, weight = torch.randn(tokens, width), torch.randn(threads * width, width)
     typed = (x, weight) if library else (x.to(dtype), weight.to(dtype))
-    read_rate, plain_rate = _rate((data.nbytes, data.sum), cpu), _rate((flops, partial(functional.linear, *typed)), cpu)
+    plain_rate, read_rate = _rate((flops, partial(functional.linear, *typed)), cpu), cpu_read_rate(library, threads)
     if library is None:
         return read_rate, plain_rate, plain_rate
-    library.use_threads(threads)
     torch.set_num_threads(1)
-    packer, rows = Packer(library), data[: len(data) // width * width].view(-1, width)
-    streamed = partial(multiply_panels, Launcher(library), x[:1], packer.floats(rows, len(rows), torch.float32))
+    packer = Packer(library)
     wide = packer.floats(weight, len(weight), torch.float32)
     narrow = packer.floats(weight, len(weight), dtype, narrow_inputs=True)
     if quantize in ("int8", "int4"):
@@ -88,4 +98,4 @@ def cpu_rates(library: Library | None, dtype: torch.dtype, quantize: str | None)
         _rate((flops, partial(multiply_panels, Launcher(library), x, one)), cpu) for one in (wide, narrow)
     )
     plain_rate = max(plain_rate, wide_rate)
-    return max(read_rate, _rate((rows.nbytes, streamed), cpu)), max(plain_rate, narrow_rate), plain_rate
+    return read_rate, max(plain_rate, narrow_rate), plain_rate

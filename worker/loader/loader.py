@@ -18,7 +18,7 @@ from octavo.worker.loader.sharding import Shard
 from octavo.worker.loader.stored import LoraTarget, StoredLinear
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.formats import QuantizationConfig
-from octavo.worker.quantization.rounding import HEAD_ROUNDINGS, ROUNDINGS, is_skipped_by_fp8
+from octavo.worker.quantization.rounding import choose_rounding, is_skipped_by_fp8
 
 _QUANTISED_ALIGNMENT = 128
 
@@ -26,8 +26,8 @@ _QUANTISED_ALIGNMENT = 128
 class Loader:
     """Reads one rank's share of a checkpoint. Names are relative to its `prefix`.
 
-    With `quantize`, it rounds every layer of a checkpoint of floats, except routers. int4 keeps 8 bits for the
-    head. FP8 leaves the head, and the layers that `is_skipped_by_fp8` names in a decoder of that `depth_and_width`.
+    With `quantize`, it rounds every layer of a checkpoint of floats, except routers. FP8 also leaves the head, and the
+    layers that `is_skipped_by_fp8` names in a decoder of that `depth_and_width`.
     """
 
     def __init__(
@@ -80,13 +80,12 @@ class Loader:
     def read(self, stored: StoredLinear, rows: range, columns: range, is_head: bool = False) -> Tensor | Codes:
         """Those outputs and inputs of a linear layer, quantised if the checkpoint or the settings say so."""
         weight = stored.read(self.source, self.quant_config, self.device, rows, columns)
-        skipped = stored.sensitive or (self._fp8_shape and is_skipped_by_fp8(stored.name, *self._fp8_shape))
-        rounding = HEAD_ROUNDINGS.get(self.quantize or "") if is_head else ROUNDINGS.get(self.quantize or "")
-        return (
-            rounding(weight, self.device)
-            if rounding and isinstance(weight, Tensor) and (is_head or not skipped)
-            else weight
-        )
+        if not self.quantize or not isinstance(weight, Tensor):
+            return weight
+        if not is_head and (stored.sensitive or (self._fp8_shape and is_skipped_by_fp8(stored.name, *self._fp8_shape))):
+            return weight
+        rounding = choose_rounding(self.quantize, stored.name, is_head)
+        return rounding(weight, self.device) if rounding else weight
 
     def matrix(self, weights: Sequence[Tensor | Codes], bias: Tensor | None, padded_rows: int = 0) -> Matrix:
         """One matrix that computes the outputs of all these weights, side by side."""

@@ -23,6 +23,7 @@ _DEEP_LAYERS = 16
 # FP8 skips attention below this width, where a card reads its matrices in about the time of a launch.
 _WIDE = 1024
 _ATTENTION = re.compile(r"(attn|attention)\.")
+_VALUE_PROJECTIONS = (".v_proj", ".v", ".value", ".v_lin")
 
 
 def _pieces(weight: Tensor, device: torch.device) -> list[slice]:
@@ -100,10 +101,14 @@ def is_skipped_by_fp8(name: str, depth: int, width: int) -> bool:
     return deep and layer in (0, depth - 2, depth - 1)
 
 
-ROUNDINGS: dict[str, Callable[[Tensor, torch.device], Codes]] = {
-    "int8": round_to_int8,
-    "int4": round_to_int4,
-    "fp8": round_to_fp8,
-}
-# What each does to the output head, which matters most to accuracy.
-HEAD_ROUNDINGS = {"int8": round_to_int8, "int4": round_to_int8}
+Rounding = Callable[[Tensor, torch.device], Codes]
+ROUNDINGS: dict[str, Rounding] = {"int8": round_to_int8, "int4": round_to_int4, "fp8": round_to_fp8}
+
+
+def choose_rounding(quantize: str, name: str, is_head: bool) -> Rounding | None:
+    """How to round that layer. The head and the value projections lose the most accuracy, and so keep more bits."""
+    if is_head:
+        return None if quantize == "fp8" else round_to_int8
+    if quantize == "int4" and name.endswith(_VALUE_PROJECTIONS):
+        return partial(round_to_int4, bits=5)
+    return ROUNDINGS[quantize]
