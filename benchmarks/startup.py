@@ -84,12 +84,13 @@ def start(arguments, flags, folder):
         wall_s, actors = time.monotonic() - began_s, call(port, "/status")["actors"]
         cpu_s = sum(sum(psutil.Process(actor["pid"]).cpu_times()[:2]) for actor in actors)
         print(f"ready after {wall_s:.2f} s, and {cpu_s:.2f} s of processor time")
-        print(*(f"  {phase}" for phase in re.findall(r"[\w ]+ took [\d.]+ s", log.read_text())), sep="\n")
+        for event in re.findall(r": (.* took [\d.]+ s|.*cached weights|.*copied to memory)", log.read_text()):
+            print(f"  {event}")
         body = {"prompt": list(range(100, 100 + TOKENS)), "max_tokens": arguments.tokens, "ignore_eos": True}
         began_s = time.monotonic()
         call(port, "/v1/completions", body | {"temperature": 0})
-        print(f"  the first answer came at {arguments.tokens / (time.monotonic() - began_s):.1f} tokens/s")
-        print_memory(actors)
+        print(f"  the first answer took {time.monotonic() - began_s:.2f} s")
+        print_memory(call(port, "/status")["actors"])
     finally:
         server.send_signal(signal.SIGQUIT)
         server.wait()
