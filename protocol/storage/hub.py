@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from octavo.protocol.errors import StartupError
 log = logging.getLogger(__name__)
 
 _PROGRESS_EVERY_S = 3.0
+_COMMIT = re.compile("[0-9a-f]{40}")
 _GATED = "it is gated. Accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
 # The anchor for a kind of model that has no file of a fixed name. It is fetched with the listing, and may be absent.
 ANY_ANCHOR = ".gitattributes"
@@ -122,6 +124,9 @@ class Snapshot:
 
 
 def _download_anchor(model: str, revision: str | None, anchor: str) -> Path:
+    no_anchor = NoAnchorError(f"cannot load {model}: it has no {anchor}")
+    if _COMMIT.fullmatch(revision or "") and _is_marked_absent(model, anchor, revision):
+        raise no_anchor  # the library would ask the hub again
     try:
         if anchor == ANY_ANCHOR:
             only, progress = [anchor], _logged_progress("")
@@ -137,10 +142,10 @@ def _download_anchor(model: str, revision: str | None, anchor: str) -> Path:
         cause = "it is neither a folder nor a hub model that you can read. A private model needs HF_TOKEN"
     except errors.LocalEntryNotFoundError as error:
         if _is_marked_absent(model, anchor, revision):
-            raise NoAnchorError(f"cannot load {model}: it has no {anchor}") from None
+            raise no_anchor from None
         cause = f"it is not in the local cache, and the hub did not supply it ({_reason(error)})"
     except errors.EntryNotFoundError:
-        raise NoAnchorError(f"cannot load {model}: it has no {anchor}") from None
+        raise no_anchor from None
     except Exception as error:  # such as a proxy's refusal, for which the library does not turn to the cache
         if isinstance(cached := hub.try_to_load_from_cache(model, anchor, revision=revision), str):
             return Path(cached)

@@ -27,8 +27,8 @@ WEIGHT_LAYOUTS = (
 # Where early releases of `sentence-transformers` saved the transformer.
 _TRANSFORMER_FOLDER = "0_Transformer"
 _NAMED_TEMPLATES = "additional_chat_templates/"
-# A model and a tokenizer may be in GGUF, and an adapter may not.
-_GGUF_ANCHORS = ("config.json", "tokenizer_config.json")
+# The anchors of what may be in GGUF, each with the files that are taken in its place unless MODEL names a GGUF file.
+_PREFERRED_TO_GGUF = {"config.json": WEIGHT_LAYOUTS, "tokenizer_config.json": ("tokenizer_config.json",)}
 _GGUF_JSON = {"config.json": model_config, "generation_config.json": generation_config}
 _OLLAMA_HOST = re.compile(r"\A(hf|huggingface)\.co/(?=[^/]+/)")
 _HUB_FILE = re.compile(r"(?P<repository>(?P<owner>\w[^/]*)/[^/]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
@@ -67,7 +67,7 @@ class ModelFiles:
     """
 
     def __init__(self, model: str, revision: str | None = None, anchor: str = "config.json") -> None:
-        may_be_gguf = anchor in _GGUF_ANCHORS
+        may_be_gguf, self._preferred = anchor in _PREFERRED_TO_GGUF, _PREFERRED_TO_GGUF.get(anchor, ())
         source, wanted = _split_choice(model) if may_be_gguf else (model, None)
         self.model, self.folder = model, Path(source).expanduser()
         self._snapshot: Snapshot | None = None
@@ -77,12 +77,11 @@ class ModelFiles:
             revision = _commits.get(hub_reference(model, revision), revision)
             self._snapshot = snapshot = _open_snapshot(source, revision, None if wanted else anchor)
             self.folder, self.commit = snapshot.folder, snapshot.commit
-            if may_be_gguf and (wanted or not _has_weights(path.name for path in self.folder.glob("*"))):
+            if may_be_gguf and (wanted or not any(map(self.has, self._preferred))):
                 self._choose_gguf(source, snapshot.names, wanted, USUAL_QUANTISATIONS)
         elif revision and self.folder.exists():
-            raise StartupError(
-                f"--revision applies to hub models, and {model} is a {'folder' if self.folder.is_dir() else 'file'}"
-            )
+            kind = "folder" if self.folder.is_dir() else "file"
+            raise StartupError(f"--revision applies to hub models, and {model} is a {kind}")
         elif self.folder.is_dir():
             if anchor == "config.json":
                 refuse_converted(self.folder)
@@ -98,8 +97,7 @@ class ModelFiles:
             raise StartupError(f"{model} {fault}. Give the folder that holds {anchor}, or a hub id")
 
     def _choose_gguf(self, source: str, names: Collection[str], wanted: str | None, defaults: Iterable[str]) -> None:
-        """Unless one is `wanted`, GGUF files count only where there are no other weights."""
-        if wanted or (models_among(names) and not _has_weights(names)):
+        if wanted or (models_among(names) and not any(name in names for name in self._preferred)):
             name = choose_file(source, names, None if wanted == "latest" else wanted, defaults)
             self.gguf = GGUFModel(self.folder, name, self._snapshot)
 
@@ -166,7 +164,8 @@ def _open_snapshot(repository: str, revision: str | None, anchor: str | None) ->
         return hub.Snapshot(repository, revision, anchor or hub.ANY_ANCHOR)
     except hub.NoAnchorError:
         with contextlib.suppress(StartupError):
-            if anchor in _GGUF_ANCHORS and models_among((found := _open_snapshot(repository, revision, None)).names):
+            found = _open_snapshot(repository, revision, None) if anchor in _PREFERRED_TO_GGUF else None
+            if found and models_among(found.names):
                 return found
         raise
 
@@ -175,7 +174,3 @@ def _names_in(folder: Path, wanted: str | None) -> list[str]:
     """Large quantisations are published with their shards in a subfolder."""
     paths = [*folder.glob("*"), *(folder.glob("*/*.gguf") if wanted or not (folder / "config.json").exists() else ())]
     return [str(path.relative_to(folder)) for path in paths]
-
-
-def _has_weights(names: Iterable[str]) -> bool:
-    return any(name in WEIGHT_LAYOUTS for name in names)

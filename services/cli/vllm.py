@@ -18,6 +18,7 @@ _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _READ_FROM_CHECKPOINT = (
     "awq",
     "awq_marlin",
+    "gguf",
     "gptq",
     "gptq_marlin",
     "compressed-tensors",
@@ -28,7 +29,7 @@ _READ_FROM_CHECKPOINT = (
 _LOG_LEVELS = {"trace": "debug", "critical": "error"} | {one: one for one in ("debug", "info", "warning", "error")}
 # For each value that a flag may have, Octavo's argument, or None if it asks for what Octavo does anyway.
 _CHOICES: dict[str, dict[str, str | None]] = {
-    "--load-format": {"auto": None, "safetensors": None, "dummy": "--random-weights"},
+    "--load-format": {"auto": None, "safetensors": None, "gguf": None, "dummy": "--random-weights"},
     "--generation-config": {"auto": None, "vllm": "--no-model-defaults"},
     "--uvicorn-log-level": {theirs: f"--log-level={ours}" for theirs, ours in _LOG_LEVELS.items()},
     "--quantization": {"fp8": "--quantize=fp8", **dict.fromkeys(_READ_FROM_CHECKPOINT)},

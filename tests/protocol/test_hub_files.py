@@ -4,12 +4,14 @@ import shutil
 import threading
 import time
 
+import numpy as np
 import pytest
 from huggingface_hub import close_session, constants
 
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import ModelFiles
-from support.hub import Hub
+from support.gguf_files import LLAMA_METADATA, llama_tensors, write_gguf
+from support.hub import COMMIT, Hub
 
 TEMPLATE = "additional_chat_templates/tool_use.jinja"
 PRESENT = ["config.json", "generation_config.json", "chat_template.jinja", TEMPLATE]
@@ -114,3 +116,72 @@ def test_a_download_that_was_interrupted_is_not_taken_for_the_whole_model(hub, o
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     with pytest.raises(StartupError, match=r"cannot download generation_config\.json"):
         fetched()
+
+
+SHARDS = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{number}-of-00002.gguf" for number in (1, 2)]
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """It has a config.json too, as many such repositories do."""
+    tensors = llama_tensors() | {"rope_freqs.weight": np.arange(1, 9, dtype=np.float32)}
+    (hub.folder / "UD-Q4_K_XL").mkdir()
+    write_gguf(hub.folder / "UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", LLAMA_METADATA, tensors, split_max_tensors=8)
+    for name in ("m-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-Q8_0.gguf"):
+        write_gguf(hub.folder / name, LLAMA_METADATA, tensors)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("model", "has_config", "serves_ranges", "expected"),
+    [
+        ("org/on-main", True, True, ["m-Q4_K_M.gguf"]),
+        ("org/on-main", False, True, ["m-Q4_K_M.gguf"]),
+        ("hf.co/org/on-main:latest", False, True, ["m-Q4_K_M.gguf"]),
+        ("org/on-main:q8_0", True, False, ["m-Q8_0.gguf"]),
+        ("org/on-main/m-Q8_0.gguf", False, True, ["m-Q8_0.gguf"]),
+        ("org/on-main:UD-Q4_K_XL", False, True, SHARDS),
+    ],
+)
+def test_only_the_chosen_gguf_is_downloaded_and_not_for_its_config(
+    gguf_hub, model, has_config, serves_ranges, expected
+):
+    def weights():
+        return [name for name in gguf_hub.downloads if name != "config.json"]
+
+    gguf_hub.serves_ranges = serves_ranges
+    if not has_config:
+        (gguf_hub.folder / "config.json").unlink()
+    config = (files := ModelFiles(model)).read_json("config.json")
+    assert (config["rope_parameters"]["freq_factors"], files.commit, weights()) == ([*range(1, 9)], COMMIT, [])
+    assert files.fetch("chat_template.jinja") is None
+    assert (paths := files.gguf.download()) == [files.folder / name for name in expected]
+    assert weights() == expected
+
+    gguf_hub.requests = 0
+    assert (ModelFiles(model, COMMIT).gguf.download(), gguf_hub.requests) == (paths, 0)  # as when an actor restarts
+    constants.HF_HUB_OFFLINE = True
+    close_session()
+    assert ModelFiles(model).read_json("config.json") == config
+
+
+def test_a_repository_gives_its_other_weights_unless_a_gguf_is_named(gguf_hub):
+    (gguf_hub.folder / "model.safetensors").touch()
+    assert ModelFiles("org/on-main").gguf is None
+    assert ModelFiles("org/on-main:Q8_0").gguf.name == "m-Q8_0.gguf"
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("org/on-main:Q5_K_M", "no GGUF model in Q5_K_M.*m-UD-Q4_K_XL, m-Q4_K_M, m-Q8_0$"),
+        ("org/on-main:Q4_K_XL", "the shard .*00002-of-00002.gguf is missing"),
+        ("org/typo:Q8_0", "neither a folder nor a hub model"),
+        ("org/gated:Q8_0", "it is gated"),
+    ],
+)
+def test_a_gguf_that_cannot_be_had_is_explained_before_any_download(gguf_hub, model, cause):
+    (gguf_hub.folder / SHARDS[1]).unlink()
+    with pytest.raises(StartupError, match=cause):
+        ModelFiles(model).read_json("config.json")
+    assert not gguf_hub.downloads

@@ -1,13 +1,15 @@
-"""A tiny checkpoint of each family that GGUF files may hold, and ways to write such files."""
+"""A tiny checkpoint of each family that GGUF files may hold, and copies of such files in other types."""
 
+import tempfile
 import zlib
+from pathlib import Path
 
-import gguf
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support.ggml_blocks import random_blocks
+from support.gguf_files import read_gguf, write_gguf
 from support.hybrids import HYBRIDS
 from support.models import CHAT_TEMPLATE, make_model
 from support.multimodal import GEMMA4_EXPERTS, GEMMA4_SMALL, SIZES
@@ -82,29 +84,6 @@ def _save_tokenizer(folder):
     tokenizer.save_pretrained(folder)
 
 
-def write_gguf(path, metadata, tensors, **options):
-    """`tensors` are arrays of floats, or pairs of blocks and their type's name."""
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
-    for key, value in metadata.items():
-        if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, tensor in tensors.items():
-        data, type_name = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, data, raw_dtype=type_name and gguf.GGMLQuantizationType[type_name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return str(path)
-
-
-def read_gguf(path):
-    """The metadata and the tensors of a file of floats, as the `gguf` library reads them."""
-    reader = gguf.GGUFReader(path)
-    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    return metadata, {tensor.name: tensor.data for tensor in reader.tensors}
-
-
 def with_random_blocks(path, types):
     """Two copies of a file: one with random blocks in the tensors that `types` names, and one with their weights."""
     metadata, unpacked = read_gguf(path)
@@ -115,4 +94,5 @@ def with_random_blocks(path, types):
             blocks, weights = random_blocks(type_name, data.size // data.shape[-1], data.shape[-1])
             packed[name] = blocks.view(*data.shape[:-1], -1).numpy(), type_name
             unpacked[name] = weights.view(data.shape).numpy()
-    return [write_gguf(f"{path}.{at}.gguf", metadata, own) for at, own in enumerate((packed, unpacked))]
+    folders = [Path(tempfile.mkdtemp(dir=Path(path).parent)) for _ in range(2)]
+    return [write_gguf(at / "model.gguf", metadata, own) for at, own in zip(folders, (packed, unpacked), strict=True)]

@@ -8,6 +8,7 @@ from torch import Tensor
 from octavo.protocol.errors import StartupError
 from octavo.worker.loader.checkpoint import Checkpoint, RandomWeights
 from octavo.worker.loader.gguf.checkpoint import GGUFCheckpoint
+from octavo.worker.loader.gguf.tensors import unpacked
 from octavo.worker.loader.quantized import QuantizedReader
 from octavo.worker.quantization.codes import Codes
 from octavo.worker.quantization.formats import QuantizationConfig
@@ -38,9 +39,11 @@ class StoredLinear:
     ) -> Tensor | Codes:
         """Those outputs and inputs of its weights. Floats are a view of the checkpoint, and codes are on `device`."""
         if isinstance(source, GGUFCheckpoint):
-            if not self.transposed:
-                return source.linear(f"{self.name}.weight", (self.outputs, self.inputs), rows, columns, device)
-        elif quant_config and not (self.sensitive and isinstance(source, RandomWeights)):
+            if self.transposed:  # only an adapter's checks read an embedding this way
+                weight = source.linear(f"{self.name}.weight", (self.inputs, self.outputs), columns, rows, device)
+                return unpacked(weight).T
+            return source.linear(f"{self.name}.weight", (self.outputs, self.inputs), rows, columns, device)
+        if quant_config and not (self.sensitive and isinstance(source, RandomWeights)):
             layer = (self.name, self.inputs, self.outputs, self.stacked, self.transposed)
             reader = QuantizedReader(source, quant_config, device, *layer)
             if codes := reader.read(rows, columns):

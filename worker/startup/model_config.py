@@ -52,7 +52,7 @@ class ModelSource(NamedTuple):
         if settings.random_weights:
             return RandomWeights(device, dtype)
         if self.files.gguf:
-            return GGUFCheckpoint(self.files.gguf, dtype)
+            return GGUFCheckpoint(self.files.gguf)
         return self.config.open_checkpoint(self.files.model, weight_files(self.files))
 
     def loader(self, settings: Settings, shard: Shard, layout: Layout, dtype: torch.dtype) -> Loader:

@@ -34,41 +34,46 @@ def load_gguf_tokenizer(model: GGUFModel) -> Any:
     while types and types[-1] == _UNUSED and tokens[-1] not in named.values():  # the converter's padding is no text
         del tokens[-1], types[-1]
     vocab = {token: place for place, token in enumerate(tokens)}
-    backend, adds_bos = _backend(model, vocab, named.get("unk_token"))
+    if len(vocab) < len(tokens):
+        repeated = next(token for place, token in enumerate(tokens) if vocab[token] != place)
+        raise StartupError(f"{model.name} has the token {repeated!r:.40} twice. {_ADVICE}")
+    # It is filled in afterwards, since `transformers` would copy a whole one, which takes seconds.
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=_chat_templates(model))
+    adds_bos = _fill_in(backend := tokenizer.backend_tokenizer, model, vocab, named.get("unk_token"))
     backend.add_tokens(_added_tokens(model, tokens, types))
     backend.post_processor = _frame(model, adds_bos, named, vocab)
-    # Naming a token of plain text would make it a special one.
-    special = {name: token for name, token in named.items() if types[vocab[token]] != _NORMAL or token in END_TOKENS}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_chat_templates(model), **special)
+    for name, token in named.items():
+        setattr(tokenizer, name, token)
+    return tokenizer
 
 
-def _backend(model: GGUFModel, vocab: dict[str, int], unknown: str | None) -> tuple[Tokenizer, bool]:
-    """The tokenizer without its added tokens, and whether such a one adds BOS unless the file says otherwise."""
+def _fill_in(backend: Tokenizer, model: GGUFModel, vocab: dict[str, int], unknown: str | None) -> bool:
+    """Sets how it encodes and decodes plain text. Returns whether it adds BOS, unless the file says otherwise."""
     if (kind := model.get("tokenizer.ggml.model", str)) == "gpt2":
-        return _byte_level(model, vocab)
+        return _fill_in_byte_level(backend, model, vocab)
     if kind not in ("llama", "gemma4"):
         raise StartupError(f"{model.name} has a tokenizer of the kind {kind!r:.40}, which is not supported. {_ADVICE}")
     merges = _merges_by_score(model, vocab) if kind == "llama" else _listed_merges(model, vocab)
-    backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
+    backend.model = models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
     prefixed = model.get("tokenizer.ggml.add_space_prefix", bool, kind == "llama")
     escape, restore = normalizers.Replace(" ", _SPACE), decoders.Replace(_SPACE, " ")
     backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), escape]) if prefixed else escape
     steps = [restore, decoders.ByteFallback(), decoders.Fuse(), *[decoders.Strip(" ", left=1)] * prefixed]
     backend.decoder = decoders.Sequence(steps)
-    return backend, True
+    return True
 
 
-def _byte_level(model: GGUFModel, vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
+def _fill_in_byte_level(backend: Tokenizer, model: GGUFModel, vocab: dict[str, int]) -> bool:
     if not (kind := PRE_TOKENIZERS.get(name := model.get("tokenizer.ggml.pre", str, "default"))):
         fault = "names no pre-tokenizer" if name == "default" else f"has the unknown pre-tokenizer {name!r:.40}"
         raise StartupError(f"{model.name} {fault}. {_ADVICE}. These are known: {', '.join(sorted(PRE_TOKENIZERS))}")
-    backend = Tokenizer(models.BPE(vocab, _listed_merges(model, vocab), ignore_merges=kind.ignore_merges))
+    backend.model = models.BPE(vocab, _listed_merges(model, vocab), ignore_merges=kind.ignore_merges)
     if model.get("tokenizer.ggml.normalizer.nfc", bool, False):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
-    return backend, kind.adds_bos
+    return kind.adds_bos
 
 
 def _listed_merges(model: GGUFModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
@@ -79,7 +84,7 @@ def _listed_merges(model: GGUFModel, vocab: dict[str, int]) -> list[tuple[str, s
 
 def _merges_by_score(model: GGUFModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the token of the best score, and of several, the leftmost."""
-    if len(scores := model.get("tokenizer.ggml.scores", list[float])) <= max(vocab.values(), default=0):
+    if len(scores := model.get("tokenizer.ggml.scores", list[float])) < len(vocab):
         raise StartupError(f"{model.name} has {len(vocab)} tokens, and scores for {len(scores)}")
     # A file that was made from tokenizer.json alone has one score for all. Its ids are then in the order of merging.
     is_scored = len(set(scores)) > 1

@@ -19,6 +19,7 @@ from octavo.worker.loader.gguf.tensors import GGUFTensor
 from octavo.worker.quantization.codes import Codes
 from octavo.worker.quantization.ggml import BLOCK_TYPES
 
+_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
@@ -28,17 +29,21 @@ def check_tensors(model: GGUFModel, config: Config, impl: ModelImpl) -> None:
         raise StartupError("--model-impl transformers cannot read GGUF files")
     for layer, name, info in _needed(model, config):
         full_name = name if layer is None else f"blk.{layer}.{name}"
-        if info.type_name not in (known := (*FLOAT_TYPES, *BLOCK_TYPES)):
-            cause = f"the tensor {full_name:.100} of {info.file} is in {info.type_name}, which is not supported"
-            raise StartupError(f"{cause}. These are: {', '.join(known)}")
-        if not (original_name(config, layer, name) or name.rpartition(".")[0] in MERGED):
-            raise StartupError(
-                f"a {model.architecture} model has no place for the tensor {full_name:.100} of {info.file}"
-            )
-        if "_exps." in name and info.shape[0] != config.get("num_experts"):
-            raise StartupError(f"the tensor {full_name:.100} of {info.file} does not fit its expert_count")
-        if info.type_name in BLOCK_TYPES and len(info.shape) != 2 + ("_exps." in name):
-            raise StartupError(f"the tensor {full_name:.100} of {info.file} is quantised, and only matrices may be")
+        gates = model.tensors.get(full_name.replace("ffn_up_exps.weight", "ffn_gate_exps.weight"), info)
+        kind, is_packed, is_stacked = info.type_name, info.type_name in BLOCK_TYPES, "_exps." in name
+        if kind not in _TYPES:
+            fault = f"is in {kind}, which is not supported. These are: {', '.join(_TYPES)}"
+        elif not (original_name(config, layer, name) or name.rpartition(".")[0] in MERGED):
+            fault = f"has no place in a {model.architecture} model"
+        elif is_stacked and info.shape[0] != config.get("num_experts"):
+            fault = "does not fit its expert_count"
+        elif is_packed and len(info.shape) != 2 + is_stacked:
+            fault = "is quantised, and only matrices may be"
+        elif gates.type_name != kind and (is_packed or gates.type_name in BLOCK_TYPES):
+            fault = f"is in {kind} and its gates are in {gates.type_name}, but experts need one type for both"
+        else:
+            continue
+        raise StartupError(f"the tensor {full_name:.100} of {info.file} {fault}")
 
 
 def _needed(model: GGUFModel, config: Config) -> Iterator[tuple[int | None, str, TensorInfo]]:
@@ -52,15 +57,15 @@ def _needed(model: GGUFModel, config: Config) -> Iterator[tuple[int | None, str,
 
 
 class GGUFCheckpoint(Checkpoint):
-    """It downloads the model if it must. `dtype` is for quantised tensors that a layer wants as floats."""
+    """It downloads the model if it must."""
 
-    def __init__(self, model: GGUFModel, dtype: torch.dtype) -> None:
-        self._gguf, self._dtype = model, dtype
+    def __init__(self, model: GGUFModel) -> None:
+        self._gguf = model
         self._restored: dict[str, GGUFTensor] = {}
         super().__init__(model.name, model.download())
 
     def stored(self, name: str) -> Tensor:
-        return self._tensor(name).floats(self._dtype)
+        return self._tensor(name).floats()
 
     def linear(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device

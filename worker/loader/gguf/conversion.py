@@ -37,7 +37,7 @@ def _join(tensors: Tensors, joined: str, *names: str) -> None:
 
 def _change(tensors: Tensors, name: str, change: Callable[[Tensor], Tensor]) -> None:
     if name in tensors:
-        tensors[name] = GGUFTensor.of(change(tensors[name].floats(torch.float32)))
+        tensors[name] = GGUFTensor.of(change(tensors[name].floats().float()))
 
 
 def _reorder(tensors: Tensors, order: Tensor, *names: str) -> None:
@@ -85,7 +85,7 @@ def _unpermute_heads(config: Config, tensors: Tensors) -> None:
 def _center_norms(config: Config, tensors: Tensors) -> None:
     """The family adds 1 to these gains, and the converter has done so already."""
     for name in [name for name in tensors if name.endswith("_norm.weight") and name != "ssm_norm.weight"]:
-        _change(tensors, name, lambda gain: gain.float() - 1)
+        _change(tensors, name, lambda gain: gain - 1)
 
 
 def _join_mlps(config: Config, tensors: Tensors) -> None:

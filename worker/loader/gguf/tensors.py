@@ -13,9 +13,6 @@ from octavo.protocol.storage.gguf.header import TensorInfo
 from octavo.worker.quantization.codes import Codes
 from octavo.worker.quantization.ggml import decode
 
-_CPU = torch.device("cpu")
-_PIECE_WEIGHTS = 1 << 22
-
 
 class _Part(NamedTuple):
     # Floats, or the bytes of each row's blocks.
@@ -66,16 +63,13 @@ class GGUFTensor:
             raise ValueError(f"a tensor of shape {list(self.shape)} should have {len(order)} in dimension {dim}")
         return replace(self, column_order=order) if dim else replace(self, row_order=order)
 
-    def floats(self, dtype: torch.dtype) -> Tensor:
-        """All of it. Blocks are unpacked to `dtype`, and floats keep their own type."""
-        if not any(part.block_type for part in self.parts):
-            whole = self.parts[0].data if len(self.parts) == 1 else torch.cat([part.data for part in self.parts])
-            whole = whole if self.row_order is None else whole[self.row_order]
-            return whole if self.column_order is None else whole[:, self.column_order]
-        whole, (rows, columns) = torch.empty(self.shape, dtype=dtype), map(range, self.shape)
-        for first in rows[:: (count := max(_PIECE_WEIGHTS // len(columns), 1))]:
-            whole[first : first + count] = _unpacked(self.read(rows[first : first + count], columns, _CPU))
-        return whole
+    def floats(self) -> Tensor:
+        """All of it, with any blocks unpacked."""
+        if len(self.shape) == 2:
+            weights = self.read(range(self.shape[0]), range(self.shape[1]), torch.device("cpu"))
+            return weights if isinstance(weights, Tensor) else weights.weights()
+        whole = torch.cat([part.data for part in self.parts])
+        return whole if self.row_order is None else whole[self.row_order]
 
     def read(self, rows: range, columns: range, device: torch.device) -> Tensor | Codes:
         """Some of a matrix. Floats are on the host, and codes on `device`.
@@ -94,7 +88,7 @@ class GGUFTensor:
             self._read_part(self.parts[owner], run - bounds[owner], columns, device)
             for owner, run in zip(owners.tolist(), order.split(counts.tolist()), strict=True)
         ]
-        return pieces[0] if len(pieces) == 1 else torch.cat([_unpacked(piece).cpu() for piece in pieces])
+        return pieces[0] if len(pieces) == 1 else torch.cat([unpacked(piece).cpu() for piece in pieces])
 
     def _read_part(self, part: _Part, rows: slice | Tensor, columns: range, device: torch.device) -> Tensor | Codes:
         data, own = part.data[rows], slice(columns.start, columns.stop)
@@ -106,7 +100,7 @@ class GGUFTensor:
         return _take_columns(decode(data, part.block_type, range(self.shape[1]), device), order)
 
 
-def _unpacked(weights: Tensor | Codes) -> Tensor:
+def unpacked(weights: Tensor | Codes) -> Tensor:
     return weights.float() if isinstance(weights, Tensor) else weights.weights()
 
 
