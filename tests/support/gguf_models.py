@@ -21,7 +21,7 @@ _LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + at / 8 for at in ran
 _LONG_ROPE |= {"long_factor": [2 + at / 2 for at in range(12)], "partial_rotary_factor": 0.75}
 _QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DELTA_NET = {"linear_value_head_dim": 32}
-_NEMOTRON = HYBRIDS["nemotron_h"] | {"mamba_head_dim": 32}
+_NEMOTRON = HYBRIDS["nemotron_h"] | {"mamba_head_dim": 32, "head_dim": 32}
 # A file cannot say that Gemma scales its queries by anything but their size, nor that a router does not normalise.
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32}
 FAMILIES = {

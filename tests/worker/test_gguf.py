@@ -76,6 +76,22 @@ def test_an_adapter_of_the_original_fits(family, options, tmp_path):
     assert tokens == peft_tokens(original, adapter, prompt, 6) != engine.generate(prompt, 6).tokens
 
 
+def test_the_layers_of_a_draft_head_are_left_out(tmp_path):
+    metadata = LLAMA_METADATA | {"llama.block_count": 2, "llama.nextn_predict_layers": 1}
+    tensors = llama_tensors() | {"blk.1.nextn.eh_proj.weight": (np.zeros((2, 66), np.uint8), "IQ2_XXS")}
+    assert len(Engine.of(write_gguf(tmp_path / "m.gguf", metadata, tensors)).generate([1], 2).tokens) == 2
+
+
+def test_experts_and_their_gates_in_different_types_are_refused(tmp_path):
+    tensors = llama_tensors() | {
+        f"blk.0.ffn_{name}_exps.weight": (np.zeros((2, 32, size_bytes), np.uint8), kind)
+        for name, size_bytes, kind in (("gate", 18, "Q4_0"), ("up", 34, "Q8_0"))
+    }
+    metadata = LLAMA_METADATA | {"llama.expert_count": 2, "llama.expert_used_count": 1}
+    with pytest.raises(StartupError, match="is in Q8_0 and its gates are in Q4_0"):
+        Engine.of(write_gguf(tmp_path / "m.gguf", metadata, tensors))
+
+
 @pytest.mark.parametrize(
     ("tensors", "settings", "cause"),
     [

@@ -68,6 +68,10 @@ class _Keys:
             raise StartupError(f"{self.model.name} has no tensor {tensor}")
         return self.model.tensors[tensor].shape[0]
 
+    def inputs(self, tensor: str) -> int:
+        """Those of a matrix in the layers, or 1 if none has it. Older files have no keys for the sizes of experts."""
+        return max((self.model.tensors[f"blk.{layer}.{tensor}"].shape[-1] for layer in self.having(tensor)), default=1)
+
     def refusal(self, cause: str) -> StartupError:
         return StartupError(f"the {self.model.architecture} model in {self.model.name} is not supported: {cause}")
 
@@ -145,8 +149,7 @@ def _experts(keys: _Keys) -> Config:
         return {"num_local_experts": 0, "num_experts_per_tok": 0}
     if count > _MOST_EXPERTS:
         raise keys.refusal(f"it has {count:,} experts in a layer, and the limit is {_MOST_EXPERTS:,}")
-    size = keys.size("expert_feed_forward_length", None) or keys.size("feed_forward_length")
-    shared_size = keys.size("expert_shared_feed_forward_length", size)
+    size, shared_size = keys.inputs("ffn_down_exps.weight"), keys.inputs("ffn_down_shexp.weight")
     return {
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), count),
         **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), keys.size("expert_used_count")),
@@ -181,7 +184,7 @@ def _phi3(keys: _Keys) -> Config:
 
 
 def _gpt_oss(keys: _Keys) -> Config:
-    sizes = {"intermediate_size": keys.size("expert_feed_forward_length"), "layer_types": keys.window_types(2)}
+    sizes = {"intermediate_size": keys.inputs("ffn_down_exps.weight"), "layer_types": keys.window_types(2)}
     return sizes | {"rope_parameters": {"truncate": False} | _rope(keys)}
 
 
@@ -246,7 +249,7 @@ def _granite(keys: _Keys) -> Config:
         "attention_multiplier": keys.get("attention.scale", float, 0) or keys.head_dim**-0.5,
         "residual_multiplier": keys.get("residual_scale", float, 0) or 1.0,
         "logits_scaling": keys.get("logit_scale", float, 0) or 1.0,
-        "shared_intermediate_size": keys.size("expert_shared_feed_forward_length", keys.size("feed_forward_length")),
+        "shared_intermediate_size": max(map(keys.inputs, ("ffn_down.weight", "ffn_down_shexp.weight"))),
     }
     return config | (_mamba2(keys) if keys.having("ssm_a") else {})
 
@@ -273,6 +276,7 @@ def _nemotron_h(keys: _Keys) -> Config:
         "layers_block_type": [kinds.get(layer, "mlp") for layer in keys.layers],
         "layer_norm_epsilon": _epsilon(keys),
         "moe_latent_size": keys.size("moe_latent_size", None),
+        "rope_parameters": None,  # it has no RoPE, and the size that the converter gives for one may be wrong
     }
 
 

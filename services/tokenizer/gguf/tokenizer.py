@@ -25,7 +25,8 @@ _ADVICE = "Name the original model with --tokenizer"
 def load_gguf_tokenizer(model: GGUFModel) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    tokens = model.get("tokenizer.ggml.tokens", list[str])
+    # llama.cpp gives each empty token this name.
+    tokens = [token or f"[EMPTY_{place}]" for place, token in enumerate(model.get("tokenizer.ggml.tokens", list[str]))]
     types = model.get("tokenizer.ggml.token_type", list[int], [_NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise StartupError(f"{model.name} has {len(tokens)} tokens, and types for {len(types)}")
@@ -109,7 +110,7 @@ def _added_tokens(model: GGUFModel, tokens: list[str], types: list[int]) -> list
             rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token, kind in zip(tokens, types, strict=True)
-        if token and (kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or token in END_TOKENS)
+        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or token in END_TOKENS
     ]
 
 

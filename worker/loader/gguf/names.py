@@ -12,6 +12,7 @@ _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 
 
 def _block(module: str, **names: str) -> Names:
+    """Tensors of that module in a layer. Two underscores in a keyword stand for a dot."""
     return {f"blk.{name.replace('__', '.')}": f"{module}.{own}".lstrip(".") for name, own in names.items()}
 
 
@@ -21,9 +22,8 @@ def _attention(module: str) -> Names:
 
 
 def _mlp(module: str, ending: str = "", names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> Names:
-    return _block(
-        module, **{f"ffn_{role}{ending}": own for role, own in zip(("gate", "up", "down"), names, strict=True)}
-    )
+    roles = (f"ffn_{role}{ending}" for role in ("gate", "up", "down"))
+    return _block(module, **dict(zip(roles, names, strict=True)))
 
 
 def _scan(module: str) -> Names:
