@@ -30,6 +30,7 @@ EXTRAS = {
     "ray": ["ray>=2.40"],
     "test": [
         "anthropic>=2",
+        "cohere>=7",
         "compressed-tensors>=0.14",
         "filelock>=3.12",
         "grpcio-tools>=1.70,<1.82",  # later releases need protobuf 7, which tritonclient does not take

@@ -135,6 +135,16 @@ def field_names(names: dict[str, str]) -> Iterator[None]:
         raise error.with_field_names(names) from None
 
 
+@contextlib.contextmanager
+def indexed_field_names(names: dict[str, str]) -> Iterator[None]:
+    """As `field_names`, and it renames `input[3]` as it does `input`."""
+    try:
+        yield
+    except ServingError as error:
+        name, bracket, index = error.field.partition("[")
+        raise error.with_field_names({error.field: names.get(name, name) + bracket + index}) from None
+
+
 def fits_in_64_bits(value: int) -> bool:
     return -(2**63) <= value < 2**64
 

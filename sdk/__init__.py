@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from octavo.deployment import connect_async as connect_async
     from octavo.deployment import serve as serve
     from octavo.deployment import serve_async as serve_async
+    from octavo.results import Classification as Classification
     from octavo.results import Logprob as Logprob
     from octavo.results import Piece as Piece
+    from octavo.results import Ranking as Ranking
     from octavo.results import Result as Result
     from octavo.results import Score as Score
     from octavo.results import ToolCall as ToolCall
@@ -32,7 +34,7 @@ _LAZY = {
     "async_client": ["AsyncClient"],
     "client": ["Client"],
     "deployment": ["connect", "connect_async", "serve", "serve_async"],
-    "results": ["Logprob", "Piece", "Result", "Score", "ToolCall"],
+    "results": ["Classification", "Logprob", "Piece", "Ranking", "Result", "Score", "ToolCall"],
 }
 
 if not TYPE_CHECKING:

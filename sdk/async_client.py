@@ -4,27 +4,45 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from octavo.protocol.actor import RunFolder
 from octavo.protocol.client import keywords as arguments
+from octavo.protocol.client import pooling_keywords as pooling
 from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
 from octavo.protocol.client.model import ModelClient
 from octavo.protocol.client.models import ModelSet, describe_model
+from octavo.protocol.client.pooling_keywords import ClassifyKeywords, EmbedKeywords, Input, RerankKeywords
 from octavo.protocol.client.uploads import Weights, stage_weights, staged
 from octavo.protocol.config import deployments
 from octavo.protocol.config.deployments import Deployment
 from octavo.protocol.config.file import resolve_paths, without_paths
-from octavo.protocol.errors import RequestError, UnavailableError, field_names
+from octavo.protocol.errors import RequestError, UnavailableError, field_names, indexed_field_names
 from octavo.protocol.messages.adapters import Upload
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.models import LoadModel, UnloadModel
+from octavo.protocol.messages.pooling import PoolingInfo, Task, wrong_task
 from octavo.protocol.messages.requests import Delta, ModelInfo
-from octavo.results import Piece, Result, Score, make_piece, make_result, make_score
+from octavo.results import (
+    Classification,
+    Piece,
+    Ranking,
+    Result,
+    Score,
+    make_classifications,
+    make_piece,
+    make_rankings,
+    make_result,
+    make_score,
+)
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _CONNECT_TIMEOUT_S = 30
 _POLL_S = 0.1
@@ -117,6 +135,33 @@ class AsyncClient:
             answers = await group.gather([arguments.make_prompt(prompt, keywords)] * len(each), each, upload)
         return [make_score(delta, finished) for [delta], finished in answers]
 
+    async def embed(self, inputs: Input | Sequence[Input], **keywords: Unpack[EmbedKeywords]) -> "NDArray[np.float32]":
+        """Returns a matrix with a row for each input, which is a text or a list of token ids."""
+        import numpy as np
+
+        values, info = await self._pool("embed", inputs, keywords, "inputs")
+        return np.frombuffer(values, np.float32).reshape(-1, int(keywords.get("dimensions") or info.width))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, top_n: int | None = None, **keywords: Unpack[RerankKeywords]
+    ) -> list[Ranking]:
+        """Scores each document against the query, and returns the best `top_n`, or all of them, best first."""
+        _check_types(query=(query, str))
+        if not isinstance(listed := arguments.plain(documents), list | tuple):
+            raise RequestError("must be a list of strings", "documents")
+        _check_types(**{f"documents[{index}]": (one, str) for index, one in enumerate(listed)})
+        if top_n is not None and not (type(top_n := arguments.plain(top_n)) is int and top_n > 0):
+            raise RequestError("must be a positive integer", "top_n")
+        values, _ = await self._pool("score", listed, keywords, "documents", str(query))
+        return make_rankings(values, listed)[:top_n]
+
+    async def classify(
+        self, inputs: Input | Sequence[Input | tuple[str, str]], **keywords: Unpack[ClassifyKeywords]
+    ) -> list[Classification]:
+        """Labels each input, which is a text, a pair of texts or a list of token ids."""
+        values, info = await self._pool("classify", inputs, keywords, "inputs")
+        return make_classifications(values, info.labels)
+
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         """Loads a LoRA adapter, and returns once it is ready. Running requests keep the weights that they have."""
         _check_types(name=(name, str), replace=(replace, bool))
@@ -204,6 +249,22 @@ class AsyncClient:
         async with model.hold():
             self._info = model.connection.info or self._info
             yield model
+
+    async def _pool(
+        self, task: Task, inputs: object, keywords: Mapping[str, Any], argument: str, query: str | None = None
+    ) -> tuple[bytearray, PoolingInfo]:
+        """Returns all the rows, as float32. `argument` is the caller's name for the inputs."""
+        async with self._hold() as model:
+            info, values = model.info.pooling, bytearray()
+            if reason := wrong_task(task, info):
+                advice = "" if self._models.is_single else ". Choose another with `connect(name, model=...)`"
+                raise RequestError(reason + advice, "model")
+            with indexed_field_names({"input": argument}):
+                listed, options = pooling.make_inputs(inputs, task), pooling.make_options(task, keywords)
+                async for pooled in pooling.pool_in_parts(model.connection, task, listed, options, query):
+                    values += pooled.values
+        assert info
+        return values, info
 
     @contextlib.asynccontextmanager
     async def _group(

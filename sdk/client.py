@@ -64,6 +64,9 @@ class Client:
 
     generate = _blocking(AsyncClient.generate)
     score = _blocking(AsyncClient.score)
+    embed = _blocking(AsyncClient.embed)
+    rerank = _blocking(AsyncClient.rerank)
+    classify = _blocking(AsyncClient.classify)
     load_adapter = _blocking(AsyncClient.load_adapter)
     unload_adapter = _blocking(AsyncClient.unload_adapter)
     adapters = _blocking(AsyncClient.adapters)

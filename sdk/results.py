@@ -1,5 +1,7 @@
 """What the SDK returns."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from octavo.protocol.messages.logprobs import Logprobs
@@ -86,6 +88,25 @@ class Result:
         return self.text
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """One document's relevance to a query."""
+
+    # Its position in the list that was given.
+    index: int
+    score: float
+    document: str
+
+
+@dataclass(frozen=True)
+class Classification:
+    """One input's best label with its score, and the score of every label."""
+
+    label: str
+    score: float
+    scores: dict[str, float]
+
+
 def _logprobs(entries: Logprobs) -> list[Logprob]:
     return [Logprob(one.chosen.id, one.chosen.logprob, {top.id: top.logprob for top in one.top}) for one in entries]
 
@@ -113,3 +134,15 @@ def make_result(delta: Delta, finished: Finished) -> Result:
     scores = (_logprobs(delta.logprobs), finished.prompt_logprobs, delta.score)
     chat = (delta.reasoning, _calls(delta))
     return Result(delta.text, delta.token_ids, reason, *facts, *scores, delta.truncated_tokens, *chat)
+
+
+def make_rankings(values: bytearray, documents: Sequence[str]) -> list[Ranking]:
+    """Sorts the documents by their float32 scores, best first. Equal ones keep their order."""
+    each = [Ranking(index, score, documents[index]) for index, score in enumerate(array("f", values))]
+    return sorted(each, key=lambda ranking: -ranking.score)
+
+
+def make_classifications(values: bytearray, labels: Sequence[str]) -> list[Classification]:
+    scores, width = array("f", values), len(labels)
+    rows = (scores[start : start + width] for start in range(0, len(scores), width))
+    return [Classification(labels[row.index(max(row))], max(row), dict(zip(labels, row, strict=True))) for row in rows]

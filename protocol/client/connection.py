@@ -120,8 +120,8 @@ class Connection:
                 await time_slice.renew()
         return encodings
 
-    async def detokenize(self, token_ids: list[int]) -> str:
-        return (await self._ask(Detokenize(0, token_ids), Detokenized)).text
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return (await self._ask(Detokenize(0, token_ids, skip_special_tokens), Detokenized)).text
 
     async def _ask(self, request: _Request, expected: type[T]) -> T:
         with RequestGroup(self) as group:

@@ -47,12 +47,12 @@ class Keywords(SamplingOptions, ScoreKeywords, total=False):
     parallel_tool_calls: bool | None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Converts arrays, tensors and their scalars to lists and numbers."""
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and value and hasattr(value[0], "tolist"):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -79,7 +79,7 @@ def make_score_options(continuations: str | Sequence[str | Sequence[int]], keywo
     # One alternative tells whether a token was the likeliest.
     options.echo, options.max_new_tokens, options.logprobs = True, 0, options.logprobs or 1
     try:
-        given = [continuations] if isinstance(continuations, str) else _plain(continuations)
+        given = [continuations] if isinstance(continuations, str) else plain(continuations)
         return [replace(options, continuation=one) for one in convert(given, list[str | list[int]])]
     except msgspec.ValidationError:
         raise RequestError("must be a list, of strings or of lists of token ids", "continuations") from None
@@ -87,7 +87,7 @@ def make_score_options(continuations: str | Sequence[str | Sequence[int]], keywo
 
 def make_options(keywords: Keywords | ScoreKeywords) -> Options:
     refuse_unknown(keywords, Keywords.__annotations__)
-    given = {name: _plain(value) for name, value in keywords.items() if value is not None and name not in _NOT_OPTIONS}
+    given = {name: plain(value) for name, value in keywords.items() if value is not None and name not in _NOT_OPTIONS}
     if keywords.get("adapter_weights") is not None and "adapter" not in given:
         raise RequestError("needs adapter, the id to keep them under", "adapter_weights")
     do_sample = given.get("do_sample", any(name in given for name in GREEDY_VALUES))
@@ -116,7 +116,7 @@ def make_prompt(prompt: Prompt, keywords: Keywords | ScoreKeywords) -> str | lis
 
 
 def _convert_prompt(prompt: Prompt) -> str | list[int] | Chat:
-    given = _plain(prompt)
+    given = plain(prompt)
     if isinstance(given, str):
         return str(given)
     if isinstance(given, list | tuple):
@@ -129,7 +129,7 @@ def _convert_prompt(prompt: Prompt) -> str | list[int] | Chat:
 
 def make_prompts(prompts: Prompt | Sequence[Prompt], keywords: Keywords) -> list[str | list[int] | Chat]:
     """Converts one prompt or a list of them. An empty list means no prompts."""
-    given = _plain(prompts)
-    if isinstance(given, list | tuple) and (not given or isinstance(_plain(given[0]), str | list | tuple)):
+    given = plain(prompts)
+    if isinstance(given, list | tuple) and (not given or isinstance(plain(given[0]), str | list | tuple)):
         return [make_prompt(prompt, keywords) for prompt in given]
     return [make_prompt(given, keywords)]

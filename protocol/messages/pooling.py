@@ -24,6 +24,9 @@ class PoolingOptions(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     truncate_prompt_tokens: int | None = None
     # The end that is cut. By default it is the tokenizer's, which is nearly always the right.
     truncation_side: Literal["left", "right"] | None = None
+    # For "score": the most tokens to keep of the start of each half of a pair, before any other truncation.
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
     # For a text or a pair. A single list of token ids is always taken as it is.
     add_special_tokens: bool = True
     # For "embed": how many leading values to keep, and whether to then scale them to unit length.

@@ -229,6 +229,7 @@ class Detokenize(Message):
 
     id: int
     token_ids: list[int]
+    skip_special_tokens: bool = False
 
 
 class Detokenized(Message):
@@ -284,6 +285,7 @@ class ModelInfo(Message):
     eos_token_ids: list[int] = []
     max_prompt_tokens: int = 0
     max_sequences: int = 0
+    step_tokens: int = 0
     cache_tokens: int = 0
     # The hub's commit, unless the model is a folder.
     commit: str | None = None

@@ -15,7 +15,8 @@ from octavo.protocol.client.keywords import Keywords, make_options
 from octavo.protocol.conversion import without_nulls
 from octavo.protocol.errors import GenerationError, OverloadedError, RequestError, ServingError, UnavailableError
 from octavo.protocol.messages.requests import Chat, Delta, Finished
-from octavo.services.batch.inputs import RESPONSES_URL, Row
+from octavo.services.batch.inputs import PRIORITY, RESPONSES_URL, Row
+from octavo.services.batch.pooling import Pooler
 from octavo.services.serving import json_encoding
 from octavo.services.serving.errors import check_body_size
 from octavo.services.serving.generation import GenerationRequest, generate
@@ -23,13 +24,12 @@ from octavo.services.serving.json_parsing import parse_object
 from octavo.services.serving.models import ModelRegistry, ServedModel, generates
 from octavo.services.serving.openai import completions
 from octavo.services.serving.openai.requests import OpenAIRequest
+from octavo.services.serving.pooling import answers as pooling
 from octavo.services.serving.responses import completions as responses
 from octavo.services.serving.responses.store import MemoryStore
 
 log = logging.getLogger(__name__)
 
-# Batch rows have a lower priority than the default, so that other clients' requests start sooner.
-_PRIORITY = 1
 _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice"}
 _RETRY_S = 0.5
 _UNAVAILABLE_TIMEOUT_S = 120
@@ -52,26 +52,41 @@ class Answer:
     # The reply to an OpenAI request.
     body: dict[str, Any] | None = None
     error: ServingError | None = None
+    # What a plain row has in place of a choice, if the model embeds or classifies.
+    pooled: dict[str, Any] | None = None
 
 
 class Answerer:
     def __init__(
-        self, registry: ModelRegistry, model: ServedModel, keywords: Keywords, system: str | None, raw: bool
+        self,
+        registry: ModelRegistry,
+        model: ServedModel,
+        keywords: Keywords,
+        system: str | None,
+        raw: bool,
+        pooler: Pooler,
     ) -> None:
         """`model` answers the rows that name none."""
-        self._model, self._registry = model, registry
-        self._keywords: Keywords = {"priority": _PRIORITY, **keywords}
+        self._model, self._registry, self._pooler = model, registry, pooler
+        self._keywords: Keywords = {"priority": PRIORITY, **keywords}
         self._chats = model.info.has_chat_template and not raw
         self._opening = [] if system is None else [{"role": "system", "content": system}]
 
     async def answer(self, row: Row) -> Answer:
-        """Answers one row. A full queue or a restart is not the row's fault, so it is retried and never recorded."""
+        answer = await self._retry(row)
+        answer.pooled = answer.pooled or self._pooler.blank
+        return answer
+
+    async def _retry(self, row: Row) -> Answer:
+        """A full queue or a restart is not the row's fault, so it is retried and never recorded."""
         if row.fault:
             return Answer(error=row.fault)
         deadline_s = None
         while True:
             try:
-                return await (self._generate(row) if row.body is None else self._post(row.url, row.body))
+                if row.body is None:
+                    return await (self._pool(row) if self._pooler.blank else self._generate(row))
+                return await (self._post_pooling if row.url in pooling.ENDPOINTS else self._post)(row.url, row.body)
             except OverloadedError:
                 deadline_s = None
             except UnavailableError:
@@ -96,6 +111,18 @@ class Answerer:
                 elif isinstance(event, Finished):
                     answer.prompt_tokens = event.prompt_tokens
         return answer
+
+    async def _pool(self, row: Row) -> Answer:
+        result, tokens = await self._pooler.answer(row.prompt)
+        return Answer(prompt_tokens=tokens, pooled=result)
+
+    async def _post_pooling(self, url: str, given: dict[str, Any]) -> Answer:
+        kind = pooling.ENDPOINTS[url]
+        request = kind.parse(await _checked(self._pooler.with_flags(kind.task, without_nulls(given)), kind.id_field))
+        content, result = await pooling.answer(self._registry, request)
+        reply = msgspec.json.decode(await json_encoding.encode(content))
+        details = {name: reply[name] for name in ("data", "results") if name in reply}
+        return Answer([Choice(details=details)], result.prompt_tokens, body=reply)
 
     async def _post(self, url: str, given: dict[str, Any]) -> Answer:
         """Answers an OpenAI request. The command's flags supply what the body leaves out."""
@@ -128,14 +155,14 @@ class Answerer:
         return Answer([_response_choice(response)], usage["input_tokens"], usage["output_tokens"], response)
 
 
-async def _checked(body: dict[str, Any]) -> dict[str, Any]:
+async def _checked(body: dict[str, Any], id_field: str = "prompt") -> dict[str, Any]:
     """Holds a body to the limits of one that comes over HTTP, such as its size, its depth and valid Unicode."""
     try:
         content = json.dumps(body, ensure_ascii=False).encode(errors="surrogatepass")
     except RecursionError:
         raise RequestError("is nested too deeply", "body") from None
     check_body_size(len(content), limits.BODY_BYTES)
-    return await parse_object(content)
+    return await parse_object(content, id_field=id_field)
 
 
 def _choice(given: dict[str, Any]) -> Choice:

@@ -13,12 +13,15 @@ from octavo.protocol.errors import RequestError
 from octavo.services.batch.source import BatchError, InputFile, Line
 from octavo.services.batch.tables import Table, header_candidates
 from octavo.services.batch.templates import Template, field_key
+from octavo.services.serving.pooling import answers as pooling
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _ID_FIELDS = ("custom_id", "id")
 _REQUEST_KEYS = ("custom_id", "method", "url", "body", "metadata")
+# Batch rows have a lower priority than the default, so that other clients' requests start sooner.
+PRIORITY = 1
 RESPONSES_URL = "/v1/responses"
-_URLS = ("/v1/chat/completions", "/v1/completions", RESPONSES_URL)
+_URLS = ("/v1/chat/completions", "/v1/completions", RESPONSES_URL, *pooling.ENDPOINTS)
 
 
 @dataclass
@@ -180,7 +183,8 @@ def _checked_id(value: object, field: str) -> str | int:
 
 def _is_request(given: dict[str, Any]) -> bool:
     """Whether this is an OpenAI batch line. A `body` or a `url` alone may just be a data set's column."""
-    return ("custom_id" in given and isinstance(given.get("body"), dict)) or str(given.get("url")).startswith("/v1/")
+    url, has_body = str(given.get("url")), isinstance(given.get("body"), dict)
+    return url.startswith("/v1/") or (has_body and ("custom_id" in given or url in _URLS))
 
 
 def _fill_request(row: Row, given: dict[str, Any], fault: str) -> None:
@@ -193,7 +197,7 @@ def _fill_request(row: Row, given: dict[str, Any], fault: str) -> None:
     if str(given.get("method") or "POST").strip().upper() != "POST":
         raise RequestError(f"must be POST, not {given['method']!r:.100}", "method")
     if given.get("url") not in _URLS:
-        raise RequestError(f"must be {' or '.join(_URLS)}, not {given.get('url')!r:.100}", "url")
+        raise RequestError(f"must be one of {', '.join(_URLS)}, not {given.get('url')!r:.100}", "url")
     if not isinstance(body := given.get("body"), dict):
         raise RequestError("must be a JSON object", "body")
     if body.get("stream"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from octavo.services.batch.answers import Answer, Choice
 from octavo.services.batch.inputs import Row, RowReader
+from octavo.services.batch.pooling import POOLED_FIELDS
 from octavo.services.batch.source import BatchError
 from octavo.services.serving.errors import status_code
 from octavo.services.serving.openai.responses import error_body
@@ -31,22 +32,21 @@ def as_text_cell(text: str) -> str:
 
 
 def _flat(row: Row, answer: Answer, choice: Choice) -> dict[str, Any]:
-    return {
-        "line": row.line,
-        "id": row.id,
-        "prompt": row.prompt,
+    generated = {
         "text": choice.text,
         "reasoning": choice.reasoning,
         "finish_reason": choice.finish_reason,
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.completion_tokens,
-        "error": answer.error and f"line {row.line}: {answer.error}",
     }
+    results = answer.pooled | {"prompt_tokens": answer.prompt_tokens} if answer.pooled else generated
+    error = answer.error and f"line {row.line}: {answer.error}"
+    return {"line": row.line, "id": row.id, "prompt": row.prompt, **results, "error": error}
 
 
 class JsonLines:
-    # What the file begins with, and what each result ends with.
-    opening, ending = b'{"format": %d, "line": ' % FORMAT, b"\n"
+    # What the file may begin with, and what each result ends with.
+    openings, ending = (b'{"format": %d, "line": ' % FORMAT,), b"\n"
 
     def __init__(self, has_requests: bool) -> None:
         self._has_requests = has_requests
@@ -70,23 +70,34 @@ class Csv:
     ending = b"\r\n"
 
     def __init__(self, has_requests: bool, delimiter: str) -> None:
-        self._delimiter = delimiter
-        self._columns = [*_flat(Row(0, 0, None), Answer(), Choice())]
-        if has_requests:
-            self._columns = [*(name for name in self._columns if name != "prompt"), "details"]
-        self._columns.append("format")
-        # Without a byte-order mark, Excel assumes a legacy encoding.
-        self.opening = delimiter.join(self._columns).encode("utf-8-sig") + self.ending
+        self._has_requests, self._delimiter = has_requests, delimiter
+        # The columns depend on the model's task, which is not known until it has loaded.
+        kinds = (Answer(), *(Answer(pooled=dict.fromkeys(names)) for names in POOLED_FIELDS.values()))
+        self.openings = tuple(map(self._header, kinds))
 
     def encode(self, row: Row, answer: Answer) -> bytes:
         """A line for each choice. All text is quoted, since a spreadsheet may split at more than one delimiter."""
         writer = csv.writer(text := io.StringIO(), delimiter=self._delimiter, quoting=csv.QUOTE_NONNUMERIC)
         for choice in answer.choices:
-            details = choice.details and _json(choice.details)
-            values = _flat(row, answer, choice) | {"details": details, "format": FORMAT}
-            cells = (values[name] for name in self._columns)
-            writer.writerow(cell if isinstance(cell, int) else as_text_cell(cell or "") for cell in cells)
-        return (self.opening if row.number == 1 else b"") + text.getvalue().encode(errors="replace")
+            writer.writerow(map(_cell, self._values(row, answer, choice).values()))
+        return (self._header(answer) if row.number == 1 else b"") + text.getvalue().encode(errors="replace")
+
+    def _values(self, row: Row, answer: Answer, choice: Choice) -> dict[str, Any]:
+        values = _flat(row, answer, choice)
+        if self._has_requests:
+            del values["prompt"]
+            values["details"] = choice.details
+        return values | {"format": FORMAT}
+
+    def _header(self, answer: Answer) -> bytes:
+        # Without a byte-order mark, Excel assumes a legacy encoding.
+        return self._delimiter.join(self._values(Row(0, 0, None), answer, Choice())).encode("utf-8-sig") + self.ending
+
+
+def _cell(value: Any) -> str | float:
+    if isinstance(value, int | float):
+        return value
+    return _json(value) if value and isinstance(value, list | dict) else as_text_cell(value or "")
 
 
 Output = JsonLines | Csv

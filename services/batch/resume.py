@@ -152,9 +152,9 @@ class Journal:
     def _is_partial_result(self, cut: bytes, output: Output) -> bool:
         if (content := self._unwritten(self.written + 1)) is not None:
             return content.startswith(cut)
-        if not self.written and not cut.startswith(output.opening[: len(cut)]):
+        if not self.written and not any(cut.startswith(one[: len(cut)]) for one in output.openings):
             return False
-        return cut == output.opening or not cut.endswith(output.ending)  # a complete line here was edited
+        return cut in output.openings or not cut.endswith(output.ending)  # a complete line here was edited
 
 
 @contextlib.contextmanager

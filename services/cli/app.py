@@ -120,6 +120,8 @@ def batch(
     adapter: Adapter = None,
     input_format: Annotated[_InputFormat | None, Option(help="jsonl, csv or lines. By default, by its name.")] = None,
     encoding: Annotated[str | None, Option(help="By default UTF-8, or what a byte-order mark says.")] = None,
+    dimensions: Annotated[int | None, Option(help="Keep this many leading values of each embedding.")] = None,
+    prompt_name: Annotated[str | None, Option(help="An embedding model's prompt to use, such as query.")] = None,
     **settings: Any,
 ) -> None:
     """Answer every row of a file, in order. After a kill, the same command resumes."""
@@ -127,8 +129,9 @@ def batch(
     from octavo.services.cli.targets import Target
 
     options = InputOptions(template, id_column, system, raw, input_format and input_format.value, encoding)
+    embedding = {"dimensions": dimensions, "prompt_name": prompt_name}
     target = Target("batch", model, settings, _given_flags(context))
-    run_batch(path, out, options, target, keywords | ({"adapter": adapter} if adapter else {}))
+    run_batch(path, out, options, target, keywords | ({"adapter": adapter} if adapter else {}), embedding)
 
 
 @app.command(cls=TopicCommand)

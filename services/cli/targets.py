@@ -59,10 +59,11 @@ class Target:
             raise OctavoError("there are several --lora, so choose one with --adapter")
         return None if self.running else next(iter(self.settings.lora), None)
 
-    async def open(self, keywords: Keywords, commit: str | None = None) -> AsyncClient:
+    async def open(self, keywords: Keywords, commit: str | None = None, may_pool: bool = False) -> AsyncClient:
         """Connects, or starts the model, at the hub's `commit` if one is given.
 
         It validates `keywords` with a request that is aborted once accepted, so that a bad flag fails early.
+        With `may_pool`, a pooling model is left for the caller to check.
         """
         if self.running:
             client = await octavo.connect_async(self.running, self.settings.public_model_name)
@@ -72,8 +73,10 @@ class Target:
         try:
             with contextlib.suppress(OverloadedError):
                 probe = GenerationRequest([[0]], make_options(keywords), stream=True)
-                async with connect(client.name, client.model) as model, generate(model, probe) as group:
-                    await group.wait_until_accepted()
+                async with connect(client.name, client.model) as model:
+                    if not (may_pool and model.info.pooling):
+                        async with generate(model, probe) as group:
+                            await group.wait_until_accepted()
         except BaseException as error:
             await client.__aexit__()
             raise error.with_field_names(FLAG_NAMES) if isinstance(error, RequestError) else error from None

@@ -10,13 +10,15 @@ from octavo.services.gateway.http.apis import STATE, GatewayState, shape_errors
 from octavo.services.gateway.monitoring import routes as monitoring
 from octavo.services.gateway.monitoring.tracker import RequestTracker, add_request_id
 from octavo.services.gateway.openai import routes as openai
+from octavo.services.gateway.pooling import routes as pooling
+from octavo.services.gateway.pooling import tei
 from octavo.services.gateway.security import auth, origins
 from octavo.services.gateway.tgi import routes as tgi
 from octavo.services.gateway.triton import routes as triton
 from octavo.services.gateway.ui import routes as ui
 from octavo.services.serving.errors import StatusError
 
-APIS = [openai.API, anthropic.API, tgi.API, mii.API, triton.API]
+APIS = [openai.API, anthropic.API, tgi.API, mii.API, triton.API, tei.API, pooling.OPENAI_API, pooling.COHERE_API]
 ROUTES = [*monitoring.routes, *ui.ROUTES, *(route for api in APIS for route in api.routes)]
 _OPEN_PATHS = auth.PROBES | {route.path for route in ui.OPEN_ROUTES}
 

@@ -39,14 +39,17 @@ class _Ids(list[int]):
     """A list that is known to hold only 32-bit integers."""
 
 
-async def parse_object(content: bytes | bytearray, has_id_lists: bool = False) -> dict[str, Any]:
-    """Parses a JSON object. Token ids under `prompt` are exempt from the limit of values, and may come as an `array`.
+async def parse_object(
+    content: bytes | bytearray, has_id_lists: bool = False, id_field: str = "prompt"
+) -> dict[str, Any]:
+    """Parses a JSON object. Token ids under `id_field` are exempt from the limit of values, and may be an `array`.
 
     With `has_id_lists`, no field's ids count, and all come as lists.
     """
     try:
         # The standard parser lets NaN through, so that the range checks can refuse it by its field's name.
-        body = json.loads(content) if len(content) <= _WINDOW_CHARS else await _LargeBody(content, has_id_lists).parse()
+        is_small = len(content) <= _WINDOW_CHARS
+        body = json.loads(content) if is_small else await _LargeBody(content, has_id_lists, id_field).parse()
     except RecursionError:
         raise RequestError(f"the body is nested deeper than the limit of {limits.JSON_DEPTH}") from None
     except RequestError:
@@ -60,9 +63,9 @@ async def parse_object(content: bytes | bytearray, has_id_lists: bool = False) -
 
 
 class _LargeBody:
-    def __init__(self, content: bytes | bytearray, has_id_lists: bool) -> None:
+    def __init__(self, content: bytes | bytearray, has_id_lists: bool, id_field: str) -> None:
         self._text = content.decode(json.detect_encoding(content), "surrogatepass")
-        self._has_id_lists = has_id_lists
+        self._has_id_lists, self._id_field = has_id_lists, id_field
         self._taken: deque[array[int] | _Ids | str] = deque()
         self._slice = TimeSlice()
 
@@ -111,7 +114,7 @@ class _LargeBody:
                 string, at = scanstring(text, at)
             elif mark == ",":
                 expects_field = depth == 1
-            elif mark == "[" and (self._has_id_lists or field == "prompt") and (past := await self._take_ids(at)):
+            elif mark == "[" and (self._has_id_lists or field == self._id_field) and (past := await self._take_ids(at)):
                 kept += (text[kept_until : at - 1], f" {_PLACEHOLDER} ")
                 at = kept_until = past
             else:

@@ -211,7 +211,7 @@ class Tokenizer:
         def work() -> Update:
             if isinstance(request, Tokenize):
                 return Tokenized(request.id, [encoding.packed() for encoding in prompts.tokenize(request)])
-            return Detokenized(request.id, prompts.detokenize(request.token_ids))
+            return Detokenized(request.id, prompts.detokenize(request.token_ids, request.skip_special_tokens))
 
         def callback(result: Callable[[], Update]) -> None:
             try:

@@ -12,6 +12,8 @@ from support.servers import OCTAVO
 
 FOLDER = Path(__file__).parents[2] / "docs" / "examples"
 COMMANDS = {file: line for line, file in re.findall(r"\[`(.+?)`\]\((.+?)\)", (FOLDER / "README.md").read_text())}
+# The last of these needs three models, so tests/e2e/retrieval runs it.
+OTHER_FILES = {"README.md", "summary.txt", "ask_the_manual.py"}
 EXPECTED = {
     "conversation.py": r"(?s)is Paris\.\n> And of Italy\?\n.*Rome",
     "many_at_once.py": r"1, 2, 3,' 4, 5,'\nOnce upon a time.+\nrefused: max_new_tokens",
@@ -25,7 +27,7 @@ EXPECTED = {
 
 
 def test_every_example_is_listed_and_works(smol_server, tuned_server, tiny_adapter, tmp_path):
-    assert {*COMMANDS} == {*EXPECTED} == {path.name for path in FOLDER.glob("*.*")} - {"README.md", "summary.txt"}
+    assert {*COMMANDS} == {*EXPECTED} == {path.name for path in FOLDER.glob("*.*")} - OTHER_FILES
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
     runs = {}
     for file, line in COMMANDS.items():

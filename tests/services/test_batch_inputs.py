@@ -112,7 +112,7 @@ def test_a_bad_row_of_a_table_spoils_no_other(read):
         ("[1]", None, "the line is not a JSON object"),
         pytest.param("[" * 100_000, None, "the line is nested too deeply", id="deep"),
         (json.dumps(REQUEST | {"custom_id": [1]}), None, "custom_id: must be a string"),
-        (json.dumps(REQUEST | {"url": "/v1/embeddings"}), "a", "url: must be /v1/chat/completions or"),
+        (json.dumps(REQUEST | {"url": "/v1/moderations"}), "a", "url: must be one of /v1/chat/completions,"),
         (json.dumps(REQUEST | {"method": "GET"}), "a", "method: must be POST, not 'GET'"),
         (json.dumps(REQUEST | {"temperature": 0}), "a", "temperature: is not a field of a batch line"),
         (json.dumps(REQUEST | {"body": "hi"}), "a", "body: must be a JSON object"),

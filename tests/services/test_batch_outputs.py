@@ -22,7 +22,7 @@ from octavo.services.batch.source import BatchError
 STORED = Path(__file__).with_name("batch-format-1")
 JOB = {"--seed": 1}
 LINES = JsonLines(has_requests=False)
-RESULTS = [Result(number, number == 2, LINES.opening + b"%d}\n" % number) for number in (1, 2, 3)]
+RESULTS = [Result(number, number == 2, LINES.openings[0] + b"%d}\n" % number) for number in (1, 2, 3)]
 WHOLE = b"".join(result.content for result in RESULTS)
 TRICKY = st.text(" '=+-@\t\r\n\",;1.\0\x1b\x85\u2028é\uff1d", max_size=6)
 
@@ -47,7 +47,7 @@ def test_a_kill_at_any_byte_of_the_output_loses_nothing_and_repeats_nothing(tmp_
         for path, content in (state | {out: WHOLE[:size]}).items():
             path.write_bytes(content)
         assert (finish(out), out.read_bytes()) == ([], WHOLE)
-    assert LINES.opening not in (tmp_path / "out.resume").read_bytes()
+    assert LINES.openings[0] not in (tmp_path / "out.resume").read_bytes()
 
 
 @pytest.mark.parametrize("output", [LINES, Csv(False, ";")])
@@ -55,7 +55,7 @@ def test_results_that_the_disk_lost_are_answered_again(tmp_path, output):
     results = [Result(n, n == 2, output.encode(Row(n, n, "é\n"), Answer())) for n in (1, 2, 3)]
     finish(out := tmp_path / "out", results, output)
     whole, first = out.read_bytes(), len(results[0].content)
-    for size in (0, 1, len(output.opening), first - 1, first, first + 1, len(whole) - 1):
+    for size in (0, 1, len(output.openings[0]), first - 1, first, first + 1, len(whole) - 1):
         out.write_bytes(whole[:size])
         owed = [1, 2, 3] if size < first else [2, 3] if size <= first + 1 else [3]
         assert (finish(out, results, output), out.read_bytes()) == (owed, whole)

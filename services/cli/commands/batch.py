@@ -13,11 +13,13 @@ import uvloop
 
 from octavo.protocol.client.keywords import Keywords
 from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import UnavailableError
+from octavo.protocol.conversion import without_nulls
+from octavo.protocol.errors import RequestError, UnavailableError, field_names
 from octavo.services.batch.answers import Answerer
 from octavo.services.batch.feeding import Feeder, Finished
 from octavo.services.batch.inputs import Row, RowReader
 from octavo.services.batch.outputs import choose_output
+from octavo.services.batch.pooling import Flags, Pooler
 from octavo.services.batch.resume import Journal, Result, open_journal
 from octavo.services.batch.source import BatchError, InputFile
 from octavo.services.batch.templates import Template
@@ -26,14 +28,14 @@ from octavo.services.cli.generation_flags import FLAG_NAMES
 from octavo.services.cli.progress import BatchProgress
 from octavo.services.cli.settings_flags import flag_name
 from octavo.services.cli.targets import Target
-from octavo.services.serving.models import connect_all, open_model
+from octavo.services.serving.models import ServedModel, connect_all, open_model
 
 _SHOWN_FAULTS = 5
 # The settings that change answers. The others, such as sizes, may differ when a job resumes.
 _OUTPUT_SETTINGS = (
     *("model", "revision", "tokenizer", "chat_template", "hf_overrides", "model_defaults", "dtype", "quantize"),
     *("random_weights", "fake_workers", "trust_special_tokens", "override_generation_config"),
-    *("tool_call_parser", "reasoning_parser"),
+    *("tool_call_parser", "reasoning_parser", "task", "pooling"),
 )
 
 
@@ -50,7 +52,11 @@ class InputOptions:
 
 
 class Job:
-    def __init__(self, source: InputFile, out: Path, options: InputOptions, target: Target, keywords: Keywords) -> None:
+    def __init__(
+        self, source: InputFile, out: Path, options: InputOptions, target: Target, keywords: Keywords, embedding: Flags
+    ) -> None:
+        """`embedding` has the flags that only an embedding takes."""
+        self._embedding = without_nulls(embedding)
         self._out, self._options, self._target, self._keywords = out, options, target, keywords
         self._template = Template(options.template)
         self._shown_faults: list[str] = []
@@ -103,6 +109,7 @@ class Job:
         if adapter := settings.lora.get(self._keywords.get("adapter") or ""):
             given["lora"] = os.path.realpath(adapter) if os.path.isdir(adapter) else adapter
         given |= {name: value for name, value in vars(self._options).items() if value} | dict(self._keywords)
+        given |= self._embedding
         if self._options.template:
             given["template"] = self._template.text
         flags = {FLAG_NAMES.get(name) or flag_name(name): value for name, value in given.items()}
@@ -133,26 +140,44 @@ class Job:
             if results := [Result(row.number, bool(one.error), self._output.encode(row, one)) for row, one in finished]:
                 journal.record(results)
             for row, answer in finished:
-                progress.tokens += answer.completion_tokens
+                progress.tokens += answer.completion_tokens or answer.prompt_tokens
                 if answer.error and not row.fault and len(self._shown_faults) < _SHOWN_FAULTS:
                     self._shown_faults.append(f"{self._input.source.name}, line {row.line}: {answer.error}")
                     print_stderr(self._shown_faults[-1])
             progress.show(journal.done, journal.failed)
 
         async with (
-            await self._target.open(self._keywords, journal.commit) as client,
+            await self._target.open(self._keywords, journal.commit, may_pool=True) as client,
             connect_all(client.name) as registry,
             open_model(registry, client.model) as model,
         ):
             journal.pin_commit(model.info.commit)
+            pooler = await self._pooler(model)
             if self._options.system is not None and not client.has_chat_template:
                 raise BatchError(f"--system needs a chat template, and {client.model} has none. Use --template")
             print_stderr(f"Answering with {client.model}, in the deployment {client.name}")
-            answerer = Answerer(registry, model, self._keywords, self._options.system, self._options.raw)
+            answerer = Answerer(registry, model, self._keywords, self._options.system, self._options.raw, pooler)
             with BatchProgress(total, journal.done) as progress:
                 await Feeder(client.name, model, answerer).run(rows, record)
 
+    async def _pooler(self, model: ServedModel) -> Pooler:
+        """Checks that the flags suit the model, if it is to answer plain rows."""
+        pooler = Pooler(model, {**self._keywords, **self._embedding})
+        if self._input.has_requests:
+            return pooler
+        if model.info.pooling and (self._options.raw or self._options.system is not None):
+            flag = "--raw" if self._options.raw else "--system"
+            raise BatchError(f"{flag} would have no effect, since {model.name} generates no text")
+        with field_names(FLAG_NAMES | {name: flag_name(name) for name in self._embedding}):
+            if model.info.pooling:
+                await pooler.check_for_rows()
+            elif self._embedding:
+                raise RequestError(f"would have no effect, since {model.name} does not embed", min(self._embedding))
+        return pooler
 
-def run_batch(path: Path, out: Path, options: InputOptions, target: Target, keywords: Keywords) -> None:
+
+def run_batch(
+    path: Path, out: Path, options: InputOptions, target: Target, keywords: Keywords, embedding: Flags
+) -> None:
     with contextlib.closing(InputFile(path, options.encoding)) as source:
-        Job(source, out, options, target, keywords).run()
+        Job(source, out, options, target, keywords, embedding).run()

@@ -56,6 +56,13 @@ class Api:
     def owns(self, path: str) -> bool:
         return any(path == own or (own != "/" and path.startswith(f"{own}/")) for own in self.paths)
 
+    def refuse(self, error: ServingError) -> web.Response:
+        """The response for an error. A handler calls this itself on a path that another API owns."""
+        _record_failure(status := status_code(error), error.kind, loggable_reason(error.info()))
+        if isinstance(error, StatusError):
+            return error_response(self.error_body(error), status, error.headers)
+        return error_response(self.error_body(error), self.statuses.get(status, status))
+
 
 def _record_failure(status: int, kind: str, reason: str) -> None:
     """Notes the failure for the request's log line, under its label in `/metrics`."""
@@ -82,10 +89,6 @@ def shape_errors(apis: Sequence[Api]) -> Middleware:
             return web.Response(status=499)  # the client hung up, so no one reads this
         except Exception as caught:
             error = as_serving_error(caught)
-        api = next((one for one in reversed(apis) if one.owns(request.path)), apis[0])
-        _record_failure(status := status_code(error), error.kind, loggable_reason(error.info()))
-        if isinstance(error, StatusError):
-            return error_response(api.error_body(error), status, error.headers)
-        return error_response(api.error_body(error), api.statuses.get(status, status))
+        return next((one for one in reversed(apis) if one.owns(request.path)), apis[0]).refuse(error)
 
     return middleware

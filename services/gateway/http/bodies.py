@@ -25,9 +25,9 @@ async def read_bytes(request: web.Request, max_bytes: int = limits.BODY_BYTES) -
 
 
 async def read_object(
-    request: web.Request, max_bytes: int = limits.BODY_BYTES, has_id_lists: bool = False
+    request: web.Request, max_bytes: int = limits.BODY_BYTES, has_id_lists: bool = False, id_field: str = "prompt"
 ) -> dict[str, Any]:
-    return await parse_object(await read_bytes(request, max_bytes), has_id_lists)
+    return await parse_object(await read_bytes(request, max_bytes), has_id_lists, id_field)
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -1,4 +1,4 @@
-"""`/`, `/generate`, `/generate_stream`, `/tokenize`, `/info` and `/ping`."""
+"""`/`, `/generate`, `/generate_stream`, `/tokenize`, `/info` and `/ping`. TEI has some of these paths too."""
 
 from aiohttp import web
 
@@ -8,12 +8,15 @@ from octavo.services.gateway.http import sse
 from octavo.services.gateway.http.apis import STATE, Api, is_healthy, named_model
 from octavo.services.gateway.http.bodies import json_response, read_bytes
 from octavo.services.gateway.openai import tokens
+from octavo.services.gateway.pooling import tei
 from octavo.services.gateway.tgi.metrics import RequestTimer
 from octavo.services.serving.errors import StatusError
 from octavo.services.serving.generation import max_prompts
 from octavo.services.serving.json_encoding import Json, LongArray
 from octavo.services.serving.json_parsing import parse_object
 from octavo.services.serving.models import OCTAVO_VERSION, ServedModel
+from octavo.services.serving.pooling import tei_routing
+from octavo.services.serving.pooling.answers import require_task
 from octavo.services.serving.tgi import completions
 from octavo.services.serving.tgi.requests import TgiRequest, max_best_of
 from octavo.services.serving.tgi.responses import Sample, error_body
@@ -24,7 +27,7 @@ routes = web.RouteTableDef()
 async def _read(request: web.Request) -> Json:
     content = await read_bytes(request, request.app[STATE].actor.settings.tgi.payload_limit)
     try:
-        return await parse_object(content)
+        return await parse_object(content, id_field="inputs")
     except RequestError as error:
         raise StatusError(str(error), 400) from None
 
@@ -34,7 +37,10 @@ async def _read(request: web.Request) -> Json:
 @routes.post("/generate_stream")
 async def generate(request: web.Request) -> web.StreamResponse:
     """The model is named by the query, by `adapter_id`, or by both for an adapter of that model."""
-    state, body = request.app[STATE], TgiRequest.parse(await _read(request))
+    state, given = request.app[STATE], await _read(request)
+    if request.path == "/" and (pooled := await tei.answer_root(request, given)) is not None:
+        return pooled
+    body = TgiRequest.parse(given)
     names = [name for name in (named_model(request), body.parameters.adapter_id) if name is not None]
     with RequestTimer(state.actor.settings.tgi.max_concurrent_requests) as timer:
         async with state.registry.use(":".join(names) if names else None) as (model, adapter):
@@ -43,6 +49,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
 
 
 async def _run(request: web.Request, model: ServedModel, body: TgiRequest, timer: RequestTimer) -> web.StreamResponse:
+    require_task(model, "generate")
     info, is_root = model.info, request.path == "/"
     if not is_root:
         body.stream = request.path == "/generate_stream"
@@ -77,9 +84,11 @@ async def _stream(
 async def tokenize(request: web.Request) -> web.Response:
     if tokens.is_for_vllm(given := await _read(request)):
         return await tokens.tokenize(request, given)
-    body = TgiRequest.parse(given)
-    with field_names({"prompt": "inputs"}):
-        async with request.app[STATE].registry.use_base(named_model(request)) as model:
+    async with request.app[STATE].registry.use_base(named_model(request)) as model:
+        if model.info.pooling:
+            return await tei.tokenize(model, given)
+        body = TgiRequest.parse(given)
+        with field_names({"prompt": "inputs"}):
             [found] = await model.connection.tokenize([body.inputs], add_special_tokens=True)
     utf8 = body.inputs.encode()
     listed = (
@@ -101,6 +110,7 @@ async def ping(request: web.Request) -> web.Response:
 async def describe(request: web.Request) -> web.Response:
     async with request.app[STATE].registry.use_base(named_model(request)) as model:
         rules, info, most_prompts = model.settings.tgi, model.info, max_prompts(model)
+        for_tei = tei_routing.describe(info, info.pooling) if info.pooling else {}
     return json_response(
         {
             "model_id": info.model,
@@ -126,6 +136,7 @@ async def describe(request: web.Request) -> web.Response:
             "max_batch_total_tokens": info.cache_tokens,
             "waiting_served_ratio": 0.0,
             "max_waiting_tokens": 0,
+            **for_tei,
         }
     )
 

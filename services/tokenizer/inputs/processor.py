@@ -97,6 +97,7 @@ class InputProcessor:
             eos_token_ids=self._defaults_for(Options(), is_chat=False).eos_token_ids,
             max_prompt_tokens=self.prompts(capacity).max_tokens,
             max_sequences=capacity.slots,
+            step_tokens=capacity.step_tokens,
             cache_tokens=capacity.cache_tokens,
             commit=self.commit,
             device_type=capacity.device_type,

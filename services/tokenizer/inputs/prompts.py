@@ -183,11 +183,11 @@ class PromptEncoder:
             encoding.names = vocabulary.names(encoding.token_ids)
         return encodings
 
-    def detokenize(self, token_ids: list[int]) -> str:
+    def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if len(token_ids) > (maximum := max(limits.TOKENS_TO_DECODE_FLOOR, self.capacity.max_length)):
             raise RequestError(f"has length {len(token_ids)}, and the limit is {maximum}", "tokens")
         check_token_ids(token_ids, self.capacity.vocab_size, "tokens")
-        text = Detokenizer(self.require_vocabulary("tokens"), continues=False, skip_special_tokens=False)
+        text = Detokenizer(self.require_vocabulary("tokens"), continues=False, skip_special_tokens=skip_special_tokens)
         return "".join(map(text.feed, token_ids)) + text.flush()
 
     def require_vocabulary(self, field: str) -> Vocabulary:

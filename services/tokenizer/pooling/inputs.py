@@ -66,6 +66,9 @@ class InputEncoder:
     def encode(self, inputs: list[tuple[Text, ...]]) -> None:
         for texts in inputs:
             self._check(texts, field := f"input[{len(self.token_counts)}]")
+            if self._task == "score":
+                query = self._start(texts[0], self._options.max_tokens_per_query, field)
+                texts = query, self._start(texts[1], self._options.max_tokens_per_doc, field)
             template = self._model.template
             if template and (len(texts) == 2 or (self._model.config.template == "all" and isinstance(texts[0], str))):
                 token_ids, params = self._with_template(template, texts, field), PoolingParams(0, None, self._reuses)
@@ -132,6 +135,17 @@ class InputEncoder:
         # The model answers at the end of the template, so that is always kept.
         return truncate(token_ids[: len(token_ids) - len(ending)], [], self._room(len(ending)), self._side)[0] + ending
 
+    def _start(self, text: Text, most_tokens: int | None, field: str) -> Text:
+        """The part of the text that its first tokens cover."""
+        if most_tokens is None:
+            return text
+        if isinstance(text, TokenIds):
+            return TokenIds(text.packed[: 4 * most_tokens])
+        if len(utf8 := text.encode()) < most_tokens:
+            return text
+        stops = self._vocabulary(field).locate(text, add_special_tokens=False).stops
+        return utf8[: stops[most_tokens - 1]].decode() if len(stops) > most_tokens else text
+
     def _must_cut(self, tokens: int) -> bool:
         return self._truncated_to is not None and tokens > self._truncated_to
 
@@ -145,7 +159,8 @@ class InputEncoder:
     @cached_property
     def _query_ids(self) -> list[int]:
         assert self._query is not None
-        return self._token_ids(self._query, self._prompt, "query")
+        query = self._start(self._query, self._options.max_tokens_per_query, "query")
+        return self._token_ids(query, self._prompt, "query")
 
     @cached_property
     def _prompt_tokens(self) -> int:

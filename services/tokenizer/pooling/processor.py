@@ -74,6 +74,9 @@ class PoolingProcessor(InputProcessor):
         for name in ("use_activation",) if request.task == "embed" else ("dimensions", "normalize"):
             if getattr(options, name) is not None:
                 raise RequestError(f"would have no effect, since the task is to {request.task}", name)
+        for name in ("max_tokens_per_query", "max_tokens_per_doc"):
+            if (most := getattr(options, name)) is not None and (most < 1 or request.task != "score"):
+                raise RequestError("must be at least 1, and is only for scoring pairs", name)
         if options.dimensions is not None and not 1 <= options.dimensions <= width:
             raise RequestError(f"must be from 1 to {width}, not {options.dimensions}", "dimensions")
         if options.prompt_name is not None and options.instruction is not None:
