@@ -25,6 +25,8 @@ MODES = {
     "int4": {"quantize": "int4"},
     "fp8-weights": {"quantize": "fp8"},
     "fp8-matmuls": {"quantize": "fp8", "cpu_kernels": "torch"},
+    "int16-cache": {"kv_cache_dtype": "int16"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
     "fp8-cache": {"kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
     "fp8-both": {"quantize": "fp8", "kv_cache_dtype": "fp8", "cpu_kernels": "torch"},
 }

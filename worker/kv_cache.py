@@ -19,6 +19,7 @@ from torch import Tensor
 from octavo.protocol.messages.capacity import CrossAttentionSpec, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
 from octavo.worker.device import huge_page_zeros
 from octavo.worker.kernels.interface import PAGE_TOKENS, StateMemory
+from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.layers.attention import CachingLayer, SharedKVAttention
 from octavo.worker.layers.recurrent import RecurrentLayer
 
@@ -63,11 +64,12 @@ class KVCache:
         layers: Sequence[CachingLayer],
         draft_layers: Sequence[CachingLayer],
         has_draft: bool,
-        dtype: torch.dtype,
+        kv_format: KVFormat,
         max_length: int,
         step_tokens: int,
         least_of_ranks: Callable[[int], int],
     ) -> None:
+        self._format = kv_format
         layers, draft_layers = (
             [one for one in own if type(one) is not SharedKVAttention] for own in (layers, draft_layers)
         )
@@ -80,14 +82,13 @@ class KVCache:
         specs = specs or {layers[0]: FullAttentionSpec()}  # an encoder's layers all use the first one's memory
         if has_draft and FullAttentionSpec() not in specs.values():  # the draft model may need every token
             specs = dict.fromkeys(specs, FullAttentionSpec())
-        packing = {spec: least_of_ranks(count) for spec, count in _packing(specs).items()}
+        packing = {spec: least_of_ranks(count) for spec, count in self._packing(specs).items()}
         self.groups = make_groups(list(specs.values()), max_length, step_tokens, packing)
         self.packing = [packing[spec] for spec in self.groups]
         # The groups of self-attention. Cross-attention's pages are listed with the encoder's input.
         self.page_tables = len(self.groups) - (CrossAttentionSpec() in self.groups)
         self.tensors: list[Tensor] = []
-        self._dtype = dtype
-        # The layers that share each tensor, by the values that it holds for a token and their place in their group.
+        # The layers that share each tensor, by the bytes that it holds for a token and their place in their group.
         self._sharers: dict[tuple[int, int], list[CachingLayer]] = defaultdict(list)
         self._members: Counter[tuple[int, int]] = Counter()
         # Which part of its tensor's pages each layer uses.
@@ -98,7 +99,7 @@ class KVCache:
             if layer in specs:
                 self._add(layer, [number for number, spec in enumerate(self.groups) if spec == specs[layer]])
             else:
-                self._sharers[_token_values(layer), 0].append(layer)
+                self._sharers[self._token_bytes(layer), 0].append(layer)
         for layer in sorted(draft_layers, key=lambda one: -_window(one.cache_spec)):
             window = _window(layer.cache_spec)
             self._add(layer, [number for number, spec in enumerate(self.groups) if _window(spec) >= window])
@@ -116,52 +117,58 @@ class KVCache:
 
     @property
     def page_bytes(self) -> int:
-        return sum(values for values, _ in self._sharers) * PAGE_TOKENS * self._dtype.itemsize
+        return sum(width for width, _ in self._sharers) * PAGE_TOKENS
 
     @property
     def widest_layer_values(self) -> int:
         """The most values that one layer keeps for a token."""
-        return max(values for values, _ in self._sharers)
+        return max(width for width, _ in self._sharers) // self._format.dtype.itemsize
+
+    def describe_dtypes(self) -> str:
+        """Names the types that the layers keep, for the log."""
+        kept = {self._format.for_layer(one.token_shape).dtype for own in self._sharers.values() for one in own}
+        name = str(self._format.dtype).removeprefix("torch.")
+        return name if kept == {self._format.dtype} else f"{name}, but latents and indexers' keys stay float32"
 
     def allocate(self, pages: int, device: torch.device) -> None:
         """Adds the scratch page. The memory is left as found, since no kernel reads what has not been written."""
         self.tensors.clear()
-        for (values, place), layers in self._sharers.items():
-            size_bytes = (pages + 1) * PAGE_TOKENS * values * self._dtype.itemsize
+        for (width, place), layers in self._sharers.items():
+            size_bytes = (pages + 1) * PAGE_TOKENS * width
             memory = (
                 huge_page_zeros(size_bytes)
                 if device.type == "cpu"
                 else torch.empty(size_bytes, dtype=torch.uint8, device=device)
             )
-            self.tensors.append(tensor := memory.view(self._dtype))
+            self.tensors.append(memory.view(self._format.dtype))
             for layer in layers:
-                layer.kv_cache = tensor.view(-1, *layer.token_shape)[self._parts[layer] * PAGE_TOKENS :]
+                first_byte = self._parts[layer] * PAGE_TOKENS * self._token_bytes(layer)
+                layer.kv_cache = self._format.view(memory[first_byte:], layer.token_shape)
             floats = memory.view(torch.float32).view(pages + 1, -1)
-            for recurrent, first_page in self._recurrent[values, place].items():
-                width = recurrent.state_shape[1]
-                recurrent.state = StateMemory(floats[:, : floats.shape[1] // width * width], first_page)
+            for recurrent, first_page in self._recurrent[width, place].items():
+                row = recurrent.state_shape[1]
+                recurrent.state = StateMemory(floats[:, : floats.shape[1] // row * row], first_page)
 
     def _page_floats(self, tensor: tuple[int, int]) -> int:
-        return tensor[0] * PAGE_TOKENS * self._dtype.itemsize // torch.float32.itemsize
+        return tensor[0] * PAGE_TOKENS // torch.float32.itemsize
+
+    def _token_bytes(self, layer: CachingLayer) -> int:
+        return self._format.token_bytes(layer.token_shape)
 
     def _add(self, layer: CachingLayer, groups: list[int]) -> None:
         """Puts the layer in whichever of these groups has the fewest layers of its width."""
-        values = _token_values(layer)
-        group = min(groups, key=lambda number: self._members[number, values])
-        place, self._parts[layer] = divmod(self._members[group, values], self.packing[group])
-        self._sharers[values * self.packing[group], place].append(layer)
-        self._members[group, values] += 1
+        width = self._token_bytes(layer)
+        group = min(groups, key=lambda number: self._members[number, width])
+        place, self._parts[layer] = divmod(self._members[group, width], self.packing[group])
+        self._sharers[width * self.packing[group], place].append(layer)
+        self._members[group, width] += 1
         layer.params = replace(layer.params, page_table=group if group < self.page_tables else 0)
 
-
-def _packing(specs: dict[CachingLayer, KVCacheSpec]) -> dict[KVCacheSpec, int]:
-    """How many of each spec's layers are together as wide as the widest layer."""
-    widths = {
-        spec: max(_token_values(one) for one in specs if specs[one] == spec) for spec in dict.fromkeys(specs.values())
-    }
-    widest = max(widths.values())
-    return {spec: 1 if widest % width else widest // width for spec, width in widths.items()}
-
-
-def _token_values(layer: CachingLayer) -> int:
-    return math.prod(layer.token_shape)
+    def _packing(self, specs: dict[CachingLayer, KVCacheSpec]) -> dict[KVCacheSpec, int]:
+        """How many of each spec's layers are together as wide as the widest layer."""
+        widths = {
+            spec: max(self._token_bytes(one) for one in specs if specs[one] == spec)
+            for spec in dict.fromkeys(specs.values())
+        }
+        widest = max(widths.values())
+        return {spec: 1 if widest % width else widest // width for spec, width in widths.items()}

@@ -106,7 +106,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], _device("auto, float32, bfloat16 or float16.")
     ] = "auto"
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _device("auto, which is the model's type, or fp8.")] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16", "int16", "fp8", "int8", "q8_0"],
+        _device("auto, or fp8. A CPU also takes float32, int16 (or float16, bfloat16) and int8 (or q8_0)."),
+    ] = "auto"
     gpu_kernels: Annotated[Literal["auto", "torch"], _device("auto, which is Triton's where they work, or torch.")] = (
         "auto"
     )

@@ -33,7 +33,10 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     "--generation-config": {"auto": None, "vllm": "--no-model-defaults"},
     "--uvicorn-log-level": {theirs: f"--log-level={ours}" for theirs, ours in _LOG_LEVELS.items()},
     "--quantization": {"fp8": "--quantize=fp8", **dict.fromkeys(_READ_FROM_CHECKPOINT)},
-    "--kv-cache-dtype": {"auto": "--kv-cache-dtype=auto", **dict.fromkeys(("fp8", "fp8_e4m3"), "--kv-cache-dtype=fp8")},
+    "--kv-cache-dtype": {
+        **{name: f"--kv-cache-dtype={name}" for name in ("auto", "bfloat16", "float16", "fp8")},
+        "fp8_e4m3": "--kv-cache-dtype=fp8",
+    },
     "--pipeline-parallel-size": {"1": None},
     "--model-impl": {
         "transformers": "--model-impl=transformers",

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import msgspec
 import pytest
+import torch
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
@@ -22,6 +23,7 @@ from octavo.services.bench.roofline import roofline_time_s
 from octavo.services.bench.workloads import GPU_WORKLOADS, WORKLOADS, Request
 from octavo.services.cli.app import app
 from octavo.worker.doctor.costs import count_costs
+from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.startup.model_config import read_model_config
 from support.servers import Server, command
 
@@ -32,7 +34,7 @@ H100 = Rates("H100", 3.17e12, 724e12, 557e12)
 def costs_of(shape, parameters, **overrides):
     """In bfloat16 on a card. The counts of parameters are those of `transformers`' classes."""
     config = json.loads((ROOT / "benchmarks" / "shapes" / shape / "config.json").read_text())
-    return count_costs(read_model_config(config | overrides), 2 * parameters, 2, 2, shares=True)
+    return count_costs(read_model_config(config | overrides), 2 * parameters, KVFormat(torch.bfloat16), 2, shares=True)
 
 
 @pytest.mark.parametrize(

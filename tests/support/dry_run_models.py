@@ -19,6 +19,7 @@ from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.capacity import SlidingWindowSpec
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.kernels.interface import PAGE_TOKENS
+from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
@@ -50,7 +51,9 @@ def cache_size(stored):
     shapes.view = lambda _, shape: torch.empty(shape, device=META)
     with mock.patch.object(StoredExperts, "load"):  # thousands of experts take a while, and keep no KV
         model = config.load(Loader(shapes, Shard(), Layout(META, torch.bfloat16), None))
-    cache = KVCache(model.find(CachingLayer), [], False, torch.bfloat16, config.context, 8192, lambda own: own)
+    cache = KVCache(
+        model.find(CachingLayer), [], False, KVFormat(torch.bfloat16), config.context, 8192, lambda own: own
+    )
     windows = sum(isinstance(one, SlidingWindowSpec) for one in cache.groups)
     token_bytes = cache.page_bytes // PAGE_TOKENS
     state_bytes = cache.place_states(model.find(RecurrentLayer)) * cache.page_bytes

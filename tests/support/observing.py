@@ -35,14 +35,14 @@ def observe(engine, lengths=(70, 5, 17), new_tokens=6, width=3):
     return {"greedy": greedy, "search": (random_ids(18), search.seqs, search.beam_scores)}
 
 
-def observe_on_ranks(folders, ranks):
+def observe_on_ranks(folders, ranks, **settings):
     """Observes every model on one set of ranks, which is far quicker than a deployment for each."""
     options = {
         "cwd": Path(__file__).parents[1],
         "stdout": subprocess.PIPE,
         "env": os.environ | {"OMP_NUM_THREADS": "1"},
     }
-    command = [sys.executable, "-m", "support.observing"]
+    command = [sys.executable, "-m", "support.observing", json.dumps(settings)]
     processes = [subprocess.Popen([*command, str(rank), str(ranks), *folders], **options) for rank in range(ranks)]
     try:
         return json.loads(processes[0].communicate()[0])
@@ -52,13 +52,11 @@ def observe_on_ranks(folders, ranks):
             process.wait()
 
 
-def _run_rank(rank, ranks, *folders):
+def _run_rank(given, rank, ranks, *folders):
     """Runs one rank. All learn the same tokens, so each can run a scheduler of its own, and they stay in step."""
-    observed = {}
+    observed, defaults = {}, {"dtype": "float32", "step_tokens": 24, "max_length": 128}
     for folder in folders:
-        settings = Settings(
-            model=folder, device="cpu", dtype="float32", tensor_parallel=int(ranks), step_tokens=24, max_length=128
-        )
+        settings = Settings(model=folder, device="cpu", tensor_parallel=int(ranks), **defaults | json.loads(given))
         observed[folder] = observe(Engine(*start_runner(settings, int(rank), Path(folder))))
         distributed.destroy_process_group()
     print(json.dumps(observed))

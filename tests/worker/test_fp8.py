@@ -1,13 +1,11 @@
 """`--quantize fp8` and `--kv-cache-dtype fp8`. `benchmarks/perplexity.py` measures what they cost a real model."""
 
-import shutil
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from octavo.protocol.errors import StartupError
 from octavo.worker.kernels import cards, choice, reference
 from octavo.worker.kernels.interface import FP8, AttentionParams, Weights
 from octavo.worker.loader.layouts import Layout
@@ -176,9 +174,3 @@ def test_an_fp8_cache_takes_a_byte_a_value_and_stays_near_the_floats(tiny, caplo
     assert f"{cache_bytes / 2**30:.2f} GiB of" in caplog.text
     assert 1e-3 < error(engine, tiny) < 0.4
     assert len(set(map(tuple, engine.generate(PROMPT, 4, seqs=3, beams={}).seqs))) == 3
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="the CPU's kernels need a C++ compiler")
-def test_the_cpus_own_kernels_refuse_an_fp8_cache(tiny):
-    with pytest.raises(StartupError, match=r"--kv-cache-dtype fp8 .* --cpu-kernels torch"):
-        Engine.of(tiny, kv_cache_dtype="fp8")

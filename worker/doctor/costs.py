@@ -14,7 +14,8 @@ from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.device import choose_device, choose_dtype
 from octavo.worker.doctor import rates
 from octavo.worker.doctor.examination import device_name
-from octavo.worker.kernels.choice import choose_library, multiplies_in_fp8
+from octavo.worker.kernels.choice import choose_kv_format, choose_library, multiplies_in_fp8
+from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.layers import (
     Attention,
     CrossAttention,
@@ -60,11 +61,11 @@ def measure(question: Measure) -> Iterator[Rates | Costs]:
         )
     if not config.is_native:
         raise OctavoError("the costs of a model on the `transformers` back end are not known")
-    kv_dtype = torch.float32 if library else dtype
-    table_dtype = kv_dtype if device.type == "cuda" else _narrowest(settings, stored, dtype, kv_dtype)
+    computed = torch.float32 if library else dtype
+    table_dtype = computed if device.type == "cuda" else _narrowest(settings, stored, dtype, computed)
     shares_table = device.type == "cuda" or library is not None
-    kv_item_bytes = 1 if settings.kv_cache_dtype == "fp8" else kv_dtype.itemsize
-    yield count_costs(config, question.weight_bytes, kv_item_bytes, table_dtype.itemsize, shares_table)
+    kv_format = choose_kv_format(settings, library, dtype, "quantization_config" in stored)
+    yield count_costs(config, question.weight_bytes, kv_format, table_dtype.itemsize, shares_table)
 
 
 def _narrowest(settings: Settings, stored: dict[str, Any], dtype: torch.dtype, computed: torch.dtype) -> torch.dtype:
@@ -74,7 +75,7 @@ def _narrowest(settings: Settings, stored: dict[str, Any], dtype: torch.dtype, c
 
 
 def count_costs(
-    config: ModelConfig, weight_bytes: int, kv_item_bytes: int, table_item_bytes: int, shares: bool
+    config: ModelConfig, weight_bytes: int, kv_format: KVFormat, table_item_bytes: int, shares: bool
 ) -> Costs:
     """Counts a model's costs. With `shares`, a tied head and its embeddings are one tensor in `weight_bytes`."""
     loader = Loader(_MetaWeights("meta weights", []), Shard(), Layout(_META, torch.float32), None)
@@ -94,10 +95,10 @@ def count_costs(
     unread_bytes = 0 if shares and is_tied else table.inputs * table.outputs * table_item_bytes
     each_bytes = (weight_bytes - unread_bytes) / (linears + experts)
     decode = dense + round(experts * share)
-    encoder_pair_flops = sum(one.pair_flops for one in _attention(model.find(EncoderAttention), kv_item_bytes))
+    encoder_pair_flops = sum(one.pair_flops for one in _attention(model.find(EncoderAttention), kv_format))
     sizes = (round(each_bytes * dense), round(each_bytes * experts), share, encoder_only or decode - head, decode)
     state_bytes = sum(math.prod(one.state_shape) for one in model.find(RecurrentLayer)) * torch.float32.itemsize
-    return Costs(*sizes, _decoder_attention(model, kv_item_bytes), encoder_pair_flops, state_bytes)
+    return Costs(*sizes, _decoder_attention(model, kv_format), encoder_pair_flops, state_bytes)
 
 
 def _weights(layer: Layer) -> int:
@@ -107,21 +108,22 @@ def _weights(layer: Layer) -> int:
     return sum(one.inputs * one.outputs for one in layer.find(Linear)) + absorbed
 
 
-def _decoder_attention(model: CausalLM, kv_item_bytes: int) -> list[AttentionCosts]:
+def _decoder_attention(model: CausalLM, kv_format: KVFormat) -> list[AttentionCosts]:
     """An indexer scores every group of keys, and its budget then limits attention as a window would."""
-    costs, indexers = _attention(model.find(Attention), kv_item_bytes), model.find(Indexer)
+    costs, indexers = _attention(model.find(Attention), kv_format), model.find(Indexer)
     if not indexers:
         return costs
     values = sum(one.params.head_dim // one.budget.group for one in indexers)
+    key_bytes = kv_format.for_layer(indexers[0].token_shape).dtype.itemsize
     sparse = [AttentionCosts(one.kv_bytes, one.pair_flops, indexers[0].budget.tokens) for one in costs]
-    return [*sparse, AttentionCosts(values * kv_item_bytes, 2 * indexers[0].params.heads * values)]
+    return [*sparse, AttentionCosts(values * key_bytes, 2 * indexers[0].params.heads * values)]
 
 
-def _attention(layers: Sequence[CachingLayer], kv_item_bytes: int) -> list[AttentionCosts]:
+def _attention(layers: Sequence[CachingLayer], kv_format: KVFormat) -> list[AttentionCosts]:
     by_window: dict[int, AttentionCosts] = {}
     for layer in layers:
         params = layer.params
         costs = by_window.setdefault(params.window, AttentionCosts(0, 0, params.window))
-        costs.kv_bytes += math.prod(layer.token_shape) * kv_item_bytes
+        costs.kv_bytes += kv_format.token_bytes(layer.token_shape)
         costs.pair_flops += 4 * params.heads * params.head_dim
     return list(by_window.values())

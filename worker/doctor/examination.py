@@ -16,7 +16,7 @@ from octavo.protocol.config.settings import parse_settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.diagnosis import GRAPHS, TRITON, Answer, Check, Device, Examine, Fault, Trying, Versions
 from octavo.worker.device import choose_device, choose_dtype
-from octavo.worker.doctor import latent, layers, optional, panels, recurrent, selection
+from octavo.worker.doctor import kv_cache, latent, layers, optional, panels, recurrent, selection
 from octavo.worker.kernels import cards, reference
 from octavo.worker.kernels.accuracy import CheckError, Comparison, compare
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
@@ -107,7 +107,8 @@ def _examine_cpu() -> Iterator[Answer]:
     for library in map(open_library, builds):
         library.use_threads(threads)
         layout = PanelLayout(library, torch.float32, False)
-        comparisons = (*kernel_comparisons(cpu_kernels(Launcher(library)), layout), *panels.comparisons(library))
+        own = cpu_kernels(Launcher(library))
+        comparisons = (*kernel_comparisons(own, layout), *panels.comparisons(library), *kv_cache.comparisons(own))
         yield from _run(comparisons, _CPU, torch.float32, library.name)
 
 

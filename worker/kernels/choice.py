@@ -20,6 +20,7 @@ from octavo.worker.kernels.interface import (
     PlanAttention,
     UpProjection,
 )
+from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
 from octavo.worker.quantization.formats import QuantizationConfig
 
@@ -28,6 +29,13 @@ log = logging.getLogger(__name__)
 _MOST_ERROR = 0.03
 # (queries, keys) of a decoding row, a fresh prompt, a later chunk, and a chunk long enough for the kernel's main loop.
 CHECKED_ROWS = ((1, 700), (19, 19), (7, 45), (200, 1500))
+# The C++ kernels keep integers of the size that is asked for. With their scales they are quicker than floats of that
+# size, and cannot overflow.
+_CPU_KV_DTYPES = {
+    "float32": torch.float32,
+    **dict.fromkeys(("int16", "float16", "bfloat16"), torch.int16),
+    **dict.fromkeys(("int8", "fp8", "q8_0"), torch.int8),
+}
 
 
 def wants_int8_dots(settings: Settings, stored: QuantizationConfig | None) -> bool:
@@ -54,11 +62,20 @@ def choose_library(device: torch.device, wanted: str, int8_dots: bool = False) -
     return library
 
 
-def choose_cache_dtype(wanted: str, library: Library | None) -> torch.dtype | None:
-    """The KV cache's dtype, or None for that of the activations."""
-    if wanted == "fp8" and library:
-        raise StartupError("--kv-cache-dtype fp8 does not work with the CPU's own kernels. Add --cpu-kernels torch")
-    return FP8 if wanted == "fp8" else None
+def choose_kv_format(settings: Settings, library: Library | None, dtype: torch.dtype, is_quantised: bool) -> KVFormat:
+    """How the KV cache is kept. `dtype` is the model's, and `is_quantised` says whether its checkpoint is."""
+    wanted, name = settings.kv_cache_dtype, str(dtype).removeprefix("torch.")
+    if library and wanted == "auto":
+        is_rounded = settings.dtype != "float32" and (is_quantised or settings.quantize or dtype != torch.float32)
+        return KVFormat(torch.int16 if is_rounded else torch.float32, by_head=True)
+    if library:
+        return KVFormat(_CPU_KV_DTYPES[wanted], by_head=True)
+    if wanted not in ("auto", name, "fp8"):
+        raise StartupError(
+            f"--kv-cache-dtype {wanted} needs the CPU's own kernels. "
+            f"Here the cache can be {name}, like the model, or fp8"
+        )
+    return KVFormat(FP8 if wanted == "fp8" else dtype)
 
 
 def multiplies_in_fp8(device: torch.device, dtype: torch.dtype) -> bool:

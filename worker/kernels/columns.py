@@ -2,6 +2,9 @@
 
 import enum
 
+# The tokens in a page of the KV cache.
+PAGE_TOKENS = 16
+
 # How weights and their scales are stored. IQ4's codes index ggml's uneven levels. The one with BY also narrows the
 # inputs, for the processor's dot products. The last is for scales alone.
 Format = enum.IntEnum(

@@ -20,7 +20,7 @@ class CachingLayer(Layer):
     """A layer that keeps KV in pages. A `cache_spec` of None asks for no pages of its own."""
 
     cache_spec: KVCacheSpec | None
-    # [tokens that the pool holds, *token_shape]
+    # As `KVFormat` lays out the tokens that the pool holds, each of `token_shape`.
     kv_cache: Tensor
 
     def __init__(self, heads: Heads, scale: float | None, **options: object) -> None:

@@ -25,7 +25,7 @@ from octavo.worker.kernels import cards, choice, reference
 from octavo.worker.kernels.choice import choose_library
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
 from octavo.worker.kernels.cpu.launcher import Launcher
-from octavo.worker.kernels.interface import MOST_GATHERED_KEYS, PAGE_TOKENS
+from octavo.worker.kernels.interface import FP8, MOST_GATHERED_KEYS, PAGE_TOKENS
 from octavo.worker.kernels.trials import choose_trials, find_obstacles, is_wanted
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import Attention, CachingLayer
@@ -127,7 +127,7 @@ class Startup:
         self.ranks = connect_ranks(settings, rank, device, rendezvous)
         self.memory = MemoryProfiler(settings, device, self.ranks)
         self.library = choose_library(device, settings.cpu_kernels, choice.wants_int8_dots(settings, quantised))
-        self.cache_dtype = choice.choose_cache_dtype(settings.kv_cache_dtype, self.library)
+        self.kv_format = choice.choose_kv_format(settings, self.library, self.dtype, quantised is not None)
         self.why_no_graphs = config.why_no_cuda_graphs or (draft.config.why_no_cuda_graphs if draft else None)
         if paths.graphs and self.why_no_graphs:
             log.warning("no CUDA graphs are captured: %s", self.why_no_graphs)
@@ -188,7 +188,7 @@ class Startup:
         self.kernels, self.graphs = reference.KERNELS, cuda.CudaGraphs() if paths.graphs else Graphs()
         if paths.triton:
             self.kernels = choice.checked_triton_kernels(
-                device, dtype, layers, self.trials, self.cache_dtype, paths.tiles
+                device, dtype, layers, self.trials, self.kv_format.dtype, paths.tiles
             )
         elif self.library:
             launcher = Launcher(self.library)
@@ -200,7 +200,7 @@ class Startup:
         self.defaults = sizing.TRITON_DEFAULTS if self.paths.triton else sizing.TORCH_AND_CPU_DEFAULTS
         self.slots, self.step_tokens = self.batch_limits()
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
-        sizes = (self.cache_dtype or dtype, self.limit.tokens, self.step_tokens)
+        sizes = (self.kv_format, self.limit.tokens, self.step_tokens)
         least_of_ranks = partial(self.ranks.all_reduce_min, device=device)
         kv_cache = KVCache(layers[0], layers[1], self.draft_source is not None, *sizes, least_of_ranks)
         recurrent = [one for model in (self.model, self.draft_model) if model for one in model.find(RecurrentLayer)]
@@ -270,6 +270,7 @@ class Startup:
             sizing.check_state_room(settings, longest, state_tokens, capacity.cache_tokens)
         capacity.max_length, capacity.max_length_advice = sizing.fit_length(settings, self.limit, longest)
         kv_cache.allocate(capacity.pages, device)
+        log.info("KV is kept as %s", kv_cache.describe_dtypes())
         log.info(
             "KV cache: %d tokens, %.2f GiB of the %.2f GiB allowed; up to %d sequences of %d tokens, %d tokens a step",
             *(capacity.cache_tokens, capacity.pages * kv_cache.page_bytes / host.GIB, room_bytes / host.GIB),
@@ -291,7 +292,7 @@ class Startup:
         runner.kv_cache.allocate(0, self.device)
         room_bytes = self.memory.room_bytes(
             partial(warmup.run_largest_step, runner, self.step_tokens, max_length, long_context=not self.paths.triton),
-            gathered_bytes=gathered_values * item_bytes * (2 if self.cache_dtype else 1),
+            gathered_bytes=gathered_values * item_bytes * (2 if self.kv_format.dtype == FP8 else 1),
             estimated_bytes=self.step_tokens * encoder_bytes + runner.executor.adapters.tables.weights.nbytes,
         )
         # Chunked inputs have under 2 * max_length tokens, and each keeps at most a quarter of its activations.

@@ -13,7 +13,7 @@ from octavo.worker.kernels.columns import Function
 from octavo.worker.kernels.cpu import latent, recurrent, structs
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS
-from octavo.worker.kernels.cpu.structs import Selection, Sequences
+from octavo.worker.kernels.cpu.structs import KVPages, Selection, Sequences
 from octavo.worker.kernels.interface import (
     Activation,
     AttentionParams,
@@ -120,7 +120,7 @@ def _rotate_and_store(
     slot_mapping: Tensor,
 ) -> Tensor:
     qkv, angles = on.readable(qkv), None if cos_sin is None else on.span(cos_sin)
-    arguments = structs.RotateAndStore(on.span(qkv), angles, params, cache, *qk_norms or ())
+    arguments = structs.RotateAndStore(on.span(qkv), angles, params, KVPages.of(cache), *qk_norms or ())
     on.launch(arguments, qkv, slot_mapping=slot_mapping)
     return torch.unflatten(qkv, 1, (-1, params.head_dim))[:, : params.heads]
 
@@ -133,7 +133,7 @@ class CpuAttention:
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
         on = self.on
         queries, y = on.readable(queries), on.new(queries, params.heads * params.head_dim)
-        arguments = structs.Attend(on.span(queries), on.span(y), cache, params)
+        arguments = structs.Attend(on.span(queries), on.span(y), KVPages.of(cache), params)
         on.launch(arguments, y, decoder=self.sequences, encoder=self.sequences)
         return torch.unflatten(y, 1, (params.heads, -1))
 

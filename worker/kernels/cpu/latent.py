@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octavo.worker.kernels.cpu import structs
 from octavo.worker.kernels.cpu.launcher import Launcher
-from octavo.worker.kernels.cpu.structs import Sequences, Span
+from octavo.worker.kernels.cpu.structs import KVPages, Sequences, Span
 from octavo.worker.kernels.interface import Attend, AttentionParams, HeadTransform, KeyBudget, Panels, UpProjection
 from octavo.worker.kernels.reference.latent import absorbed
 
@@ -79,7 +79,8 @@ def _attend(
 ) -> Tensor:
     queries, y = on.readable(queries), on.new(queries, params.heads * value_dim)
     positions = None if selected is None else on.span(selected := on.readable(selected))
-    on.launch(structs.Attend(on.span(queries), on.span(y), cache, params, positions), y, decoder=_sequences(plan))
+    arguments = structs.Attend(on.span(queries), on.span(y), KVPages.of(cache), params, positions)
+    on.launch(arguments, y, decoder=_sequences(plan))
     return y
 
 

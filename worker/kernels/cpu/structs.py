@@ -6,9 +6,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from octavo.worker.kernels.interface import (
+    PAGE_TOKENS,
     AttentionParams,
     BeamTables,
     ClampedSwiGLU,
@@ -152,11 +154,36 @@ class MixExperts(NamedTuple):
     clamped: ClampedSwiGLU | None
 
 
+class KVPages(NamedTuple):
+    """One layer's KV cache, which holds float32, int16 or int8. The strides, and a value's offset, are in bytes."""
+
+    data: Tensor
+    item_bytes: int
+    page_stride: int
+    token_stride: int
+    head_stride: int
+    value_offset: int
+
+    @classmethod
+    def of(cls, cache: Tensor) -> "KVPages":
+        """Takes either of `KVFormat`'s layouts."""
+        if cache.dtype not in (torch.float32, torch.int16, torch.int8):
+            raise TypeError(f"a CPU kernel cannot read a KV cache of {cache.dtype}")
+        strides = [stride * cache.itemsize for stride in cache.stride()]
+        if cache.dim() == 5:
+            page, head, value, token, _ = strides
+        else:
+            token, value, head, _ = strides
+            page = PAGE_TOKENS * token
+        # In MLA a value is the first part of its key.
+        return cls(cache, cache.itemsize, page, token, head, 0 if cache.shape[-3] == 1 else value)
+
+
 class RotateAndStore(NamedTuple):
     qkv: Span
     cos_sin: Span | None
     params: AttentionParams
-    cache: Float32s
+    cache: KVPages
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -164,7 +191,7 @@ class RotateAndStore(NamedTuple):
 class Attend(NamedTuple):
     queries: Span
     y: Span
-    cache: Float32s
+    cache: KVPages
     params: AttentionParams
     # For sparse attention: the positions that each token sees, and then negative ones.
     selected: Span | None = None

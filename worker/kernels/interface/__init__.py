@@ -1,5 +1,6 @@
 """The data that kernels take, and the set of kernels that makes a back end."""
 
+from octavo.worker.kernels.columns import PAGE_TOKENS
 from octavo.worker.kernels.interface.attention import (
     CUDNN_LENGTHS,
     MOST_GATHERED_KEYS,
@@ -18,7 +19,6 @@ from octavo.worker.kernels.interface.pointwise import Activation, GateActivation
 from octavo.worker.kernels.interface.recurrent import ConvParams, ScanParams, StateMemory, StatePlan, StateTables
 from octavo.worker.kernels.interface.sampling import BeamTables, SamplingTables
 from octavo.worker.kernels.interface.sequences import (
-    PAGE_TOKENS,
     CacheIndirection,
     Inputs,
     PageTables,

@@ -6,8 +6,6 @@ from torch import Tensor
 
 from octavo.worker.kernels.interface.tensors import Int32s, Ints
 
-PAGE_TOKENS = 16
-
 
 @dataclass(frozen=True)
 class CacheIndirection:

@@ -1,7 +1,7 @@
 // The work between matmuls, a token at a time: embeddings, norms, activations, RoPE and the KV write.
 #pragma once
 
-#include "step.h"
+#include "kv_cache.h"
 
 // Embedding lookup. An id that belongs to another rank gives zeros.
 EXPORT void embed(const Step& step, const Embed& op) {
@@ -129,7 +129,7 @@ EXPORT void gather(const Step& step, const Gather& op) {
 }
 
 EXPORT void rotate_and_store(const Step& step, const RotateAndStore& op) {
-    const int64_t rotated = op.cos_sin.width / 2, half = rotated / 2, kv_floats = 2 * op.params.kv_heads * op.params.head_dim;
+    const int64_t rotated = op.cos_sin.width / 2, half = rotated / 2;
     each_token(step, 2 * op.qkv.width, [&](int64_t token) {
         float* row = row_of(step, op.qkv, token);
         const float* cosines = row_of(step, op.cos_sin, token);
@@ -148,6 +148,7 @@ EXPORT void rotate_and_store(const Step& step, const RotateAndStore& op) {
             float* x = row + (op.params.heads + op.params.kv_heads + head) * op.params.head_dim;
             apply_norm({{}, {}, op.key_norm.eps}, x, x, op.params.head_dim);
         }
-        memcpy(op.cache + step.slot_mapping.row(op.params.page_table)[token] * kv_floats, row + op.params.heads * op.params.head_dim, 4 * kv_floats);
+        const float* kv = row + op.params.heads * op.params.head_dim;
+        store_kv(op.cache, step.slot_mapping.row(op.params.page_table)[token], kv, op.params.kv_heads, op.params.head_dim);
     });
 }

@@ -18,8 +18,7 @@ static void each_token(const Step& step, int64_t cost, const Work& work) {
 }
 
 // The row of the KV cache that holds a position of a slot. `pages` is one of the page tables.
-INLINE int64_t kv_index(const PageTables& keys, const int32_t* pages, int64_t slot, int32_t position) {
-    if (keys.indirection.starts && position >= keys.indirection.starts[slot]) slot = keys.indirection.slots.row(slot)[position];
-    int32_t size = keys.page_tokens;
-    return int64_t(pages[slot * keys.pages.columns + position / size]) * size + position % size;
+INLINE int64_t kv_index(const PageTables& keys, const int32_t* pages, int64_t slot, uint32_t position) {
+    if (keys.indirection.starts && int32_t(position) >= keys.indirection.starts[slot]) slot = keys.indirection.slots.row(slot)[position];
+    return int64_t(pages[slot * keys.pages.columns + position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
