@@ -4,11 +4,16 @@ Every answer is compared with the same request's from an undisturbed run. The se
 how many requests end between faults. The exit status is 1 if an answer differs or hangs, a page stays held, or the
 control plane's memory keeps growing.
 
+With `--neighbours` the faults go to other models behind the same port. One is flooded throughout, while any of its
+processes is killed or frozen, or it is unloaded and loaded again. Another is asked for, and never loads. The first
+model must then not even restart or preempt a request.
+
 The defaults suit `--fake-workers`. For the real model, try `--requests 300 --faults 10 --tokens 24 --at-once 16`.
 """
 
 import argparse
 import asyncio
+import collections
 import json
 import random
 import signal
@@ -24,6 +29,9 @@ import octavo
 HANG_S = 300
 # Past the first quarter of a run, the control plane's memory may grow by no more than this.
 MOST_GROWTH_BYTES = 20e6
+NEIGHBOUR, BROKEN = "neighbour", "broken"
+# More clients than the neighbour can run and queue.
+NEIGHBOUR_LIMITS, FLOODERS = {"max_sequences": 8, "max_waiting": 8}, 32
 
 
 def make_requests(count, pick, vocab_size, most_tokens):
@@ -60,7 +68,7 @@ async def ask(session, body, leave_after):
 class Run:
     def __init__(self, client, session, requests, at_once):
         self.client, self.session, self.requests, self.at_once = client, session, requests, at_once
-        self.answers, self.resident_bytes = {}, []
+        self.answers, self.resident_bytes, self.longest_s = {}, [], 0
         self.allowed = len(requests)
 
     async def send_all(self):
@@ -70,7 +78,9 @@ class Run:
             for number, request in unsent:
                 while number >= self.allowed:
                     await asyncio.sleep(0.01)
+                began_s = time.monotonic()
                 self.answers[number] = await ask(self.session, *request)
+                self.longest_s = max(self.longest_s, time.monotonic() - began_s)
 
         await asyncio.gather(*(send() for _ in range(self.at_once)))
         return self.answers
@@ -80,29 +90,76 @@ class Run:
         stride = len(self.requests) // (faults + 1)
         for fault in range(1, faults + 1):
             self.allowed = fault * stride
-            while len(self.answers) < self.allowed - self.at_once or not (workers := await self.ready_workers()):
+            while len(self.answers) < self.allowed - self.at_once or not (victims := await self.victims()):
                 await asyncio.sleep(0.01)
             self.allowed += stride
             while (await self.client.status())["running"] < 2 and len(self.answers) < self.allowed - 2:
                 await asyncio.sleep(0.001)
             await asyncio.sleep(pick.random() / 50)
-            victim = psutil.Process(workers[int(pick.random() * len(workers))])
-            victim.send_signal(pick.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
+            await self.strike(victims, pick)
             await asyncio.sleep(0.05)
-            actors = (await self.client.status())["actors"]
+            actors = own_actors(await self.client.status())
             steady = [psutil.Process(actor["pid"]) for actor in actors if actor["role"] != "worker"]
             self.resident_bytes.append(sum(process.memory_info().rss for process in steady))
         self.allowed = len(self.requests)
 
+    async def victims(self):
+        return await self.ready_workers()
+
+    async def strike(self, victims, pick):
+        victim = psutil.Process(victims[int(pick.random() * len(victims))])
+        victim.send_signal(pick.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
+
     async def ready_workers(self):
         """Those of the replicas that are whole."""
         replicas = {}
-        for actor in (await self.client.status())["actors"]:
+        for actor in own_actors(await self.client.status()):
             if actor["role"] == "worker":
                 replicas.setdefault(actor["replica"], []).append(
                     actor["state"] == "ready" and running_pid(actor["pid"])
                 )
         return [pid for pids in replicas.values() if all(pids) for pid in pids]
+
+
+class NeighbourRun(Run):
+    """A run whose faults all go to other models."""
+
+    async def disturb(self, faults, pick):
+        self.statuses = collections.Counter()
+        floods = [asyncio.create_task(self.flood(model)) for model in [NEIGHBOUR] * FLOODERS + [BROKEN]]
+        await super().disturb(faults, pick)
+        for flood in floods:
+            flood.cancel()
+
+    async def flood(self, model):
+        body = {"model": model, "prompt": [1, 2, 3], "max_tokens": 64, "ignore_eos": True}
+        while True:
+            async with self.session.post("/v1/completions", json=body) as response:
+                await response.read()
+            self.statuses[f"{model} {response.status}"] += 1
+            await asyncio.sleep(0 if response.ok else 0.1)
+
+    async def victims(self):
+        actors = [actor for actor in (await self.client.status())["actors"] if actor.get("model") == NEIGHBOUR]
+        pids = [actor["state"] == "ready" and running_pid(actor["pid"]) for actor in actors]
+        return pids if all(pids) else []
+
+    async def strike(self, victims, pick):
+        if pick.random() < 0.8:
+            await super().strike(victims, pick)
+        else:
+            await self.client.unload_model(NEIGHBOUR, drain=pick.random() < 0.5)
+            await self.client.load_model(NEIGHBOUR)
+
+
+def own_actors(status):
+    return [actor for actor in status["actors"] if actor.get("model") not in (NEIGHBOUR, BROKEN)]
+
+
+def neighbours(model):
+    own = {"model": model, "replicas": 1, "tensor_parallel": 1}
+    # Its processes start, and then find that it has no such tokenizer.
+    return {NEIGHBOUR: own | NEIGHBOUR_LIMITS, BROKEN: own | {"lazy": True, "tokenizer": "/no/such/folder"}}
 
 
 def running_pid(pid):
@@ -118,19 +175,22 @@ async def main(arguments):
     settings |= {"fake_workers": True, "fake_step_ms": 1} if arguments.fake_workers else {}
     # Faults come faster than in life, and must not be taken for a crash loop.
     settings |= {"stall_timeout_s": arguments.stall_timeout_s, "max_restarts": arguments.faults + 1}
+    settings |= {"models": neighbours(arguments.model)} if arguments.neighbours else {}
     async with (
         await octavo.serve_async(arguments.model, port=0, log_level=arguments.log_level, **settings) as client,
         aiohttp.ClientSession(client.url, connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
         requests = list(make_requests(arguments.requests, pick, client.vocab_size, arguments.tokens))
-        expected = await Run(client, session, requests, arguments.at_once).send_all()
-        run, began_s = Run(client, session, requests, arguments.at_once), time.monotonic()
+        expected = await (calm := Run(client, session, requests, arguments.at_once)).send_all()
+        kind = NeighbourRun if arguments.neighbours else Run
+        run, began_s = kind(client, session, requests, arguments.at_once), time.monotonic()
         _, answers = await asyncio.gather(run.disturb(arguments.faults, pick), run.send_all())
         async with asyncio.timeout(HANG_S):
             while len(await run.ready_workers()) < arguments.replicas * arguments.tensor_parallel:
                 await asyncio.sleep(0.05)
         await asyncio.sleep(0.2)
         status = await client.status()
+        status |= status["models"][0] if arguments.neighbours else {}
     failed = [
         number
         for number, (_, endings) in expected.items()
@@ -142,16 +202,20 @@ async def main(arguments):
     early_bytes, last_bytes = run.resident_bytes[len(run.resident_bytes) // 4], run.resident_bytes[-1]
     held = {key: status[key] for key in ("running", "waiting", "kv_pages_in_use")}
     report = {"requests": len(answers), "wrong": len(failed + wrong), "faults": arguments.faults}
-    report["restarts"] = sum(actor.get("restarts", 0) for actor in status["actors"] if not actor.get("rank"))
+    report["restarts"] = sum(actor.get("restarts", 0) for actor in own_actors(status) if not actor.get("rank"))
     report |= {"resumed": status["preemptions"], **held, "seconds": round(time.monotonic() - began_s)}
+    if arguments.neighbours:
+        report |= {"longest_request_s": [round(calm.longest_s, 2), round(run.longest_s, 2)], "others": run.statuses}
+    was_harmed = arguments.neighbours and (report["restarts"] or report["resumed"])
     print(json.dumps(report | {"resident_mb": [round(early_bytes / 1e6), round(last_bytes / 1e6)]}))
-    return bool(failed or wrong or any(held.values()) or last_bytes - early_bytes > MOST_GROWTH_BYTES)
+    return bool(failed or wrong or was_harmed or any(held.values()) or last_bytes - early_bytes > MOST_GROWTH_BYTES)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--fake-workers", action="store_true")
+    parser.add_argument("--neighbours", action="store_true")
     for flag, default in (
         *(("--requests", 10_000), ("--faults", 100), ("--seed", 0), ("--tokens", 64), ("--at-once", 64)),
         *(("--replicas", 2), ("--tensor-parallel", 1), ("--stall-timeout-s", 2.0), ("--log-level", "error")),

@@ -86,6 +86,15 @@ def drop_mapped_pages(paths: Iterable[Path]) -> None:
             advise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
 
 
+def private_bytes(pid: int) -> int:
+    """The memory that would be free if the process ended, or 0 if it has."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
 def return_freed_memory() -> None:
     """Makes glibc give back the memory that loading freed, which it would otherwise keep."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

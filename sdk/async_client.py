@@ -54,6 +54,13 @@ def _close_soon(loop: asyncio.AbstractEventLoop, models: ModelSet[ModelClient]) 
         loop.call_soon_threadsafe(models.close)
 
 
+def _has_files(folder: RunFolder) -> bool:
+    """Whether a deployment that is starting has written down which models it has."""
+    if folder.models_file.exists():
+        return True
+    return folder.settings_file.exists() and not (folder.read_settings().models or folder.read_settings().on_demand)
+
+
 def _check_types(**arguments: tuple[object, type]) -> None:
     for field, (value, wanted) in arguments.items():
         if not isinstance(value, wanted):
@@ -93,7 +100,7 @@ class AsyncClient:
     async def _open(
         cls, deployment: Deployment, stops_on_exit: bool, model: str | None = None, wait: bool = True
     ) -> Self:
-        while not (deployment.ready or RunFolder(Path(deployment.folder)).models_file.exists()):
+        while not _has_files(RunFolder(Path(deployment.folder))):
             await asyncio.sleep(_POLL_S)
             deployment = await asyncio.to_thread(deployments.find_deployment, deployment.name)
         client = cls(deployment, stops_on_exit, model)

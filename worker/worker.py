@@ -29,6 +29,7 @@ from octavo.worker import connection
 from octavo.worker.fake_runner import InstantRunner, fake_capacity
 from octavo.worker.pooling.fake import InstantPoolingRunner, fake_pooling_capacity
 from octavo.worker.sampling.grammars import GrammarCompiler, GrammarMessage
+from octavo.worker.shared_cores import SharedCores
 from octavo.worker.step_loop import StepLoop, StepRunner
 
 if TYPE_CHECKING:
@@ -74,12 +75,14 @@ class Worker:
 
     def _start_model(self) -> tuple[StepRunner, Capacity]:
         actor, began_s = self._actor, time.monotonic()
-        settings = replace(actor.settings, only="replica", replica=actor.replica, name=actor.name)
+        settings = replace(actor.settings, lazy=False, idle_unload_s=None)  # those are the supervisor's business
+        settings = replace(settings, only="replica", replica=actor.replica, name=actor.name)
         host.limit_threads(settings.tensor_parallel * settings.replicas)  # torch reads the limit when it is imported
         with importing():
             from octavo.worker.distributed import Rendezvous
             from octavo.worker.startup.gpu.paths import GpuOptions
             from octavo.worker.startup.pooling import PoolingStartup
+            from octavo.worker.startup.share import DeviceShare
             from octavo.worker.startup.sizing import peak_device_bytes
             from octavo.worker.startup.startup import Startup, start_runner
 
@@ -91,14 +94,19 @@ class Worker:
             Rendezvous(actor.rendezvous, actor.listen_fd) if actor.rendezvous else actor.folder.ranks_file(actor.group)
         )
         options = GpuOptions(actor.info.fallbacks, self._note_attempt)
+        share = DeviceShare(settings, (given := actor.folder.read_share()).memory_bytes)
         phases = partial(PoolingStartup, self._pooling) if self._pooling else Startup
-        started = start_runner(settings, actor.rank, store, rendezvous, options, phases)
+        started = start_runner(settings, actor.rank, store, rendezvous, options, phases, share=share)
         runner, capacity, self._weight_bytes, paths = started
         actor.info.gpu_path, actor.info.tuned = paths.path, paths.tuned
         self._adapters, self._grammars = runner.executor.adapters.cache, runner.masks.grammars if runner.masks else None
         self._adapters.download = partial(connection.download_adapter, settings) if settings.join else None
         self._peak_device_bytes = partial(peak_device_bytes, runner.device)
-        return runner, capacity
+        actor.memory = share.memory
+        if share.use_threads is None or actor.settings.fixes_model:
+            return runner, capacity
+        threads = (share.threads, host.usable_cores() // (settings.tensor_parallel * settings.replicas))
+        return SharedCores(runner, actor.deployment_folder.busy_file, given.slot, *threads, share.use_threads), capacity
 
     def _note_attempt(self, part: Part | None) -> None:
         """Tells the supervisor which part of the GPU's path is being tried, and sets the watchdog in case it hangs."""

@@ -86,7 +86,11 @@ class Config:
                 raise self._error(["models", name], form)
             if name != name.strip():
                 raise self._error(["models", name], "begins or ends with a space inside its quotes")
-        return {name: self._read_table(table, "models", name) for name, table in tables.items()}
+        models = {name: self._read_table(table, "models", name) for name, table in tables.items()}
+        for name, table in models.items():  # a heading is the model too, unless the table gives another
+            if (path := resolve_paths("model", name, self._path.absolute().parent)) != name:
+                table.setdefault("model", path)
+        return models
 
     def _parse(self) -> dict[str, Any]:
         try:
@@ -159,7 +163,9 @@ def resolve_paths(name: str, value: Any, folder: Path) -> Any:
     if name not in (*_PATHS, *_MAYBE_PATHS) or not isinstance(value, str):
         return value
     near = folder / os.path.expanduser(value)
-    return str(near) if name in _PATHS or value.startswith(("./", "../")) or os.path.exists(near) else value
+    # A GGUF model may be a folder and a quantisation, as in weights:Q4_K_M.
+    exists = os.path.exists(near) or (name == "model" and (folder / (value.partition(":")[0] or value)).is_dir())
+    return str(near) if name in _PATHS or value.startswith(("./", "../")) or exists else value
 
 
 def without_paths(value: Any) -> Any:

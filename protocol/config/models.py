@@ -11,13 +11,13 @@ from octavo.protocol.errors import StartupError
 
 # All models share these, so no model's table may hold one.
 DEPLOYMENT_SETTINGS = (
-    *("host", "port", "name", "memory_fraction", "log_format", "models"),
+    *("host", "port", "name", "memory_fraction", "log_format", "stall_timeout_s", "models"),
     *(name for name in FIELDS if TOPICS[name] in (TOPICS["tls_cert"], TOPICS["join"])),
 )
 # Outside a table, these describe the first model alone.
 _FIRST_MODEL_SETTINGS = (
     *("served_model_name", "model_alias", "revision", "tokenizer", "chat_template", "hf_overrides", "speculate"),
-    *("tool_call_parser", "reasoning_parser", "override_generation_config"),
+    *("tool_call_parser", "reasoning_parser", "override_generation_config", "task", "pooling"),
     *(name for name in FIELDS if TOPICS[name] == TOPICS["lora"]),
 )
 # These were chosen for the models that the deployment began with, so one that is loaded later does not take them.
@@ -79,7 +79,8 @@ def _inherited(settings: Settings, name: str) -> dict[str, Any]:
     values: dict[str, Any] = msgspec.to_builtins(settings)
     if name == settings.public_model_name:
         return values
-    return {key: value for key, value in values.items() if key not in _FIRST_MODEL_SETTINGS} | {"model": name}
+    shared = {key: value for key, value in values.items() if key not in _FIRST_MODEL_SETTINGS}
+    return shared | {"model": name} | ({"speculate": "off"} if settings.speculate == "off" else {})
 
 
 def _combine(settings: Settings, name: str, inherited: dict[str, Any], given: dict[str, Any]) -> Settings:

@@ -232,7 +232,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if not self.replicas and not self.cluster_listen:
             raise ValueError("replicas: may be 0 only with cluster_listen, so that others can join")
         if self.fixes_model and (name := next(filter(partial(getattr, self), ("models", "lazy", "idle_unload_s")), "")):
-            raise ValueError(f"{name}: cannot go with {self.fixes_model}, since one supervisor must run every process")
+            raise ValueError(f"{name}: cannot go with {self.fixes_model}, which spreads one model over several parts")
         if self.only and not (self.name or self.join):
             raise ValueError("only: needs name, by which the parts find each other")
         if self.only == "replica" and not 0 <= (-1 if self.replica is None else self.replica) < self.replicas:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from octavo.protocol.errors import ErrorInfo
+from octavo.protocol.messages.pooling import Task
 from octavo.protocol.transport.codec import Message
 
 ModelState = Literal["unloaded", "loading", "ready", "draining", "failed"]
@@ -23,6 +24,8 @@ class ModelEntry(msgspec.Struct, frozen=True):
     error: str = ""
     # How many times its processes have been started.
     loads: int = 0
+    # Its pooling tasks, by its files. They are none if it generates, and None until those have been read.
+    tasks: tuple[Task, ...] | None = None
 
 
 class Share(msgspec.Struct, frozen=True):

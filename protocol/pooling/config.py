@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from octavo.protocol.config.settings import PoolingMode
-from octavo.protocol.messages.pooling import ScoreActivation
+from octavo.protocol.messages.pooling import ScoreActivation, Task
 
 
 class Dense(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,6 +56,11 @@ class PoolingConfig:
     template_variables: dict[str, Any] = field(default_factory=dict)
     # The template takes a message's content as a list of parts.
     structured_messages: bool = False
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        by_labels: list[tuple[Task, ...]] = [("embed",), ("score", "classify"), ("classify",)]
+        return by_labels[min(len(self.labels), 2)]
 
     def width(self, hidden_size: int) -> int:
         """How many numbers a worker returns for an input."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.metadata
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from octavo.protocol.config.deployments import find_deployment
 from octavo.protocol.errors import RequestError, UnavailableError, UnknownModelError
 from octavo.protocol.logs import TRACE
 from octavo.protocol.messages.models import ModelEntry
+from octavo.protocol.messages.pooling import PoolingInfo
 from octavo.protocol.messages.requests import ModelInfo
 
 # It is read at start-up, since the package may be upgraded under a running server.
@@ -33,6 +35,18 @@ class ServedModel(ModelClient):
     def __init__(self, entry: ModelEntry, context: ClientContext) -> None:
         super().__init__(entry, context)
         self.known_adapters = list(self.settings.lora)
+        # The failures, by kind, that came while it had no tokenizer to count them.
+        self.failures: Counter[str] = Counter()
+
+    def may(self, ability: Ability) -> bool:
+        """Whether it has the ability, or might have it. One that failed before its files were read might generate."""
+        if self.last_info:
+            return ability(self.last_info)
+        if (tasks := self.entry.tasks) is None and self.entry.state != "failed":
+            return True
+        return ability(
+            ModelInfo(self.name, 0, 0, 0, False, pooling=PoolingInfo(tasks=tasks, width=0) if tasks else None)
+        )
 
     async def is_healthy(self) -> bool:
         """Whether a request could be served now, or once the model has loaded on demand."""
@@ -77,7 +91,7 @@ class ModelRegistry(ModelSet[ServedModel]):
             if trace := TRACE.get(None):
                 trace.model = model.name
             async with model.hold():
-                # What a model can do is known only once it has loaded.
+                # What a model can do may not have been known before it loaded.
                 if name is not None or model is self.first_with(ability):
                     yield model, adapter
                     return
@@ -119,8 +133,7 @@ class ModelRegistry(ModelSet[ServedModel]):
 
     def first_with(self, ability: Ability = generates) -> ServedModel:
         """The first model that is not known to lack the ability, or else the first of all, which will refuse."""
-        able = (model for model in self.models if model.last_info is None or ability(model.last_info))
-        return next(able, None) or self.default
+        return next((model for model in self.models if model.may(ability)), None) or self.default
 
     async def is_healthy(self) -> bool:
         """Whether any model could serve a request. One that has failed must not take the others out of service."""
@@ -146,8 +159,12 @@ class ModelRegistry(ModelSet[ServedModel]):
 
     def count_failure(self, model_name: str, kind: str) -> None:
         """Adds a failure that no tokenizer saw to a model's totals: the named one's, or else the first's."""
-        if model := self.get(model_name) or next(iter(self.models), None):
+        if (model := self.get(model_name) or next(iter(self.models), None)) is None:
+            return
+        if self.is_single or model.connection.info:
             model.connection.count_failure(kind)
+        else:
+            model.failures[kind] += 1
 
 
 async def _owners(models: Sequence[ServedModel], adapter: str) -> list[ServedModel]:

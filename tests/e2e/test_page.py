@@ -17,6 +17,7 @@ from support.browser import CHROMIUM, chromium, proxy
 from support.models import reference_beams, reference_tokenizer, save_model
 from support.page import answers, choose, script_answer, send, soon, unlock
 from support.servers import Server, wait_until
+from support.several_models import SeveralModels
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs the chromium command")
 
@@ -67,6 +68,24 @@ def page(tab, server):
     unlock(tab, KEY)
     expect(tab.locator("#health")).to_have_text("ready")
     return tab
+
+
+def test_it_shows_several_models_and_talks_to_the_one_that_is_chosen(tab, server, tmp_path):
+    own = {"model": server.model}
+    tables = {"first": own, IMAGE: own | {"lazy": True}, "broken": {"model": "./missing"}}
+    with SeveralModels(tmp_path, tables, fake_workers=True) as several:
+        tab.goto(f"{several.ready().url}/ui")
+        expect(tab.locator("#models .state")).to_have_text(["ready", "unloaded", "failed"])
+        expect(tab.locator("#models")).to_contain_text("missing is not a folder")
+        expect(tab.locator("#name")).to_have_text("first")
+        tab.locator("#base").select_option(IMAGE)
+        soon(tab, "#health", "unloaded")
+        choose(tab, {"Max tokens": 3})
+        assert send(tab, "hello")["model"] == IMAGE
+        assert all(answers(tab))
+        soon(tab, "#health", "ready")
+        soon(tab, "#rate", " 3 generated in all")
+        expect(tab.locator("#actors")).to_contain_text(f"tokenizer {IMAGE}")
 
 
 def test_behind_a_proxy_it_asks_for_the_key_and_calls_nothing_else(tab, server):

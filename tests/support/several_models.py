@@ -10,7 +10,9 @@ from support.servers import Server, alive, wait_until
 def save_bare(folder, vocab_size=1000, weight_bytes=0):
     """A model with no tokenizer. Its weights are a sparse file, which only counts towards its size."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"vocab_size": vocab_size, "max_position_embeddings": 100_000}))
+    (folder / "config.json").write_text(
+        json.dumps({"vocab_size": vocab_size, "hidden_size": 8, "max_position_embeddings": 100_000})
+    )
     with (folder / "model.safetensors").open("wb") as file:
         file.truncate(weight_bytes)
     return str(folder)

@@ -131,6 +131,7 @@ class MemoryProfiler:
         self._untouchable_bytes = int(self._free_bytes() * (1 - settings.memory_fraction))
         # Weights that are mapped from a file. The kernel counts them as free, though every step reads them.
         self.mapped_bytes = 0
+        self._spare_bytes = 0
 
     def spare_bytes(self) -> int:
         margin_bytes = _GPU_MARGIN_BYTES if self._device.type == "cuda" else _CPU_MARGIN_BYTES
@@ -149,7 +150,12 @@ class MemoryProfiler:
             step_bytes = torch.cuda.max_memory_allocated() - resting
         else:
             step_bytes = estimated_bytes
-        return self.spare_bytes() - step_bytes - gathered_bytes
+        self._spare_bytes = self.spare_bytes()
+        return self._spare_bytes - step_bytes - gathered_bytes
+
+    def working_bytes(self, room_bytes: int) -> int:
+        """What is kept free for a GPU's steps, given the room that was left for the KV cache."""
+        return self._spare_bytes - room_bytes + _GPU_MARGIN_BYTES
 
     def _free_bytes(self) -> int:
         if self._device.type == "cuda":

@@ -46,6 +46,7 @@ from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
 from octavo.worker.startup.model_config import ModelSource, read_draft_model
+from octavo.worker.startup.share import DeviceShare
 from octavo.worker.startup.sizing import MemoryProfiler
 from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits
 
@@ -66,6 +67,7 @@ def start_runner(
     rendezvous: Path | Rendezvous | TensorParallel | None = None,
     options: GpuOptions | None = None,
     phases: Callable[..., "Startup"] | None = None,
+    share: DeviceShare | None = None,
 ) -> Started:
     """Loads a model and readies it to serve. `rendezvous` is where this rank finds the others.
 
@@ -77,12 +79,16 @@ def start_runner(
         report_compilations = paths.preflight()
     with _phase("reading the configuration"):
         startup = (phases or Startup)(settings, device, paths, rank, rendezvous or run_folder / "ranks")
+        startup.share = share
     with _phase("loading weights"):
         startup.load_weights()
     with _phase("sizing the cache"), paths.trying("triton"):
         startup.choose_kernels()
         startup.build_runner(run_folder)
         startup.allocate_cache()
+    if share:
+        share.measure(device, 0, startup.memory.mapped_bytes)  # for a model that has no KV cache to size
+        share.note_threads(device, startup.library)
     startup.warm_up()
     host.return_freed_memory()
     report_compilations()
@@ -102,6 +108,8 @@ def _phase(name: str) -> Iterator[None]:
 
 class Startup:
     """The phases of start-up, as methods in order. Each leaves what it made for those that follow."""
+
+    share: DeviceShare | None = None
 
     def __init__(
         self,
@@ -261,6 +269,13 @@ class Startup:
         needed_tokens = sizing.default_cache_tokens(device.type == "cuda", self.slots, self.limit.tokens, kv_kinds)
         state_tokens = -(-self.state_pages // kv_cache.page_tables) * PAGE_TOKENS
         needed_tokens += sizing.STATES_PER_SLOT * self.slots * state_tokens
+
+        def tokens_for(length: int) -> int:
+            return kv_kinds * (length + PAGE_TOKENS) + sizing.STATES_PER_SLOT * state_tokens
+
+        if share := self.share:
+            share.measure(device, self.memory.working_bytes(room_bytes), self.memory.mapped_bytes)
+            needed_tokens = share.limit_cache(needed_tokens, token_bytes, tokens_for, self.limit.tokens)
         own_pages = sizing.cache_pages(settings, needed_tokens, room_bytes, token_bytes, kv_kinds)
         pages = self.ranks.all_reduce_min(own_pages, device)
         self.capacity = capacity = self._describe(pages * kv_cache.page_tables)
@@ -271,6 +286,8 @@ class Startup:
         capacity.max_length, capacity.max_length_advice = sizing.fit_length(settings, self.limit, longest)
         kv_cache.allocate(capacity.pages, device)
         log.info("KV is kept as %s", kv_cache.describe_dtypes())
+        if share:
+            share.note_cache(capacity.pages * kv_cache.page_bytes, tokens_for(capacity.max_length) * token_bytes)
         log.info(
             "KV cache: %d tokens, %.2f GiB of the %.2f GiB allowed; up to %d sequences of %d tokens, %d tokens a step",
             *(capacity.cache_tokens, capacity.pages * kv_cache.page_bytes / host.GIB, room_bytes / host.GIB),

@@ -121,6 +121,9 @@ async def metrics(request: web.Request) -> web.Response:
         # The gateway's restarts are counted with the first model's.
         owners = (model.name,) if snapshot.models else (model.name, None)
         restarts = sum(actor.restarts for actor in status.actors if not actor.rank and actor.model in owners)
+        if model.failures:
+            totals = status.metrics = status.metrics or RequestMetrics()
+            totals.endings |= {kind: totals.endings.get(kind, 0) + count for kind, count in model.failures.items()}
         entry = None if state.registry.is_single else model.entry
         snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry))
     text = prometheus_client.generate_latest(snapshot) + prometheus_client.generate_latest(REGISTRY)

@@ -24,14 +24,16 @@ def pools(info: ModelInfo) -> bool:
 
 async def root_request(registry: ModelRegistry, name: str | None, given: Json) -> type[TeiRequest] | None:
     """The kind of request that a body is, or None if it is TGI's. It takes the likeliest that a model can answer."""
-    if all(model.last_info and generates(model.last_info) for model in registry.models):
+    if not any(model.may(pools) for model in registry.models):
         return None
     for kind in _readings(given):
         ability = able_to(kind.task) if kind else generates
+        if not any(model.may(ability) for model in registry.models):
+            continue
         async with registry.use(name, ability) as (model, _):
             if model.last_info and ability(model.last_info):
                 return kind
-    return _readings(given)[0] if model.last_info else None
+    return None if registry.is_single and not registry.default.last_info else _readings(given)[0]
 
 
 def _readings(given: Json) -> list[type[TeiRequest] | None]:

@@ -192,7 +192,7 @@ def _names(registry: ModelRegistry, served: ServedModel) -> list[str]:
     plain = kinds if served is registry.first_with() else []
     if registry.is_single:
         return plain
-    if served.last_info and not generates(served.last_info):
+    if not served.may(generates):
         return []
     return [*plain, served.name, *(f"{served.name}:{kind}" for kind in kinds)]
 

@@ -187,7 +187,7 @@ class ModelManager:
                 self._answer(model, None)
                 log.info("unloaded", extra=extra)
         elif model.state == "unloaded" and model.survey.done():
-            model.survey.result()
+            self._memory.note_cards(model.survey.result().card_bytes, self.models)
             model.is_on_trial = False
             self._answer(model, None)
         elif model.is_idle and (idle_s := model.settings.idle_unload_s) and now_s >= model.used_at_s + idle_s:
@@ -203,6 +203,7 @@ class ModelManager:
         elif time.monotonic() >= model.deadline_s:
             raise StartupError(f"it did not load within {model.settings.load_timeout_s:g} s (--load-timeout-s)")
         elif not model.was_started and model.survey.done():
+            self._memory.note_cards(model.survey.result().card_bytes, self.models)
             commits, others = model.survey.result().commits, [one for one in self.models if one is not model]
             if not others:
                 model.start(commits, None)

@@ -1,16 +1,14 @@
 """Gives a model that is about to load its memory, at the cost of others if need be."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Sequence
-
-import psutil
 
 from octavo.protocol import host
 from octavo.protocol.errors import UnavailableError
 from octavo.services.supervisor.models.model import ManagedModel
 from octavo.services.supervisor.models.placement import Device, Placement, place
+from octavo.services.supervisor.models.survey import may_use_cards
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +20,14 @@ class MemoryDivider:
     def __init__(self, memory_fraction: float) -> None:
         self._fraction = memory_fraction
         self._card_bytes: dict[Device, int] = {}
+
+    def note_cards(self, card_bytes: Sequence[tuple[int, int]], models: Sequence[ManagedModel]) -> None:
+        """Keeps the first reading of the cards' free memory, plus what a model that began alone held at the time."""
+        for card, (free_bytes, whole_bytes) in enumerate(() if self._card_bytes else card_bytes):
+            for model in (one for one in models if one.units and may_use_cards(one.settings)):
+                held_bytes = memory.held_bytes if (memory := model.memory) else whole_bytes
+                free_bytes += model.settings.all_cards.count(card) * held_bytes
+            self._card_bytes[card] = min(free_bytes, whole_bytes)
 
     def make_room(self, model: ManagedModel, others: Sequence[ManagedModel]) -> int | None:
         """Returns the memory for each of the model's ranks, or None if it must wait. Raises `UnavailableError`."""
@@ -42,8 +48,7 @@ class MemoryDivider:
         if any(other.units or time.monotonic() < model.since_s + _SURVEY_WAIT_S for other in unknown):
             return None
         others = [one for one in others if one.is_surveyed and (one.state != "failed" or one.settings.on_demand)]
-        if not (capacities := self._capacities([model, *others])):
-            return None
+        capacities = self._capacities([model, *others])
         demands = [one.demand(max(capacities.values())) for one in (model, *others)]
         # A model that is loading or draining will soon hold less than it is taken to hold now, or will be idle.
         devices = demands[0].ranks.keys()
@@ -59,29 +64,11 @@ class MemoryDivider:
         return None if may_change and placement.shrink else placement
 
     def _capacities(self, models: Sequence[ManagedModel]) -> dict[Device, int]:
-        """The memory that all models together may use on each device, or nothing if that is not yet known."""
-        card_bytes = max((model.survey.result().card_bytes for model in models), key=len)
-        if card_bytes and not self._card_bytes:
-            # A model that began alone was on its cards when their free memory was read.
-            running = [model for model in models if model.units and None not in model.survey.result().ranks]
-            if not all(model.memory for model in running):
-                return {}
-            self._card_bytes = dict(enumerate(card_bytes))
-            for demand in (model.demand(0) for model in running):
-                for card, ranks in demand.ranks.items():
-                    self._card_bytes[card] += ranks * demand.held_bytes
-        own_bytes = sum(_private_bytes(child.info.pid) for model in models for child in model.children)
+        """The memory that all models together may use on each device."""
+        own_bytes = sum(host.private_bytes(child.info.pid) for model in models for child in model.children)
         whole = self._card_bytes | {None: host.free_bytes() + own_bytes}
         return {device: int(size * self._fraction) for device, size in whole.items()}
 
 
 def _is_changing(model: ManagedModel) -> bool:
     return model.state == "draining" or not all(unit.ready for unit in model.units)
-
-
-def _private_bytes(pid: int) -> int:
-    """The memory that the host would gain if the process ended."""
-    with contextlib.suppress(psutil.Error):
-        memory = psutil.Process(pid).memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
-    return 0

@@ -49,7 +49,8 @@ class ManagedModel:
 
     @property
     def entry(self) -> ModelEntry:
-        return ModelEntry(self.name, str(self.folder.path), self.state, self.error, self.loads)
+        tasks = self._survey.result().tasks if self._survey and self.is_surveyed else None
+        return ModelEntry(self.name, str(self.folder.path), self.state, self.error, self.loads, tasks)
 
     @property
     def children(self) -> list[Child]:

@@ -13,6 +13,8 @@ import msgspec
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.host import GIB
+from octavo.protocol.messages.pooling import Task
+from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.model_files import ModelFiles, hub_reference
 from octavo.services.supervisor.commits import resolve_commits
 from octavo.services.supervisor.models.placement import Device
@@ -23,7 +25,9 @@ _CPU_OVERHEAD_BYTES, _GPU_OVERHEAD_BYTES = GIB // 2, 2 * GIB
 _KV_SHARE = 0.1
 # The size of rounded weights, as a share of 16-bit ones.
 _ROUNDED_SHARES = {"int8": 0.55, "fp8": 0.55, "int4": 0.3}
-_CARDS_PROGRAM = "import torch; print([torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())])"
+_CARDS_PROGRAM = (
+    "import json; from torch import cuda; print(json.dumps([*map(cuda.mem_get_info, range(cuda.device_count()))]))"
+)
 _CARDS_TIMEOUT_S = 300
 _cards_lock = threading.Lock()
 
@@ -34,37 +38,39 @@ class Survey:
     ranks: Counter[Device]
     # An estimate for each rank, which the workers' own measurement replaces once the model has loaded.
     least_bytes: int
-    # The free memory of each card when the first model was surveyed.
-    card_bytes: list[int]
+    # The free and the whole memory of each card, when the first model was surveyed.
+    card_bytes: list[tuple[int, int]]
+    tasks: tuple[Task, ...]
 
 
 def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
     commits = resolve_commits(settings, known_commits)
     with _cards_lock:
-        card_bytes = _free_card_bytes() if _may_use_cards(settings) else []
+        card_bytes = _read_cards() if may_use_cards(settings) else []
     if card_bytes and (card := max(settings.all_cards)) >= len(card_bytes):
         raise StartupError(f"a rank needs GPU {card}, and {len(card_bytes)} are visible")
-    weight_bytes = _stored_bytes(settings.model, settings.revision, commits) / settings.tensor_parallel
+    files = _open(settings.model, settings.revision, commits)
+    pooling, weight_bytes = read_pooling(settings, files), files.weight_bytes() / settings.tensor_parallel
     if settings.draft_model:
-        weight_bytes += _stored_bytes(settings.speculate, None, commits)
+        weight_bytes += _open(settings.speculate, None, commits).weight_bytes()
     weight_bytes *= _ROUNDED_SHARES.get(settings.quantize or "", 1) * (1 + _KV_SHARE)
     ranks = Counter[Device](settings.all_cards if card_bytes else [None] * len(settings.all_cards))
     overhead_bytes = _GPU_OVERHEAD_BYTES if card_bytes else _CPU_OVERHEAD_BYTES
-    return Survey(commits, ranks, int(weight_bytes) + overhead_bytes, card_bytes)
+    return Survey(commits, ranks, int(weight_bytes) + overhead_bytes, card_bytes, pooling.tasks if pooling else ())
 
 
-def _stored_bytes(model: str, revision: str | None, commits: dict[str, str]) -> int:
-    return ModelFiles(model, commits.get(hub_reference(model, revision), revision)).weight_bytes()
+def _open(model: str, revision: str | None, commits: dict[str, str]) -> ModelFiles:
+    return ModelFiles(model, commits.get(hub_reference(model, revision), revision))
 
 
-def _may_use_cards(settings: Settings) -> bool:
+def may_use_cards(settings: Settings) -> bool:
     if settings.device == "cpu" or settings.fake_workers:
         return False
     return settings.device != "auto" or any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
 
 
 @functools.cache
-def _free_card_bytes() -> list[int]:
+def _read_cards() -> list[tuple[int, int]]:
     """Asks torch in another process, since the supervisor must hold no memory on a card."""
     try:
         command = [sys.executable, "-P", "-c", _CARDS_PROGRAM]
@@ -73,4 +79,4 @@ def _free_card_bytes() -> list[int]:
         raise StartupError(f"the GPUs did not report their memory within {_CARDS_TIMEOUT_S} s") from None
     if done.returncode:
         raise StartupError(f"cannot read the GPUs' memory: {done.stderr.strip()[-500:]}")
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[int])
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[tuple[int, int]])

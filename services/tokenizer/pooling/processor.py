@@ -10,7 +10,7 @@ from octavo.protocol import limits
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.capacity import Capacity
-from octavo.protocol.messages.pooling import Pool, PoolingInfo, Task, wrong_task
+from octavo.protocol.messages.pooling import Pool, PoolingInfo, wrong_task
 from octavo.protocol.messages.requests import ModelInfo, Options
 from octavo.protocol.pooling.config import PoolingConfig
 from octavo.protocol.pooling.reader import model_digest
@@ -53,9 +53,8 @@ class PoolingProcessor(InputProcessor):
 
     def abilities(self, capacity: Capacity) -> PoolingInfo:
         config = self.config
-        by_labels: list[tuple[Task, ...]] = [("embed",), ("score", "classify"), ("classify",)]
         return PoolingInfo(
-            tasks=by_labels[min(len(config.labels), 2)],
+            tasks=config.tasks,
             width=min(capacity.pooled_width, config.dimensions or capacity.pooled_width),
             labels=config.labels,
             modes=config.modes,

@@ -145,8 +145,10 @@ def test_every_report_shows_each_model(server):
     assert [len(server.processes(name)) for name in (None, *states)] == [2, 3, 3, 0]
     with server.sdk() as client:
         assert client.status()["models"] == client.models() == status["models"]
+    server.ask("broken")
     metrics = server.send("/metrics").getresponse().read().decode()
     assert 'octavo_model_failed{model_name="broken"} 1.0' in metrics
+    assert re.search(r'octavo_request_failures_total{kind="unavailable",model_name="broken"} [1-9]', metrics)
     assert metrics.count("# TYPE vllm:num_requests_running ") == 1
 
     server.ask(SECOND)

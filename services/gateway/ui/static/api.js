@@ -43,8 +43,9 @@ async function call(path, options) {
   throw new ApiError(`The server answered ${status} ${statusText}`, { status, isOutage });
 }
 
-export async function readState() {
-  return (await call("ui/state", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
+export async function readState(model) {
+  const path = model ? `ui/state?${new URLSearchParams({ model })}` : "ui/state";
+  return (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
 }
 
 export async function parseMarkdown(text) {

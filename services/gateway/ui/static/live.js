@@ -18,7 +18,8 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function record(state) {
   const atS = performance.now() / 1000;
-  const tokenizer = state.actors.find((actor) => actor.role === "tokenizer")?.pid;
+  const own = state.actors.filter((actor) => (actor.model ?? state.name) === state.name);
+  const tokenizer = own.find((actor) => actor.role === "tokenizer")?.pid;
   // Totals begin again with each tokenizer.
   samples = samples.filter((sample) => sample.tokenizer === tokenizer && atS - sample.atS <= WINDOW_S);
   const last = samples.at(-1);
@@ -63,10 +64,12 @@ function fill(id, rows) {
 
 function actorRows(actors) {
   const manyHosts = new Set(actors.map((actor) => actor.host)).size > 1;
-  const order = (actor) => `${ROLES.indexOf(actor.role)} ${actor.host} ${actor.replica} ${actor.rank}`;
+  const order = (actor) =>
+    `${actor.model ?? ""} ${ROLES.indexOf(actor.role)} ${actor.host} ${actor.replica} ${actor.rank}`;
   const sorted = [...actors].sort((one, other) => order(one).localeCompare(order(other), "en", { numeric: true }));
-  return sorted.map(({ role, replica, rank, host, pid, state, restarts }) => {
+  return sorted.map(({ role, model, replica, rank, host, pid, state, restarts }) => {
     const notes = [
+      model,
       replica != null && `replica ${replica}, rank ${rank}`,
       manyHosts && host,
       restarts && counted(restarts, "restart"),
@@ -75,6 +78,11 @@ function actorRows(actors) {
     const name = element("span", {}, `${role} `, note);
     return [name, String(pid || UNKNOWN), element("span", { className: `state ${state}` }, state)];
   });
+}
+
+function modelRow({ name, state, error }) {
+  const label = element("span", {}, `${name} `, element("span", { className: "note" }, error));
+  return [label, element("span", { className: `state ${state}` }, state)];
 }
 
 function showFigures() {
@@ -101,6 +109,8 @@ function showFigures() {
 
 /** `state` is null when the server cannot be reached. Old figures are then taken down, lest they pass for new. */
 export function showLive(state) {
+  byId("models").hidden = !state?.models;
+  fill("models", (state?.models ?? []).map(modelRow));
   fill("actors", actorRows(state?.actors ?? []));
   if (state?.totals) {
     record(state);

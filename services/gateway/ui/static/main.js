@@ -4,6 +4,7 @@ import { hasKey, readState, setKey } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { noteHealth } from "./errors.js";
 import { showLive } from "./live.js";
+import { chosenModel, listModels } from "./models.js";
 import { useModel } from "./playground.js";
 import { listAdapters } from "./settings.js";
 
@@ -17,10 +18,12 @@ function showHealth(health) {
   noteHealth(health);
 }
 
-function healthOf({ draining, replicas, actors }) {
+function healthOf({ name, draining, replicas, actors, models }) {
+  const own = models?.find((model) => model.name === name)?.state;
   if (draining) return "draining";
+  if (own && own !== "ready") return own;
   if (replicas) return "ready";
-  const absent = actors.filter((actor) => actor.state !== "ready");
+  const absent = actors.filter((actor) => actor.state !== "ready" && (actor.model ?? name) === name);
   if (absent.some((actor) => actor.restarts || actor.state === "restarting")) return "restarting";
   return absent.length ? "starting" : "unavailable";
 }
@@ -37,9 +40,14 @@ function show(state) {
   if (!state) return;
   document.title = `${state.name} · Octavo`;
   setText(byId("name"), state.name);
-  if (!state.model) return;
-  const { device_type, dtype, max_length, adapters } = state.model;
-  setText(byId("facts"), `${device_type} · ${dtype} · context ${max_length.toLocaleString("en")}`);
+  listModels(state);
+  if (!state.model) {
+    if (state.models) setText(byId("facts"), "");
+    return;
+  }
+  const { device_type, dtype, max_length, adapters, generates } = state.model;
+  const task = generates ? "" : " · does not generate";
+  setText(byId("facts"), `${device_type} · ${dtype} · context ${max_length.toLocaleString("en")}${task}`);
   useModel(state.model);
   listAdapters(adapters);
 }
@@ -62,7 +70,7 @@ byId("forget").addEventListener("click", () => {
 });
 
 for (;;) {
-  const outcome = await readState().catch((failure) => failure);
+  const outcome = await readState(chosenModel()).catch((failure) => failure);
   if (outcome.status === 401) {
     await askForKey();
     continue;

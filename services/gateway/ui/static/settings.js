@@ -1,6 +1,7 @@
 // The settings form. Its controls are named as the request's fields are.
 
 import { byId, element } from "./dom.js";
+import { chosenModel } from "./models.js";
 import { load, store } from "./storage.js";
 
 const form = byId("settings");
@@ -40,7 +41,7 @@ export function readSettings() {
     return null;
   }
   const { system, decoding, stop, model, ...numbers } = Object.fromEntries(new FormData(form));
-  const options = { ...DECODINGS[decoding], model: model || null };
+  const options = { ...DECODINGS[decoding], model: [chosenModel(), model].filter(Boolean).join(":") || null };
   for (const [name, value] of Object.entries(numbers)) if (value !== "") options[name] = Number(value);
   options.n ??= options.num_beams ?? 1;
   options.stop = stop

@@ -4,6 +4,7 @@ import { copyButton } from "./clipboard.js";
 import { element } from "./dom.js";
 import { amount, counted, duration } from "./format.js";
 import { MarkdownView } from "./markdown.js";
+import { chosenModel } from "./models.js";
 
 const note = (...parts) => parts.filter(Boolean).join(" · ");
 let turnsMade = 0;
@@ -143,7 +144,8 @@ export class Turn {
   async end(why = "") {
     this.showAdded();
     for (const answer of this.#answers) answer.end(why);
-    this.#summary.textContent = note(this.#options.model && `adapter ${this.#options.model}`, ...this.#figures());
+    const { model } = this.#options;
+    this.#summary.textContent = note(model && (chosenModel() ? model : `adapter ${model}`), ...this.#figures());
     await Promise.all(this.#answers.map((answer) => answer.settled()));
     const [best, ...others] = this.#answers;
     if (this.#options.num_beams && this.#usage) for (const other of others) other.fadeShared(best);
