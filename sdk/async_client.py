@@ -14,7 +14,7 @@ from octavo.protocol.client import keywords as arguments
 from octavo.protocol.client import pooling_keywords as pooling
 from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
-from octavo.protocol.client.model import ModelClient
+from octavo.protocol.client.model import STATUS_TIMEOUT_S, ModelClient
 from octavo.protocol.client.models import ModelSet, describe_model
 from octavo.protocol.client.pooling_keywords import ClassifyKeywords, EmbedKeywords, Input, RerankKeywords
 from octavo.protocol.client.uploads import Weights, stage_weights, staged
@@ -232,6 +232,9 @@ class AsyncClient:
         if not await asyncio.to_thread(deployments.is_running, self._deployment):
             raise UnavailableError(f"the deployment {self.name!r} has stopped")
         self._models.refresh()
+        if not self._models.is_listed:  # only its tokenizer can say how it is
+            await self._models.default.connection.wait_until_serving(STATUS_TIMEOUT_S)
+            self._models.default.connection.require_serving()
         return await self._models.statuses()
 
     async def _wait_until_serving(self) -> None:
@@ -241,7 +244,7 @@ class AsyncClient:
             while model.entry.state in ("loading", "ready") and not await model.connection.wait_until_serving(1):
                 now = await asyncio.to_thread(deployments.find_deployment, self.name)
                 self._models.refresh()
-                waited_s += now.ready and (model.entry.state == "ready" or not model.entry.loads)
+                waited_s += now.ready and (model.entry.state == "ready" or not self._models.is_listed)
                 if now.folder != self._deployment.folder or waited_s > _CONNECT_TIMEOUT_S or model.is_removed:
                     break
             self._info = model.info

@@ -37,9 +37,13 @@ class ModelSet(Generic[M]):
         self.models: list[M] = []
         self.actors: list[ActorInfo] = []
         self._by_name: dict[str, M] = {}
-        if (entries := self._folder.read_models()) is None:
+        # No supervisor lists the one model of a deployment whose parts are separate services.
+        self.is_listed = False
+        if (entries := self._folder.read_models()) is not None:
+            self._update(entries)
+        else:
             entries = [ModelEntry(self._folder.read_settings().public_model_name, str(folder), "loading")]
-        self._update(entries)
+            self._update(entries, is_listed=False)
 
     @property
     def is_single(self) -> bool:
@@ -75,7 +79,8 @@ class ModelSet(Generic[M]):
 
     async def change(self, command: LoadModel | UnloadModel) -> None:
         """Loads or unloads a model, and returns when that is done."""
-        if self._folder.read_models() is None and self._folder.settings_file.exists():
+        self.refresh()
+        if not self.is_listed:
             raise StartupError("this deployment runs as separate services, or an older release, so its model is fixed")
         if error := await self.follow().ask(command):
             raise StartupError(error.reason) if error.kind == "failed" else error.exception()
@@ -107,7 +112,8 @@ class ModelSet(Generic[M]):
             self._update(message.models)
             self._context.on_change()
 
-    def _update(self, entries: list[ModelEntry]) -> None:
+    def _update(self, entries: list[ModelEntry], is_listed: bool = True) -> None:
+        self.is_listed = is_listed
         earlier, self.models = {model.entry.folder: model for model in self.models}, []
         for entry in entries:
             if model := earlier.pop(entry.folder, None):
