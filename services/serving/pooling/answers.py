@@ -7,6 +7,7 @@ from typing import Any, Literal
 from octavo.protocol.client.pooling import PoolingInput, pool
 from octavo.protocol.errors import TRUNCATION_HINT, RequestError, indexed_field_names
 from octavo.protocol.messages.pooling import Task, wrong_task
+from octavo.protocol.messages.requests import ModelInfo
 from octavo.services.serving.errors import StatusError
 from octavo.services.serving.models import Ability, ModelRegistry, ServedModel
 from octavo.services.serving.pooling import cohere, openai
@@ -21,8 +22,17 @@ ENDPOINTS: dict[str, type[PoolingRequest]] = {
 }
 
 
-def able_to(task: Task) -> Ability:
-    return lambda info: wrong_task(task, info.pooling) is None
+def able_to(task: Task, registry: ModelRegistry) -> Ability:
+    """Whether a model should get a request that names none. A reranker classifies only if no other model could."""
+
+    def is_made_for_task(info: ModelInfo) -> bool:
+        return info.pooling is not None and info.pooling.tasks[0] == task
+
+    def ability(info: ModelInfo) -> bool:
+        others = (model.may(is_made_for_task) for model in registry.models)
+        return is_made_for_task(info) or not (wrong_task(task, info.pooling) or any(others))
+
+    return ability
 
 
 def require_task(model: ServedModel, task: Task | Literal["generate"]) -> None:
@@ -36,7 +46,7 @@ def require_task(model: ServedModel, task: Task | Literal["generate"]) -> None:
 async def answer(registry: ModelRegistry, body: PoolingRequest) -> tuple[Any, Result]:
     """Returns the reply, to be written as JSON, and what it was made from. Cancelling it aborts the request."""
     inputs, reply_id = body.model_inputs(), f"{body.id_prefix}-{body.request_id or secrets.token_hex(16)}"
-    async with registry.use(body.model, able_to(body.task)) as (model, adapter):
+    async with registry.use(body.model, able_to(body.task, registry)) as (model, adapter):
         require_task(model, body.task)
         info = model.info.pooling
         assert info

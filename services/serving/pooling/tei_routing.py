@@ -1,7 +1,7 @@
 """What TEI's `POST /` and `/info` mean, which depends on the model."""
 
 from octavo.protocol import limits
-from octavo.protocol.messages.pooling import PoolingInfo
+from octavo.protocol.messages.pooling import PoolingInfo, wrong_task
 from octavo.protocol.messages.requests import ModelInfo
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.models import ModelRegistry, generates
@@ -27,11 +27,11 @@ async def root_request(registry: ModelRegistry, name: str | None, given: Json) -
     if not any(model.may(pools) for model in registry.models):
         return None
     for kind in _readings(given):
-        ability = able_to(kind.task) if kind else generates
+        ability = able_to(kind.task, registry) if kind else generates
         if not any(model.may(ability) for model in registry.models):
             continue
         async with registry.use(name, ability) as (model, _):
-            if model.last_info and ability(model.last_info):
+            if model.last_info and not wrong_task(kind.task if kind else "generate", model.last_info.pooling):
                 return kind
     return None if registry.is_single and not registry.default.last_info else _readings(given)[0]
 
@@ -48,7 +48,7 @@ def _readings(given: Json) -> list[type[TeiRequest] | None]:
         return [EmbedRequest, None, PredictRequest]
     if parameters.keys() <= _CLASSIFIER_PARAMETERS:
         return [PredictRequest, None, EmbedRequest]
-    return [None, EmbedRequest, PredictRequest]
+    return [None, *(kind for kind in (EmbedRequest, PredictRequest) if parameters.keys() <= {*kind.__struct_fields__})]
 
 
 def describe(info: ModelInfo, pooling: PoolingInfo) -> Json:

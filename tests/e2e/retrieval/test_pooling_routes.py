@@ -35,8 +35,8 @@ def server(tmp_path_factory):
     models = {
         "writer": save_bare(folder / "writer"),
         "embedder": embedder,
-        "labeller": save_checkpoint(folder / "labeller", head=head, id2label=dict(enumerate(LABELS))),
         "reranker": save_checkpoint(folder / "reranker", head=head, num_labels=1),
+        "labeller": save_checkpoint(folder / "labeller", head=head, id2label=dict(enumerate(LABELS))),
     }
     tables = {name: {"model": path} for name, path in models.items()}
     tables["reranker"] |= {"fake_step_ms": 20, "max_sequences": 1}  # so that a long request can be aborted
@@ -133,6 +133,7 @@ def test_every_api_gives_the_same_labels(server):
     rows, [logits] = probabilities(server, TEXTS), probabilities(server, "one", use_activation=False)
     best = [LABELS[np.argmax(row)] for row in rows]
     assert [one["label"] for one in post(server, "/classify", input=TEXTS)["data"]] == best
+    assert post(server, "/?model=reranker", inputs="one")[0]["label"] == "LABEL_0"
     assert post(server, "/predict", inputs="one") == listed(rows[0])
     assert post(server, "/predict", inputs="one", raw_scores=True) == listed(logits)
     pair = post(server, "/predict", inputs=["one", "two"])
@@ -206,7 +207,8 @@ def test_a_bad_request_is_refused_in_its_apis_shape(server, path, body, status, 
 
 def test_generating_with_a_model_that_cannot_is_a_400(server):
     messages = {"model": "embedder", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
-    for path, body in (("/generate?model=embedder", {"inputs": "a"}), ("/v1/messages", messages)):
+    tgi = {"inputs": "a", "parameters": {"max_new_tokens": 1}}
+    for path, body in (("/generate?model=embedder", tgi), ("/?model=embedder", tgi), ("/v1/messages", messages)):
         status, reply = server.call(path, body)
         assert (status, "It can only embed" in str(reply)) == (400, True)
 
