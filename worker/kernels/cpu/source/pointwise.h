@@ -68,12 +68,12 @@ EXPORT void rescale(const Step& step, const Rescale& op) {
     });
 }
 
-// The normal distribution's CDF, by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+// The normal distribution's CDF, within 2e-7. It is a minimax fit of a rational function, which needs no exponential.
 INLINE Floats normal_cdf(Floats x) {
-    Floats t = 1.0f / (1.0f + 0.3275911f * 0.70710678f * absolute(x)), series = splat(1.061405429f);
-    for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-    Floats tail = 0.5f * series * t * exponential(-0.5f * x * x);
-    return x > 0.0f ? 1.0f - tail : tail;
+    Floats square = x * x, above = splat(2.27493224e-8f), below = splat(1.19750371e-6f);
+    for (float term : {6.35213246e-6f, 1.68827173e-4f, 4.67726961e-3f, 3.38527896e-2f, 0.398942232f}) above = above * square + term;
+    for (float term : {7.36480069e-5f, 1.88445335e-3f, 2.8645955e-2f, 0.251522273f, 1.0f}) below = below * square + term;
+    return square < 5.5f * 5.5f ? 0.5f + x * above / below : x > 0.0f ? splat(1) : Floats{};
 }
 
 INLINE Floats activated(Floats x, int64_t function) {
@@ -93,7 +93,10 @@ EXPORT void map(const Step& step, const Map& op) {
     each_token(step, 4 * width, [&](int64_t token) {
         const float* x = row_of(step, op.x, token);
         float* y = row_of(step, op.y, token);
-        for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+        // In a small encoder GELU is a large share of the work, so its whole vectors get a loop without branches.
+        const int64_t whole = op.function == GELU && op.x.width == width ? width - width % LANES : 0;
+        for (int64_t i = 0; i < whole; i += LANES) store(y + i, activated(load(x + i), GELU));
+        for (int64_t i = whole, left = width - whole; left > 0; i += LANES, left -= LANES) {
             Floats value = load(x + i, left);
             value = op.function == ADD ? value + load(y + i, left) : activated(value, op.function);
             store(y + i, op.x.width > width ? value * load(x + width + i, left) : value, left);
