@@ -46,7 +46,9 @@ def onnx_embedder(tokenizer):
     def embed(texts, batch_size):
         order, parts = np.argsort([len(text.split()) for text in texts]), []
         for start in range(0, len(texts), batch_size):
-            batch = tokenizer([texts[at] for at in order[start : start + batch_size]], padding=True, return_tensors="np")
+            batch = tokenizer(
+                [texts[at] for at in order[start : start + batch_size]], padding=True, return_tensors="np"
+            )
             sums = (batch["attention_mask"][:, None].astype(np.float32) @ session.run(None, dict(batch))[0])[:, 0]
             parts.append(sums / np.linalg.norm(sums, axis=1, keepdims=True))
         return np.concatenate(parts)[np.argsort(order)]
@@ -107,7 +109,10 @@ def main():
     for name, own in runs.items():
         elapsed_s, processor_s = (statistics.median(run[place] for run in own) for place in (0, 1))
         ratios = [run[0] / ours[0] for run, ours in zip(own, runs["Octavo"], strict=True)]
-        ratio, cosines = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})", (own[0][2] * expected).sum(1)
+        ratio, cosines = (
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+            (own[0][2] * expected).sum(1),
+        )
         similarity = f"{cosines.mean():.6f}, {cosines.min():.6f}"
         print(f"| {name} | {len(texts) / elapsed_s:.1f} | {processor_s:.1f} | {ratio} | {similarity} |")
 

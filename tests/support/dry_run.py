@@ -228,14 +228,18 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
         follow(follower.runner, engine)
         assert own.collectives == first.collectives
         assert {one[0] for one in own.collectives} == {"all_reduce", "broadcast", "gather", "least"}
-    assert not (late := [compiled[key].name for key in compiled.keys() - warm]), f"compiled while serving: {late}"
+    check_kernels(compiled, warm, capability)
     # An encoder's other kinds of attention are left to the check on the loaded model.
     is_checked = engine.capacity.has_encoder or _attentions(compiled) <= _attentions(checked)
     assert is_checked, "the attention check ran other binaries than are served"
+    return engine.capacity, warm
+
+
+def check_kernels(served, warm, capability):
+    assert not (late := [served[key].name for key in served.keys() - warm]), f"compiled while serving: {late}"
     for kernel in warm.values():
         if kernel.asm:
             check_binary(kernel, capability)
-    return engine.capacity, warm
 
 
 def _attentions(kernels):

@@ -15,8 +15,10 @@ from unittest import mock
 
 import torch
 
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.capacity import SlidingWindowSpec
+from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.kernels.interface import PAGE_TOKENS
 from octavo.worker.kernels.kv_format import KVFormat
@@ -29,7 +31,7 @@ from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.startup.model_config import read_with_overrides
-from support import dry_run
+from support import dry_run, dry_run_pooling
 from support.dry_run import META
 from support.published import PUBLISHED
 
@@ -94,6 +96,11 @@ def read_files(model):
 
 
 def check(model, compiled, checked, arguments):
+    if model not in PUBLISHED:
+        given = {"dtype": "bfloat16", "random_weights": True, "lora_slots": 2} | arguments.settings
+        if read_pooling(settings := Settings(model=model, **given), ModelFiles(model)):
+            dry_run_pooling.serve(compiled, arguments.capability, settings, arguments.requests)
+            return "passed, as a pooling model"
     stored, exported = read_files(model)
     kv, window_kv, state = cache_size(stored)
     with tempfile.TemporaryDirectory() as folder:
