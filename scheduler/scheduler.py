@@ -253,8 +253,7 @@ class Scheduler:
         kv_cache.advance(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
         if status == "not_finite":
             kv_cache.invalidate(seq)
-            reason = "every token was banned, or the model's output was not finite, for which a wider --dtype may help"
-            self._end(group, ErrorInfo("failed", reason))
+            self._end(group, ErrorInfo("failed", f"{group.why_no_result}, for which a wider --dtype may help"))
         elif status == "finished" and (group.in_lockstep or len(group.seqs) == 1):
             self._end(group, None)
         elif status == "finished":

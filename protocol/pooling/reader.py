@@ -39,7 +39,7 @@ POOLING_KEYS = frozenset(_Stored.__struct_fields__)
 def read_pooling(settings: Settings, files: ModelFiles) -> PoolingConfig | None:
     """Returns None for a model that is to generate."""
     given, top = files.read_json("config.json") | settings.hf_overrides, files.top_folder()
-    is_encoder = given.get("model_type") in ENCODER_TYPES
+    is_encoder = given.get("model_type") in ENCODER_TYPES and not given.get("is_decoder")
     classifies = "ForSequenceClassification" in str(given.get("architectures"))
     has_modules = settings.task != "generate" and bool(top.fetch("modules.json"))
     if settings.task == "generate" or (settings.task == "auto" and not (is_encoder or classifies or has_modules)):

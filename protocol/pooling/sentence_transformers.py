@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from octavo.protocol.config.settings import PoolingMode
+from octavo.protocol.conversion import convert
 from octavo.protocol.errors import StartupError, blame_field
 from octavo.protocol.pooling.config import Dense, LayerNorm, Normalize, PoolingConfig
 from octavo.protocol.storage.model_files import ModelFiles
@@ -73,7 +74,7 @@ class _LogitScore(msgspec.Struct):
 
 def checked(stored: object, kind: type[T], file: str) -> T:
     try:
-        return msgspec.convert(stored, kind)
+        return convert(stored, kind)
     except msgspec.ValidationError as error:
         raise StartupError(f"{file}: {blame_field(error)}") from None
 

@@ -8,6 +8,7 @@ from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup, Sequence
 
 
 class PoolingGroup(SequenceGroup):
+    why_no_result = "the model's output was not finite"
     __slots__ = ("_params",)
 
     def __init__(self, owner: Peer, request: Submit, arrival: int, rescale_past: int | None) -> None:

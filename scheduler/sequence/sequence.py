@@ -61,6 +61,7 @@ class SequenceGroup:
 
     # Whether the sequences read one another's pages, and so must advance and end together.
     in_lockstep = False
+    why_no_result = "every token was banned, or the model's output was not finite"
     __slots__ = (
         "adapter", "arrival", "call_id", "displaced_others_at", "encoder_input", "encoder_tokens", "failures",
         "fast_path_length", "grammar", "has_started", "id", "is_running", "max_length", "next_scored", "overtaken",

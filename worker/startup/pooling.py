@@ -18,6 +18,7 @@ from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.models.base import CausalLM
 from octavo.worker.models.config import FAMILIES
 from octavo.worker.models.encoder import ENCODERS, Encoder, EncoderConfig
 from octavo.worker.pooling.head import load_head
@@ -81,8 +82,9 @@ class PoolingStartup(Startup):
         if model_type in FAMILIES or model_type in WRAPPERS:
             source = _HeadlessSource.read(settings.model, settings.revision, overrides | {"architectures": []})
             # Granite folds that factor into its last norm, which would scale the hidden states.
-            is_scaled = self.pooling.head != "tokens" and getattr(source.config, "logits_scaling", 1) != 1
-            if source.config.is_native and not (source.config.encoder_activations or is_scaled):
+            if self.pooling.head != "tokens" and getattr(source.config, "logits_scaling", 1) != 1:
+                raise StartupError("config.json: a model with logits_scaling cannot embed or classify")
+            if source.config.is_native and not source.config.encoder_activations:
                 return source
         raise StartupError(
             f"this {model_type!r} model cannot embed, classify or score. These encoders can: "
@@ -96,11 +98,13 @@ class PoolingStartup(Startup):
         return slots, step_tokens
 
     def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> PoolingRunner:
-        self._hidden_size = size = self.model.find(VocabParallelEmbedding)[0].stored.outputs
+        model = self.model
+        tokens = model.embed_tokens if isinstance(model, CausalLM) else model.find(VocabParallelEmbedding)[0]
+        self._hidden_size = size = tokens.stored.outputs
         loader = self.source.loader(self.settings, Shard(), Layout(self.device, torch.float32), torch.float32)
-        head = load_head(self.pooling, self.config, self.model, size, loader, self.source.files)
+        head = load_head(self.pooling, self.config, model, size, loader, self.source.files)
         pooler = Pooler(self.pooling.modes, self.slots, size, self.device)
-        kind = EncoderRunner if isinstance(self.model, Encoder) else PoolingRunner
+        kind = EncoderRunner if isinstance(model, Encoder) else PoolingRunner
         return kind(executor, input_batch, kv_cache, self.graphs, pooler, head)
 
     def allocate_cache(self) -> None:

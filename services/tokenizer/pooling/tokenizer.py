@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, UnavailableError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.pooling import Pool, Pooled, PooledRows, wrong_task
@@ -178,7 +180,8 @@ class PoolingTokenizer(Tokenizer):
         elif isinstance(event, PooledRow):
             self._take_row(entry, event)
         elif isinstance(event, Ended) and event.error:
-            self._refuse(entry, event.error)
+            culprit = f"input[{entry.in_flight[event.id]}]" if event.error.kind == "failed" else ""
+            self._refuse(entry, replace(event.error, field=culprit))
 
     def _take_row(self, entry: _Request, row: PooledRow) -> None:
         assert entry.rows

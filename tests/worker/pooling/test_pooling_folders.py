@@ -11,7 +11,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer import modules
 
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
+from octavo.protocol.pooling.reader import read_pooling
+from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.cli.vllm import translate
 from support.pooling import PAIRS, TEXTS, Pooling, assert_close, save_checkpoint, write_json
 
@@ -142,6 +145,14 @@ def test_a_head_for_another_task_is_refused_unless_the_encoder_alone_is_asked_fo
     with pytest.raises(StartupError, match="head of a BertForTokenClassification is not supported"):
         Pooling(folder)
     assert_close(Pooling(folder, task="embed").embed(TEXTS), SentenceTransformer(folder).encode(TEXTS))
+
+
+def test_a_whole_float_is_a_length_and_a_bert_that_is_a_decoder_still_generates(plain, tmp_path):
+    folder = shutil.copytree(plain, tmp_path / "copy")
+    write_json(folder, "sentence_bert_config.json", {"max_seq_length": 20.0})
+    assert read_pooling(Settings(model=str(folder)), files := ModelFiles(str(folder))).max_length == 20
+    (folder / "modules.json").unlink()
+    assert read_pooling(Settings(model=str(folder), hf_overrides={"is_decoder": True}), files) is None
 
 
 def test_vllms_runner_and_convert_choose_the_task_in_either_order():

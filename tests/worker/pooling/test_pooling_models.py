@@ -14,6 +14,9 @@ from octavo.protocol.errors import GenerationError, RequestError, StartupError
 from octavo.protocol.pooling.reader import ENCODER_TYPES
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.worker.models.encoder import ENCODERS
+from support.hybrids import save_hybrid
+from support.models import random_ids, reference_model, save_model
+from support.parity import VARIANTS
 from support.pooling import (
     ENCODER_FAMILIES,
     MINILM,
@@ -109,6 +112,19 @@ def test_a_decoder_embeds_in_chunks_and_reuses_prefixes_without_loading_its_head
         assert ours.last.cached_tokens == 2 * 48
         ours.embed(texts[:1], instruction=prompt, cache_salt="mine")
         assert ours.last.cached_tokens == 0
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gemma4 with per-layer embeddings and shared KV", "qwen3 moe", "hybrid"])
+def test_other_decoders_embed_with_their_last_hidden_state(variant, tmp_path):
+    if variant == "hybrid":
+        folder = save_hybrid(tmp_path)
+    else:
+        folder = save_model(tmp_path, VARIANTS[variant][0], **VARIANTS[variant][1])
+    ours, token_ids = Pooling(folder, task="embed", max_length=64, **SMALL_STEPS), random_ids(50)
+    expected = reference_model(folder).base_model(input_ids=torch.tensor([token_ids])).last_hidden_state[:, -1].detach()
+    for _ in range(2):
+        assert_close(ours.embed([token_ids]), expected)
+    assert ours.last.cached_tokens
 
 
 @pytest.fixture(scope="module")

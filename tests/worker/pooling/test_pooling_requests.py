@@ -121,7 +121,7 @@ def test_an_input_that_makes_steps_fail_ends_only_its_request(start):
     ours.runner.launch = lambda step: 1 / 0 if any(new.prompt_tokens == 1 for new in step.admissions) else launch(step)
     bad, good = ours.send("embed", ["a", [7], "b"]), ours.send("embed", texts(9))
     assert len(ours.rows(good)) == 9
-    with pytest.raises(GenerationError, match="failed twice"):
+    with pytest.raises(GenerationError, match=r"input\[1\]: the engine failed twice"):
         ours.rows(bad)
     assert_idle(ours)
 
