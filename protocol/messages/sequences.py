@@ -4,6 +4,7 @@ import msgspec
 
 from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.control import Status
+from octavo.protocol.messages.images import PromptImage
 from octavo.protocol.messages.requests import Accepted, FinishReason
 from octavo.protocol.messages.sampling import EarlyStopping, SamplingParams
 from octavo.protocol.transport.codec import Message
@@ -62,6 +63,8 @@ class Submit(Message):
     # As in `Generate`. None for a request that stands alone.
     call_id: int | None = None
     pooling: PoolingParams | None = None
+    # In the order of their spans.
+    images: list[PromptImage] = []
 
 
 class FinishSequence(Message):
