@@ -37,6 +37,17 @@ class CrossAttentionSpec(msgspec.Struct, frozen=True, tag=True):
 KVCacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec
 
 
+class ImageCapacity(msgspec.Struct, frozen=True):
+    """What a replica's vision tower takes."""
+
+    # The placeholder that an image's embeddings replace.
+    token_id: int
+    # How many embeddings the workers keep. No image may have more placeholders than this.
+    cache_tokens: int
+    # An image's tokens attend to each other in both directions, so one step must compute its whole span.
+    whole_spans: bool = False
+
+
 class Capacity(Message):
     """What a replica can hold. Workers tell the scheduler, which tells the tokenizers."""
 
@@ -77,6 +88,9 @@ class Capacity(Message):
     pooled_width: int = 0
     # In what the tokenizers are told, how many replicas there were when the last one joined.
     replicas: int = 1
+    # None if it serves text only. `why_no_images` then gives the cause, if the checkpoint has a vision tower.
+    images: ImageCapacity | None = None
+    why_no_images: str = ""
 
     @property
     def is_encoder_only(self) -> bool:
