@@ -23,13 +23,13 @@ _VERIFYING_COST = 0.12
 _TILED_WIDTHS = frozenset((2, 3, 4, 6, 8, 12, 18, 24))
 
 
-def longest_match(text: bytes, shortest: int = _SHORTEST_MATCH) -> tuple[int, int]:
+def longest_match(text: bytes) -> tuple[int, int]:
     """Finds the longest and latest earlier match of the packed tokens' end, in one pass from the back.
 
     Returns its length in tokens, or 0 if there is none, and the offset in bytes of what followed it.
     """
     matched = follows = 0
-    size, limit = shortest * _TOKEN_BYTES, len(text) - _TOKEN_BYTES
+    size, limit = _SHORTEST_MATCH * _TOKEN_BYTES, len(text) - _TOKEN_BYTES
     while matched < _LONGEST_MATCH and (start := text.rfind(text[-size:], 0, limit)) >= 0:
         limit = start + size - 1
         if not start % _TOKEN_BYTES:
