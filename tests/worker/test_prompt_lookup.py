@@ -27,8 +27,10 @@ def test_the_longest_and_latest_match_is_found():
     [
         ({}, "by prompt lookup is on"),
         ({"model_impl": "transformers"}, "by prompt lookup is on"),
+        ({"quantize": "int4"}, "by prompt lookup is on"),
+        ({"model_impl": "transformers", "kv_cache_dtype": "int8"}, "is off, since this model runs partly in torch"),
         ({"cpu_kernels": "torch"}, "is off, since these kernels"),
-        ({"model_impl": "transformers", "quantize": "int8"}, "is off, since"),
+        ({"model_impl": "transformers", "quantize": "int8"}, "is off, since this model runs partly in torch"),
         ({"speculate": "off"}, None),
     ],
     ids=str,

@@ -46,6 +46,8 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     # The ending of the `transformers` class that generates text.
     architecture_suffix: ClassVar[str] = "ForCausalLM"
     overflows_float16: ClassVar[bool] = False
+    # Whether a token's result on a CPU is the same to the last bit in any batch. Torch's matmuls and functions are not.
+    is_batch_invariant: ClassVar[bool] = True
     # False for the `transformers` back end.
     is_native: ClassVar[bool] = True
     # Inherited fields that the family does not read. `--hf-overrides` refuses them.

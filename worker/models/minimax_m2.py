@@ -18,6 +18,7 @@ from octavo.worker.models.mixtral import check_expert_counts
 
 class MiniMaxM2Config(DecoderConfig, kw_only=True):
     unused_fields: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
+    is_batch_invariant: ClassVar[bool] = False
 
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 128

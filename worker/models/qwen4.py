@@ -41,6 +41,8 @@ AtLeastTwo = Annotated[int, msgspec.Meta(ge=2)]
 
 
 class Qwen4Config(Qwen35Config, kw_only=True):
+    is_batch_invariant: ClassVar[bool] = False
+
     num_key_value_heads: Size | None = 2
     # Published checkpoints call the layers that have an indexer "full_attention".
     layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = None  # type: ignore[assignment]

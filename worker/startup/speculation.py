@@ -56,4 +56,8 @@ def _why_tokens_could_change(settings: Settings, source: ModelSource, has_cpu_ke
     in_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and not is_quantised)
     if in_float32 and settings.kv_cache_dtype in ("auto", "float32"):
         return None
-    return "rounded weights may give a step with draft tokens other results"
+    if not source.config.is_batch_invariant:
+        return "this model runs partly in torch, which may round a step with draft tokens differently"
+    if settings.tensor_parallel > 2:  # two numbers have the same sum in either order
+        return "more than two ranks may round a step with draft tokens differently"
+    return None

@@ -43,6 +43,7 @@ _ASSUMED_CONTEXT = 1 << 14
 
 class TransformersConfig(ModelConfig, kw_only=True):
     is_native: ClassVar[bool] = False
+    is_batch_invariant: ClassVar[bool] = False
 
     # An instance of the class, without weights.
     model: Any
