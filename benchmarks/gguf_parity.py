@@ -103,7 +103,8 @@ def compare(folder, theirs, ours, **settings):
 
 def quantize(folder, source, target, kind):
     command = [folder / "bin/llama-quantize", "--allow-requantize", source, target, kind, "1"]
-    subprocess.run(command, capture_output=True, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-2000:]
     return target
 
 
@@ -142,7 +143,7 @@ def main():
                 path = quantize(folder, floats, Path(scratch, "quantised.gguf"), kind)
                 unpacked = quantize(folder, path, Path(scratch, "unpacked.gguf"), "F32")
                 exact = compare(folder, unpacked, path, dtype="float32", cpu_kernels=arguments.cpu_kernels)
-                usual = compare(folder, path, path, cpu_kernels=arguments.cpu_kernels)
+                usual = compare(folder, path, path, dtype="auto", cpu_kernels=arguments.cpu_kernels)
                 print(f"{name:34}{kind:10}{exact:30}{usual}", flush=True)
 
 

@@ -12,7 +12,7 @@ from support.ggml_blocks import random_blocks
 from support.gguf_files import read_gguf, write_gguf
 from support.hybrids import HYBRIDS
 from support.models import CHAT_TEMPLATE, make_model
-from support.multimodal import GEMMA4_EXPERTS, GEMMA4_SMALL, SIZES
+from support.multimodal import FULL, GEMMA4_EXPERTS, GEMMA4_SMALL, SIZES, SLIDING
 from support.observing import VOCAB
 
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
@@ -22,6 +22,9 @@ _LONG_ROPE |= {"long_factor": [2 + at / 2 for at in range(12)], "partial_rotary_
 _QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DELTA_NET = {"linear_value_head_dim": 32}
 _NEMOTRON = HYBRIDS["nemotron_h"] | {"mamba_head_dim": 32, "head_dim": 32}
+# llama.cpp expects the last two layers that hold KV to be one with a window and then one without.
+_GEMMA4_SMALL = GEMMA4_SMALL | {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+_GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32}
 # A file cannot say that Gemma scales its queries by anything but their size, nor that a router does not normalise.
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32}
 FAMILIES = {
@@ -36,7 +39,7 @@ FAMILIES = {
     "qwen3 vl": ("qwen3_vl", {}),
     "gemma2": ("gemma2", _GEMMA),
     "gemma3": ("gemma3_text", _GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6}),
-    "gemma4 with per-layer embeddings": ("gemma4_text", GEMMA4_SMALL | {"hidden_size_per_layer_input": 32}),
+    "gemma4 with per-layer embeddings": ("gemma4_text", _GEMMA4_SMALL),
     "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS | {"moe_intermediate_size": 32}),
     "phi3": ("phi3", {"num_attention_heads": 3, "num_key_value_heads": 1, "rope_parameters": _LONG_ROPE}
              | {"original_max_position_embeddings": 256}),

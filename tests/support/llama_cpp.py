@@ -57,7 +57,7 @@ def _as_published(config):
     if config["model_type"] == "granitemoehybrid":
         config["layer_types"] = ["attention" if one == "full_attention" else "mamba" for one in config["layer_types"]]
     if config["model_type"] == "nemotron_h" and "moe" not in config["layers_block_type"]:
-        config = {key: value for key, value in config.items() if "expert" not in key}
+        config = {key: value for key, value in config.items() if "expert" not in key and not key.endswith("_group")}
         kinds = {"linear_attention": "M", "full_attention": "*", "mlp": "-"}
         config["hybrid_override_pattern"] = "".join(map(kinds.get, config["layers_block_type"]))
     return config

@@ -102,6 +102,7 @@ def test_experts_and_their_gates_in_different_types_are_refused(tmp_path):
         ({"blk.0.attn_q.weight": np.ones((7, 32), np.float32)}, {}, "layer 0 of m.gguf does not fit its metadata"),
         ({"blk.0.ffn_up.weight": np.ones((7, 32), np.float32)}, {}, r"up_proj.weight has shape \[7, 32\]"),
         ({"output.weight": (np.zeros((32, 34), np.uint8), "Q8_0")}, {"quantize": "int8"}, "needs floats"),
+        ({"blk.0.post_attention_norm.weight": np.ones(32, np.float32)}, {}, "two tensors that would both be"),
         ({}, {"model_impl": "transformers"}, "cannot read GGUF files"),
     ],
 )

@@ -46,8 +46,8 @@ class _MetaWeights(Checkpoint):
 
 def measure(question: Measure) -> Iterator[Rates | Costs]:
     settings = question.settings
-    original = ModelFiles(settings.model, settings.revision).read_json("config.json")
-    stored, config = read_with_overrides(original, settings.hf_overrides)
+    files = ModelFiles(settings.model, settings.revision)
+    stored, config = read_with_overrides(files.read_json("config.json"), settings.hf_overrides)
     device = choose_device(settings, 0)
     dtype = choose_dtype(settings, stored, device, config.overflows_float16)
     library = choose_library(device, settings.cpu_kernels)
@@ -65,7 +65,11 @@ def measure(question: Measure) -> Iterator[Rates | Costs]:
     table_dtype = computed if device.type == "cuda" else _narrowest(settings, stored, dtype, computed)
     shares_table = device.type == "cuda" or library is not None
     kv_format = choose_kv_format(settings, library, dtype, "quantization_config" in stored)
-    yield count_costs(config, question.weight_bytes, kv_format, table_dtype.itemsize, shares_table)
+    table_item_bytes: float = table_dtype.itemsize
+    if files.gguf and not settings.random_weights:
+        table = files.gguf.tensors["token_embd.weight"]
+        table_item_bytes = min(table_item_bytes, table.size_bytes / math.prod(table.shape))  # it stays packed
+    yield count_costs(config, question.weight_bytes, kv_format, table_item_bytes, shares_table)
 
 
 def _narrowest(settings: Settings, stored: dict[str, Any], dtype: torch.dtype, computed: torch.dtype) -> torch.dtype:
@@ -75,7 +79,7 @@ def _narrowest(settings: Settings, stored: dict[str, Any], dtype: torch.dtype, c
 
 
 def count_costs(
-    config: ModelConfig, weight_bytes: int, kv_format: KVFormat, table_item_bytes: int, shares: bool
+    config: ModelConfig, weight_bytes: int, kv_format: KVFormat, table_item_bytes: float, shares: bool
 ) -> Costs:
     """Counts a model's costs. With `shares`, a tied head and its embeddings are one tensor in `weight_bytes`."""
     loader = Loader(_MetaWeights("meta weights", []), Shard(), Layout(_META, torch.float32), None)

@@ -102,5 +102,7 @@ class GGUFCheckpoint(Checkpoint):
         return {name: tensor.parts[0].data for name, tensor in self._restored.items()}
 
     def _add(self, name: str, tensor: GGUFTensor) -> None:
+        if name in self._restored:
+            raise StartupError(f"{self._gguf.name} has two tensors that would both be {name}")
         each = enumerate(tensor.unstack() if "*" in name else [tensor])
         self._restored |= {name.replace("*", str(index)): one for index, one in each}

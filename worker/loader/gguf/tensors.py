@@ -78,9 +78,8 @@ class GGUFTensor:
         """
         own = slice(rows.start, rows.stop, rows.step)
         if len(self.parts) == 1:
-            return self._read_part(
-                self.parts[0], own if self.row_order is None else self.row_order[own], columns, device
-            )
+            stored = own if self.row_order is None else self.row_order[own]
+            return self._read_part(self.parts[0], stored, columns, device)
         order = (torch.arange(self.shape[0]) if self.row_order is None else self.row_order)[own]
         bounds = torch.tensor([0, *itertools.accumulate(len(part.data) for part in self.parts)])
         owners, counts = torch.bucketize(order, bounds[1:], right=True).unique_consecutive(return_counts=True)
