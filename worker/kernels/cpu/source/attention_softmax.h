@@ -16,8 +16,8 @@ INLINE Floats power_of_two(Floats x) {
     return series * (Floats)((Words)shifted << 23);
 }
 
-// One query's attention over some keys. The weighted sums of their values follow it in memory.
-struct alignas(Floats) Partial {
+// One query's attention over some keys. It takes one vector, and the weighted sums of their values follow it.
+struct alignas(sizeof(Floats)) Partial {
     // The highest score, the sum of the weights relative to that, and the scale of the sums.
     float best, total, scale;
 
@@ -43,7 +43,8 @@ static void exponentiate(float* scores, int64_t keys, const float* value_scales,
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < keys; i += LANES) {
         Floats weights = power_of_two(load(scores + i) - best);
         total += weights;
-        if (PAIRS) weights *= load(value_scales + i), squares += weights * weights;
+        // A masked key's scale may be NaN, which must not reach the earlier tokens that others share.
+        if (PAIRS) weights = weights == 0 ? weights : weights * load(value_scales + i), squares += weights * weights;
         store(scores + i, weights);
     }
     block.total = sum(total), block.scale = PAIRS ? std::sqrt(sum(squares)) * (1 / MOST_CODE) : 1;
