@@ -23,7 +23,7 @@ def test_scores_are_the_same_to_the_last_bit(kind, settings, tmp_path):
     folder = (save_hybrid if kind in HYBRIDS else save_model)(tmp_path, kind)
     on, off = (Engine.of(folder, speculate=one, max_length=512, **settings) for one in ("auto", "off"))
     # The second prompt's loop goes another way than the answer's, so that some drafts are rejected.
-    for prompt in (random_ids(3) + LOOP, random_ids(230) + (LOOP[:6] + [9]) * 3 + LOOP[:1]):
+    for prompt in (random_ids(3) + LOOP, random_ids(230) + [*LOOP[:6], 9] * 3 + LOOP[:1]):
         options = LOOPING | {"logprobs": 5, "first_token_id": LOOP[1]}
         ours, expected = (engine.generate(prompt, 70, **options) for engine in (on, off))
         assert (ours.tokens, ours.scores) == (expected.tokens, expected.scores)
