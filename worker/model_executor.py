@@ -1,7 +1,6 @@
 """Runs rows of tokens through one model, and gives back hidden states and logits."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -49,6 +48,8 @@ class ModelExecutor:
         self.rescale_past = next((rope.rescale_past for rope, _ in ropes), None)
         # For LongRoPE: by slot, the row of the RoPE table at which its frequencies begin.
         self._rope_offsets = torch.zeros_like(tables.lengths)
+        if self.rescale_past:
+            self._tables = replace(tables, position_offsets=self._rope_offsets)
 
         self.encoder_inputs: EncoderInputs | None = None
         self.chunked_encoder: ChunkedEncoder | None = None
@@ -79,8 +80,6 @@ class ModelExecutor:
         kernels = self.kernels
         states = self.recurrent.plan(kernels, rows, kept) if self.recurrent else None
         inputs = kernels.advance(self._tables, rows)
-        if self.rescale_past:
-            kernels.run_in_torch(partial(self._offset_positions, rows), inputs.positions)
         attend, attend_encoder = kernels.plan_attention(rows, self._keys), None
         if self.encoder_inputs and cross_rows:
             attend_encoder = kernels.plan_attention(cross_rows, self.encoder_inputs.keys)
@@ -106,10 +105,6 @@ class ModelExecutor:
         embed, positions = batch.kernels.embed, batch.positions
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
         return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))
-
-    def _offset_positions(self, rows: Rows, positions: Tensor) -> Tensor:
-        offsets = self._rope_offsets[rows.slots]
-        return positions.add_(offsets.repeat_interleave(rows.query_starts.diff(), output_size=len(positions)))
 
     def _encoder_batch(self, slots: Ints, rows: Rows, inputs: Inputs) -> Batch:
         assert self.encoder_inputs

@@ -38,8 +38,8 @@ _SAMPLING_PARAMS: list[dict[str, Any]] = [
 
 def _advance(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     tokens, pages, zeros = rand.below(99, 4, 800), rand.shuffled(400).view(2, 4, 50), rand.ints([0] * 4)
-    indirection = CacheIndirection(zeros, torch.zeros_like(tokens))
-    tables = SlotTables(tokens, rand.ints([17, 0, 40, 0]), zeros, pages, PAGE_TOKENS, indirection)
+    indirection, offsets = CacheIndirection(zeros, torch.zeros_like(tokens)), rand.ints([-9, 0, 30, 0])
+    tables = SlotTables(tokens, rand.ints([17, 0, 40, 0]), zeros, pages, PAGE_TOKENS, indirection, offsets)
     counts = np.array([1, 700, 2], np.int32)
     rows = Rows(rand.ints([2, 1, 0]), rand.ints([0, *counts.cumsum()]), 1, counts, counts)
     inputs = kernels.advance(tables, rows)

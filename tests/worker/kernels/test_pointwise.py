@@ -113,13 +113,13 @@ def test_advance_and_record(name):
         return torch.as_tensor(values).to(DEVICE, torch.int32)
 
     tokens, pages = ints(torch.randint(1, 99, (4, 800))), ints(torch.randperm(600).view(3, 4, 50))
-    ours = SlotTables(
-        tokens, ints([17, 0, 40, 0]), ints([0] * 4), pages, 16, CacheIndirection(ints([0] * 4), tokens * 0)
-    )
+    indirection = CacheIndirection(ints([0] * 4), tokens * 0)
+    ours = SlotTables(tokens, ints([17, 0, 40, 0]), ints([0] * 4), pages, 16, indirection, ints([-9, 0, 30, 0]))
     theirs, counts = copy.deepcopy(ours), np.array([1, 700, 2, 1, 1], np.int32)
     rows = Rows(ints([2, 1, 0, 3, 3]), ints([0, *counts.cumsum()]), 1, counts, counts)
     actual, expected = kernels.advance(ours, rows), reference.KERNELS.advance(theirs, rows)
     torch.testing.assert_close(vars(actual), vars(expected))
+    assert actual.positions[[0, 1, 701]].tolist() == [70, 0, 8]
     assert ours.lengths.tolist() == theirs.lengths.tolist() == [19, 700, 41, 0]
     torch.testing.assert_close(ours.indirection.slots, theirs.indirection.slots)
 

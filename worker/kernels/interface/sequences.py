@@ -25,6 +25,8 @@ class SlotTables:
     pages: Int32s  # [page tables, slots, most pages]
     page_tokens: int
     indirection: CacheIndirection
+    # [slots], what is added to a token's place in its sequence to give its row of the RoPE table.
+    position_offsets: Int32s | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Rows:
     # On the host, for planning launches: each row's queries, and a bound on its keys that is exact in prefill.
     counts: Ints
     length_bounds: Ints
+    # [tokens], how many tokens of its own image follow each. They must be in its row, which must not be a decoding one.
+    lookaheads: Int32s | None = None
 
 
 @dataclass(frozen=True)

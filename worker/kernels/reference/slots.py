@@ -18,7 +18,8 @@ def advance(tables: SlotTables, rows: Rows) -> Inputs:
     tables.indirection.slots[slot_of, positions] = slot_of
     tables.lengths.index_add_(0, rows.slots, counts * (rows.slots != len(tables.lengths) - 1))
     slot_mapping = pages.long() * tables.page_tokens + positions % tables.page_tokens
-    return Inputs(tables.tokens[slot_of, positions], positions, slot_mapping)
+    shifted = positions if tables.position_offsets is None else positions + tables.position_offsets[slot_of]
+    return Inputs(tables.tokens[slot_of, positions], shifted, slot_mapping)
 
 
 def record(tables: SlotTables, slots: Tensor, chosen: Tensor) -> None:

@@ -10,7 +10,7 @@ from octavo.worker.kernels.interface import Inputs, Rows, SlotTables
 
 @triton.jit(do_not_specialize=["mapping_stride"])
 def _advance(
-    slots, query_starts, lengths, tokens, pages, indirection, token_ids, positions, slot_mapping,
+    slots, query_starts, lengths, tokens, pages, indirection, position_offsets, token_ids, positions, slot_mapping,
     tokens_stride, table_stride, pages_stride, mapping_stride, scratch_slot,
     TABLES: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -19,13 +19,14 @@ def _advance(
     start = tl.load(query_starts + row)
     count = tl.load(query_starts + row + 1) - start
     length = tl.load(lengths + slot)
+    shift = 0 if position_offsets is None else tl.load(position_offsets + slot)
     for first in range(0, count, BLOCK):
         offsets = first + tl.arange(0, BLOCK)
         live = offsets < count
         places = length + offsets
         tl.store(token_ids + start + offsets, tl.load(tokens + slot * tokens_stride + places, live, 0), live)
         tl.store(indirection + slot * tokens_stride + places, slot, live)
-        tl.store(positions + start + offsets, places, live)
+        tl.store(positions + start + offsets, places + shift, live)
         for table in tl.static_range(TABLES):
             page = tl.load(pages + table * table_stride + slot * pages_stride + places // PAGE, live, 0).to(tl.int64)
             tl.store(slot_mapping + table * mapping_stride + start + offsets, page * PAGE + places % PAGE, live)
@@ -40,7 +41,7 @@ def advance(tables: SlotTables, rows: Rows) -> Inputs:
     inputs = Inputs(empty(tokens), empty(tokens), slot_mapping)
     _advance[(len(rows.slots),)](
         rows.slots, rows.query_starts, tables.lengths, tables.tokens, pages, tables.indirection.slots,
-        inputs.token_ids, inputs.positions, slot_mapping,
+        tables.position_offsets, inputs.token_ids, inputs.positions, slot_mapping,
         tables.tokens.stride(0), pages.stride(0), pages.stride(1), slot_mapping.stride(0), len(tables.lengths) - 1,
         TABLES=len(pages), PAGE=tables.page_tokens, BLOCK=512,
     )  # fmt: skip

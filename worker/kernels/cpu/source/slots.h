@@ -11,8 +11,9 @@ EXPORT void advance(const SlotTables& tables, const Rows& rows, const Step& step
     const int64_t size = tables.page_tokens, scratch_slot = tables.lengths.rows - 1;
     for (int64_t row = 0; row < rows.slots.rows; row++) {
         int64_t slot = rows.slots[row], position = tables.lengths[slot];
+        const int64_t shift = tables.position_offsets ? tables.position_offsets[slot] : 0;
         for (int64_t token = rows.query_starts[row]; token < rows.query_starts[row + 1]; token++, position++) {
-            step.token_ids[token] = tables.tokens.row(slot)[position], step.positions[token] = position;
+            step.token_ids[token] = tables.tokens.row(slot)[position], step.positions[token] = position + shift;
             tables.indirection.slots.row(slot)[position] = slot;
             for (int64_t table = 0; table < tables.pages.rows; table++) {
                 int64_t page = tables.pages.row(table)[slot * tables.pages.columns + position / size];
