@@ -88,6 +88,9 @@ class RandomInputs:
         counts, lengths = np.array(shapes, np.int32).T.copy()
         count, decodes = len(shapes), counts <= _MOST_DECODED
         rows = Rows(self.ints(range(count)), self.ints([0, *counts.cumsum()]), int(decodes.sum()), counts, lengths)
+        if params.bidirectional_images:  # an image fills the second half of each prompt
+            ahead = [np.arange(one)[::-1] * (np.arange(one) >= one // 2) * (one > _MOST_DECODED) for one in counts]
+            rows = replace(rows, lookaheads=self.ints(np.concatenate(ahead)))
         width = (int(lengths.max()) // (4 * PAGE_TOKENS) + 1) * 4
         pages = self.shuffled(count * width).view(1, count, width)
         # A decoder is always given an indirection table, which only beams read.

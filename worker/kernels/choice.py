@@ -129,7 +129,7 @@ def checked_triton_kernels(
         if fault := check(paged, replace(kind, page_table=0)):
             raise CheckError(f"the Triton attention kernel failed its check: {fault}")
     # Short prompts fit inside a window.
-    params = replace(layers[0], window=0, page_table=0)
+    params = replace(layers[0], window=0, page_table=0, bidirectional_images=False)
     plan: PlanAttention = paged
     prefill = "Triton"
     for name, varlen in flash.implementations(params, dtype).items():

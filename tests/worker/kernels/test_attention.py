@@ -29,9 +29,17 @@ KINDS = {
     "sinks": AttentionParams(4, 2, 16, 0.25, window=150, sinks=BIAS[:, 0] + 2),
     "local encoder": AttentionParams(4, 4, 16, 0.25, causal=False, window=9),
     "cross": AttentionParams(4, 2, 16, 0.25, causal=False),
+    "images": AttentionParams(4, 2, 16, 0.25, bidirectional_images=True),
+    "images and a window": AttentionParams(4, 2, 16, 0.25, window=9, bidirectional_images=True),
 }
 # (queries, keys) for each row. The first three decode, one of them several tokens at once.
 MIXED = [(1, 1), (1, 300), (3, 130), (37, 37), (18, 83), (1, 16)]
+
+
+def image_numbers(count):
+    """The image of each of a row's queries, or 0. A prompt starts inside one, and its second ends with the row."""
+    places = torch.arange(count)
+    return ((places < count // 8) + 2 * (places >= count // 3)) * (count > 3)
 
 
 def make_case(params, dtype, shapes=MIXED, decode_rows=3, beams=False):
@@ -59,8 +67,10 @@ def make_case(params, dtype, shapes=MIXED, decode_rows=3, beams=False):
         tensor.to(DEVICE, torch.int32) for tensor in (slots, starts, slot_lengths, pages, forks, indirection)
     )
     qkv = torch.randn(int(counts.sum()), params.heads + 2 * params.kv_heads, params.head_dim, generator=random)
+    # Every case has them, since the layers that are not bidirectional must ignore them.
+    lookaheads = [((own[:, None] == own) & (own > 0)).triu(1).sum(1) for own in map(image_numbers, counts)]
     rows, keys = (
-        Rows(slots, starts, decode_rows, counts, bounds),
+        Rows(slots, starts, decode_rows, counts, bounds, torch.cat(lookaheads).to(DEVICE, torch.int32)),
         PageTables(
             slot_lengths,
             torch.stack([pages.roll(1)] * params.page_table + [pages]),
@@ -82,9 +92,11 @@ def written_out(params, queries, cache, indices, counts):
         if params.bias is not None:
             scores = scores + params.bias[:, distances.clamp(-20, 20) + 20]
         if params.causal:
-            scores[:, distances > 0] = -torch.inf
+            images = torch.cat([torch.zeros(len(k) - len(q)), image_numbers(len(q))]).to(DEVICE)
+            together = (images[-len(q) :, None] == images) & (images > 0) & params.bidirectional_images
+            scores[:, (distances > 0) & ~together] = -torch.inf
         if params.window:
-            scores[:, distances.abs() >= params.window] = -torch.inf
+            scores[:, (-distances if params.causal else distances.abs()) >= params.window] = -torch.inf
         if params.chunked:
             chunks = torch.arange(len(k), device=DEVICE) // params.window
             scores[:, chunks != chunks[-len(q) :, None]] = -torch.inf
@@ -180,7 +192,8 @@ def test_cudnn_gets_the_long_prompts_at_the_lengths_built_at_start_up(monkeypatc
     plan = functools.partial(cudnn.CudnnPrefill, reference.KERNELS.plan_attention, params)
     # Past the decoding rows: too short, fresh, a later chunk, mostly cached, too long, and exact.
     shapes = [(1, 32), (32, 32), (9, 9), (37, 37), (25, 31), (4, 40), (41, 41), (32, 32)]
-    for other in (params, dataclasses.replace(params, window=21), KINDS["mha"]):
+    bidirectional = dataclasses.replace(params, bidirectional_images=True)
+    for other in (params, dataclasses.replace(params, window=21), KINDS["mha"], bidirectional):
         check(plan, other, torch.float16, shapes=shapes, decode_rows=2)
     check(plan, params, torch.float16, FP8, shapes=[(40, 40)], decode_rows=0)
     assert calls[2:] == [long, short, short, long]
@@ -201,6 +214,10 @@ def test_beams_read_pages_through_the_cache_indirection(plan):
     check(plan, KINDS["gqa"], beams=True)
 
 
+def test_an_image_may_reach_across_blocks_and_splits_of_the_keys(plan):
+    check(plan, AttentionParams(1, 1, 16, 0.25, bidirectional_images=True), shapes=[(150, 600)], decode_rows=0)
+
+
 def test_cross_attention_may_have_more_queries_than_keys(plan):
     check(plan, KINDS["cross"], shapes=[(1, 9), (30, 4)], decode_rows=1)
 
@@ -217,7 +234,7 @@ def test_a_cpus_threads_share_the_keys_of_a_lone_row(build, name):
     check(kernels_named(build).plan_attention, KINDS[name], shapes=[(2, 211)], decode_rows=1, beams=True)
 
 
-@pytest.mark.parametrize("name", ["encoder", "window", "softcap"])
+@pytest.mark.parametrize("name", ["encoder", "window", "softcap", "images"])
 def test_the_reference_takes_a_row_with_a_huge_mask_in_pieces(name, monkeypatch):
     monkeypatch.setattr(reference.attention, "_KEPT_MASK_VALUES", 1000)
     monkeypatch.setattr(reference.attention, "_PIECE_MASK_VALUES", 1000)
@@ -246,6 +263,7 @@ def test_flash_attention_gets_the_prefills_and_the_right_keys(shapes, decode_row
     check(plan, KINDS["gqa"], torch.float16, FP8, shapes=shapes, decode_rows=decode_rows)
     check(plan, KINDS["window"], torch.float16, shapes=shapes, decode_rows=decode_rows)
     check(plan, dataclasses.replace(KINDS["window"], window=83), torch.float16, shapes=shapes, decode_rows=decode_rows)
+    check(plan, KINDS["images"], torch.float16, shapes=shapes, decode_rows=decode_rows)
     assert taken == [37 + 18 + 1] * 2
 
 

@@ -52,11 +52,17 @@ class AttentionParams:
     latent: LatentShape | None = None
     # Chunked attention: the window does not slide, but starts anew at each multiple of its size.
     chunked: bool = False
+    # Though it is causal, an image's tokens also see the rest of their image, as `Rows.lookaheads` says.
+    bidirectional_images: bool = False
 
     @property
     def plain(self) -> bool:
         """Whether, apart from its window, this is the ordinary causal attention that every library supports."""
         return self.causal and not self.softcap and self.bias is None and self.sinks is None and not self.latent
+
+    def lookaheads(self, rows: Rows) -> Tensor | None:
+        """Those of the rows, if this layer heeds them."""
+        return rows.lookaheads if self.bidirectional_images else None
 
 
 @dataclass(frozen=True)

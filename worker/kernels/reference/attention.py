@@ -43,7 +43,7 @@ class _Bucket:
         self._lengths = keys.lengths[slots].clamp(min=1)
         self._query_positions = (self._lengths + torch.from_numpy(offsets - counts).to(device)).clamp(min=0)
         self._key_positions = torch.arange(self.keys, device=device)
-        self._tables, self._slots = keys, slots
+        self._tables, self._slots, self._rows = keys, slots, rows
         self._indices: dict[tuple[int, int], Tensor] = {}
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
@@ -56,13 +56,13 @@ class _Bucket:
         heads_share_values = params.bias is None and params.sinks is None and not params.softcap
         values_per_query = self.rows * self.keys * params.heads // (params.kv_heads if heads_share_values else 1)
         if values_per_query * self.queries <= _KEPT_MASK_VALUES:
-            key = (params.causal, params.window, params.chunked, params.heads // params.kv_heads, id(params.bias))
-            if key not in self._masks:
-                self._masks[key] = self._mask(params, q.dtype, self._query_positions)
+            masking = (params.causal, params.bidirectional_images, params.window, params.chunked)
+            if (key := (*masking, params.heads // params.kv_heads, id(params.bias))) not in self._masks:
+                self._masks[key] = self._mask(params, q.dtype, slice(None))
             return _attend(q, k, v, self._masks[key], params).flatten(0, 1)
         size = max(_PIECE_MASK_VALUES // values_per_query, 1 if params.latent else 16)
-        pieces = zip(q.split(size, dim=1), self._query_positions.split(size, dim=1), strict=True)
-        out = [_attend(piece, k, v, self._mask(params, q.dtype, positions), params) for piece, positions in pieces]
+        pieces = [slice(first, first + size) for first in range(0, self.queries, size)]
+        out = [_attend(q[:, piece], k, v, self._mask(params, q.dtype, piece), params) for piece in pieces]
         return torch.cat(out, dim=1).flatten(0, 1)
 
     def _kv_indices(self, params: AttentionParams) -> Tensor:
@@ -74,16 +74,18 @@ class _Bucket:
             self._indices[key] = kv_indices(self._tables, params.page_table, self._slots, positions).flatten()
         return self._indices[key]
 
-    def _mask(self, params: AttentionParams, dtype: torch.dtype, query_positions: Tensor) -> Tensor:
-        """The additive attention mask, as [rows, 1 or kv_heads, group * queries, keys]."""
+    def _mask(self, params: AttentionParams, dtype: torch.dtype, piece: slice) -> Tensor:
+        """The additive attention mask of that piece of the queries, as [rows, 1 or kv_heads, group * queries, keys]."""
+        query_positions, lookaheads = self._query_positions[:, piece], params.lookaheads(self._rows)
         group, queries = params.heads // params.kv_heads, query_positions.shape[1]
         distances = self._key_positions - query_positions[:, :, None]
         hidden = (self._key_positions >= self._lengths[:, :, None]).expand_as(distances)
         if params.causal:
-            hidden = hidden | (distances > 0)
+            ahead = 0 if lookaheads is None else lookaheads[self.tokens].view(self.rows, -1, 1)[:, piece]
+            hidden = hidden | (distances > ahead)
         if params.window:
             seen = query_positions[:, :, None] % params.window + 1 if params.chunked else params.window
-            hidden = hidden | (distances.abs() >= seen)
+            hidden = hidden | ((-distances if params.causal else distances.abs()) >= seen)
         if params.bias is None:
             added = torch.zeros((self.rows, group, queries, self.keys), dtype=dtype, device=hidden.device)
         else:

@@ -28,14 +28,14 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _attend_keys(
-    q, top, total, acc, cache, pages, pages_stride, indirection, bias, positions, begin, end, scale,
+    q, top, total, acc, cache, pages, pages_stride, indirection, bias, positions, ahead, begin, end, scale,
     KV_STRIDE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, KEY_BLOCK: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds a range of keys to the online softmax, whose running maximum is `top` and running sum is `total`.
 
     Without MASKED, every block is whole and visible to every query. With an `indirection`, `pages` is the table of all
-    slots, and not the row of one.
+    slots, and not the row of one. A causal query sees `ahead` keys past its own.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
     for block in range(begin, end, KEY_BLOCK):
@@ -58,7 +58,7 @@ def _attend_keys(
         if MASKED:
             seen = (keys < end)[None, :]
             if CAUSAL:
-                seen = seen & (distances <= 0)
+                seen = seen & (distances <= ahead)
             if CHUNKED:
                 seen = seen & (keys[None, :] >= (positions - positions % WINDOW)[:, None])
             elif WINDOW > 0:
@@ -76,7 +76,7 @@ def _attend_keys(
 
 @triton.jit(do_not_specialize=["splits", "pages_stride", "indirection_stride"])
 def _attend(
-    queries, cache, out, partials, log_sums, listed, pages, forks, indirection, bias, sinks,
+    queries, cache, out, partials, log_sums, listed, pages, forks, indirection, bias, sinks, lookaheads,
     splits, query_stride, pages_stride, indirection_stride, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, DECODING: tl.constexpr,
@@ -104,7 +104,11 @@ def _attend(
     q = tl.load(queries + (tokens * query_stride + heads * DIM)[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
 
     begin, end = split * split_keys, tl.minimum((split + 1) * split_keys, length)
-    if CAUSAL:
+    ahead = 0
+    if lookaheads is not None:
+        ahead = tl.load(lookaheads + tokens, live, 0)[:, None]
+        end = tl.minimum(end, tl.max(positions[:, None] + ahead) + 1)
+    elif CAUSAL:
         end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + 1)
     elif WINDOW > 0:
         end = tl.minimum(end, length - count + (first_pair + PAIR_BLOCK - 1) // GROUP + WINDOW)
@@ -126,18 +130,18 @@ def _attend(
         clear = tl.minimum(own_end, first_position + 1 if CAUSAL else end)
         clear = tl.maximum(clear // KEY_BLOCK * KEY_BLOCK, begin)
         top, total, acc = _attend_keys(
-            q, top, total, acc, cache, own_pages, 0, None, bias, positions, begin, clear, scale,
+            q, top, total, acc, cache, own_pages, 0, None, bias, positions, ahead, begin, clear, scale,
             KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, False,
         )  # fmt: skip
         begin = clear
     top, total, acc = _attend_keys(
-        q, top, total, acc, cache, own_pages, 0, None, bias, positions, begin, own_end, scale,
+        q, top, total, acc, cache, own_pages, 0, None, bias, positions, ahead, begin, own_end, scale,
         KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, True,
     )  # fmt: skip
     if indirection is not None:  # only beams have keys past `fork`, so other rows skip the extra lookup
         top, total, acc = _attend_keys(
             q, top, total, acc, cache, pages, pages_stride, indirection + slot * indirection_stride, bias, positions,
-            tl.maximum(begin, own_end), end, scale,
+            ahead, tl.maximum(begin, own_end), end, scale,
             KV_STRIDE, DIM, PAGE, CAUSAL, WINDOW, CHUNKED, SOFTCAP, REACH, KEY_BLOCK, True,
         )  # fmt: skip
 
@@ -240,7 +244,7 @@ class PagedAttention:
         forks, indirection = (keys.indirection.starts, keys.indirection.slots) if keys.indirection else (None, None)
         _attend[(len(work.entries) * params.kv_heads,)](
             queries, to_read(cache), out, partials, log_sums, work.entries, pages, forks, indirection,
-            params.bias, params.sinks, work.splits,
+            params.bias, params.sinks, None if decoding else params.lookaheads(self.rows), work.splits,
             queries.stride(0), pages.stride(0), 0 if indirection is None else indirection.stride(0), params.scale,
             HEADS=params.heads, KV_HEADS=params.kv_heads, DIM=params.head_dim, PAGE=keys.page_tokens,
             CAUSAL=params.causal, WINDOW=params.window, CHUNKED=params.chunked, SOFTCAP=params.softcap,

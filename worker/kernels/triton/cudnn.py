@@ -97,7 +97,8 @@ class CudnnPrefill:
 
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
         has_kernels = _heads(params) == _heads(self._built)
-        if not (self._longest and flash.takes(params, queries.dtype, self._longest) and has_kernels):
+        suits = self._longest and has_kernels and params.lookaheads(self.rows) is None
+        if not (suits and flash.takes(params, queries.dtype, self._longest)):
             return self._whole(queries, cache, params)
         out = [attend(queries[tokens], cache, params) for tokens, attend in self._parts]
         return torch.cat(out) if len(out) > 1 else out[0]

@@ -76,7 +76,7 @@ class FlashPrefill:
         return indices, query_starts, key_starts
 
     def __call__(self, queries: Tensor, cache: Tensor, params: AttentionParams) -> Tensor:
-        if not (self.suits and takes(params, queries.dtype, self.most_keys)):
+        if not (self.suits and takes(params, queries.dtype, self.most_keys) and params.lookaheads(self.rows) is None):
             return self.paged(queries, cache, params)
         indices, query_starts, key_starts = self.layout
         first = self.paged.decode_tokens

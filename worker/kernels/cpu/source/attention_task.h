@@ -56,7 +56,11 @@ struct Queries {
     int64_t position(int64_t query) const { return length - starts[1] + token(query); }
     // Without causality, a window reaches as far ahead as behind.
     int64_t end_seen(int64_t position) const {
-        return selected ? listed : params.causal ? position + 1 : params.window ? std::min(position + params.window, length) : length;
+        return selected ? listed : params.causal ? causal_end(position) : params.window ? std::min(position + params.window, length) : length;
+    }
+    int64_t causal_end(int64_t position) const {
+        const int32_t* lookaheads = params.bidirectional_images ? shape.all.rows.lookaheads.data : nullptr;
+        return position + 1 + (lookaheads ? lookaheads[starts[1] - length + position] : 0);
     }
     int64_t first_seen(int64_t position) const {
         return params.window ? std::max<int64_t>(params.chunked ? position - position % params.window : position + 1 - params.window, 0) : 0;
