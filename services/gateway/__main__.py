@@ -23,7 +23,7 @@ from octavo.services.gateway.http.apis import GatewayState
 from octavo.services.gateway.monitoring import open_files
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security import auth
-from octavo.services.serving.models import ModelRegistry
+from octavo.services.serving.models import ModelRegistry, ServedModel
 from octavo.services.serving.responses.store import MemoryStore
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ async def serve(actor: Actor) -> None:
         log.warning("listening on %s without --api-key, so anyone who can reach it can use it", settings.host)
     shared_folder = None if actor.shared_folder == actor.folder else actor.shared_folder.path
     registry = ModelRegistry(
-        actor.folder.path, shared_folder, actor.name, lambda: control.poke(), settings.max_unread_tokens
+        ServedModel, actor.folder.path, shared_folder, actor.name, lambda: control.poke(), settings.max_unread_tokens
     )
     responses = MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
     state = GatewayState(actor, registry, responses)

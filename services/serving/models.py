@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib.metadata
-import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -68,16 +67,6 @@ class ServedModel(ModelClient):
 class ModelRegistry(ModelSet[ServedModel]):
     """The models of one endpoint."""
 
-    def __init__(
-        self,
-        folder: Path,
-        shared_folder: Path | None,
-        client_name: str,
-        on_change: Callable[[], None] = lambda: None,
-        max_unread_tokens: float = math.inf,
-    ) -> None:
-        super().__init__(ServedModel, folder, shared_folder, client_name, on_change, max_unread_tokens)
-
     @contextlib.asynccontextmanager
     async def use(
         self, name: str | None, ability: Ability = generates, brings_adapter: bool = False
@@ -113,7 +102,9 @@ class ModelRegistry(ModelSet[ServedModel]):
         if model := self.get(name):
             return model, None
         if found := self.split(name):
-            return found
+            # An adapter's own name may begin with its model's.
+            is_whole = (brings_adapter and self.is_single) or name in await found[0].adapters()
+            return (found[0], name) if is_whole else found
         if self.is_single:
             return self.default, name
         # The models that had it before are asked first, so that a request seldom waits for all.
@@ -194,7 +185,7 @@ async def open_model(registry: ModelRegistry, name: str | None) -> AsyncIterator
 async def connect_all(deployment_name: str) -> AsyncIterator[ModelRegistry]:
     deployment = find_deployment(deployment_name)
     shared_folder = Path(deployment.shared_folder) if deployment.shared_folder else None
-    with contextlib.closing(ModelRegistry(Path(deployment.folder), shared_folder, "client")) as registry:
+    with contextlib.closing(ModelRegistry(ServedModel, Path(deployment.folder), shared_folder, "client")) as registry:
         registry.follow()
         yield registry
 

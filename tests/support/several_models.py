@@ -28,7 +28,7 @@ def write_config(path, tables, **settings):
 
 def _toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {json.dumps(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(key)} = {json.dumps(own)}" for key, own in value.items()) + "}"
     return json.dumps(value)
 
 

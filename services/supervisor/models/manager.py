@@ -45,7 +45,7 @@ class ModelManager:
     def is_settled(self) -> bool:
         """Whether no model is on its way from one state to another."""
         return all(
-            model.state in ("ready", "failed") or (model.state == "unloaded" and model.survey.done())
+            model.state in ("ready", "failed") or (model.state == "unloaded" and model.was_found)
             for model in self.models
         )
 
@@ -188,7 +188,7 @@ class ModelManager:
                 log.info("unloaded", extra=extra)
         elif model.state == "unloaded" and model.survey.done():
             self._memory.note_cards(model.survey.result().card_bytes, self.models)
-            model.is_on_trial = False
+            model.is_on_trial, model.was_found = False, True
             self._answer(model, None)
         elif model.is_idle and (idle_s := model.settings.idle_unload_s) and now_s >= model.used_at_s + idle_s:
             model.stop()
@@ -220,12 +220,14 @@ class ModelManager:
         self._answer(model, error.info())
 
     def _fail(self, model: ManagedModel, cause: str) -> None:
-        was_draining, is_alone = model.state == "draining", self.is_single
+        # A load that the operator asks for later is answered with its failure, and never ends the deployment.
+        was_draining, may_be_fatal = model.state == "draining", self.is_starting or model.state == "ready"
         model.fail(cause)
+        hopeless = (one.state == "failed" and (self.is_starting or not one.settings.on_demand) for one in self.models)
         if model.is_on_trial or was_draining:
             self._remove(model)
-        elif all(one.state == "failed" and (self.is_starting or not one.settings.on_demand) for one in self.models):
-            causes = cause if is_alone else "; ".join(f"{one.name}: {one.error}" for one in self.models)
+        elif may_be_fatal and all(hopeless):
+            causes = cause if len(self.models) == 1 else "; ".join(f"{one.name}: {one.error}" for one in self.models)
             raise StartupError(causes) if self.is_starting else OctavoError(causes)
         log.error("%s", cause, extra={"model": model.name})
         self._answer(model, None if was_draining else ErrorInfo("failed", f"{model.name!r} is not running: {cause}"))

@@ -40,6 +40,8 @@ class ManagedModel:
         self.was_ordered = False
         # Whether `octavo load` has added it and is yet to succeed.
         self.is_on_trial = False
+        # Whether its files have been seen to exist, which is all that start-up asks of a lazy model.
+        self.was_found = False
         self.since_s = self.used_at_s = time.monotonic()
         self.deadline_s = self.retry_at_s = math.inf
         self._retry_s = _FIRST_RETRY_S

@@ -22,7 +22,7 @@ def test_each_model_has_its_own_adapters_and_keeps_them_while_it_is_unloaded(tin
     base, tuned = reference_tokens(tiny, PROMPT, 6), peft_tokens(tiny, tiny_adapter, PROMPT, 6)
     assert base != tuned
     tables = {
-        "steady": {"model": tiny, "lora": {"tuned": str(tiny_adapter)}},
+        "steady": {"model": tiny, "lora": dict.fromkeys(("tuned", "steady:sql"), str(tiny_adapter))},
         "lazy": {"model": tiny, "lazy": True, "lora_folder": str(tiny_adapter), "idle_unload_s": 1},
     }
     with SeveralModels(tmp_path, tables) as server:
@@ -32,6 +32,7 @@ def test_each_model_has_its_own_adapters_and_keeps_them_while_it_is_unloaded(tin
 
         server.ready()
         assert [ask(name) for name in ("steady", "tuned", "steady:tuned")] == [(200, base), (200, tuned), (200, tuned)]
+        assert ask("steady:sql") == (200, tuned)
         assert ask("other")[0] == 404
         assert server.states()["lazy"] == "unloaded"
 
@@ -45,7 +46,7 @@ def test_each_model_has_its_own_adapters_and_keeps_them_while_it_is_unloaded(tin
             assert server.call("/v1/load_lora_adapter", {"lora_name": "own", "lora_path": "."})[0] == 200
             assert server.call("/v1/unload_lora_adapter", {"lora_name": "tuned", "model": "steady"})[0] == 403
             parents = {card.id: card.parent for card in server.openai.models.list() if hasattr(card, "parent")}
-            assert parents == {"steady:tuned": "steady", "lazy:tuned": "lazy", "own": "lazy"}
+            assert parents == {"steady:tuned": "steady", "steady:sql": "steady", "lazy:tuned": "lazy", "own": "lazy"}
             assert ask("tuned") == (
                 400,
                 "model: several models have an adapter of that name, so write 'steady:tuned' or 'lazy:tuned'",
