@@ -53,7 +53,7 @@ static void multiply_int8_panels(
     const auto unpack = own_kernel ? nullptr : codes_unpacker(panels.format);
     const WidenScales widen = scales_widener(panels);
     // Several tiles take long enough to fetch the next super-block but one.
-    const int64_t distance = own_kernel ? FETCH_AHEAD_BYTES / 2 : 2 * size_bytes;
+    const int64_t distance = own_kernel ? FETCH_AHEAD_BYTES / STREAMS : 2 * size_bytes;
     Sums* sums = scratch<1, Sums>(count * rows);
     Scales scales[STREAMS];
     Words bytes[SUPER_BLOCK / 2];

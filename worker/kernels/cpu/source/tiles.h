@@ -43,7 +43,7 @@ INLINE Floats widen(const char* stride, int half, int input) {
 }
 
 INLINE void prefetch(const char* from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
 }
 
 INLINE void fetch_ahead(const Tile& tile, int64_t cell, int panel = 0) {

@@ -8,10 +8,10 @@
 
 constexpr int MOST_ROWS = REGISTERS == 32 ? 12 : 6, MOST_INT8_ROWS = REGISTERS == 32 ? 6 : 4;
 // A block's inputs stay in the second-level cache while panels stream past.
-constexpr int64_t BLOCK_BYTES = 320 << 10, FETCH_AHEAD_BYTES = 4096;
-// A step of a few tokens reads this many panels side by side, since a core reads several streams faster than one. Cores
-// with only AVX2 read floats fastest when the prefetching is left to them.
-constexpr int STREAMS = 4;
+constexpr int64_t BLOCK_BYTES = 320 << 10, FETCH_AHEAD_BYTES = 8192;
+// A step of a few tokens reads this many panels side by side. Cores with only AVX2 read several streams faster than one,
+// and floats fastest when the prefetching is left to them. Cores with AVX-512 read one stream up to twice as fast as four.
+constexpr int STREAMS = LANES == 16 ? 1 : 4;
 constexpr bool PREFETCHES_STREAMS = LANES != 8;
 
 // Tiles come in a few heights, which keeps the library small. The rest is padding.
