@@ -59,6 +59,12 @@ KERNEL_FLAGS = {"portable": []}
 if platform.machine() == "x86_64":
     KERNEL_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     KERNEL_FLAGS["avx512"] = [*KERNEL_FLAGS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+elif platform.machine() == "aarch64":
+    # GCC's first scheduling pass would start so many loads early that sums no longer fit in the registers.
+    KERNEL_FLAGS["neon"] = ["-fno-schedule-insns"]
+    KERNEL_FLAGS["dotprod"] = [*KERNEL_FLAGS["neon"], "-march=armv8.2-a+dotprod"]
+elif (platform.system(), platform.machine()) == ("Darwin", "arm64"):  # its compiler assumes dot products
+    KERNEL_FLAGS |= {"neon": [], "dotprod": []}
 # Without a compiler the install goes on, and workers use torch's kernels. A compiler that fails stops it.
 HAS_COMPILER = bool(shutil.which(shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")[0]))
 

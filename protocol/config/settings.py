@@ -119,7 +119,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         _device(f"An unmeasured path: {', '.join(get_args(Trial))} or all. May be repeated."),
     ] = []
     cpu_kernels: Annotated[
-        Literal["auto", "avx512", "avx2", "portable", "torch"], _device("auto, avx512, avx2, portable or torch.")
+        Literal["auto", "avx512", "avx2", "dotprod", "neon", "portable", "torch"],
+        _device("auto, avx512, avx2, dotprod, neon, portable or torch."),
     ] = "auto"
     weight_cache_gb: Annotated[
         float, Meta(ge=0, le=1e6), _device("Disk space for a CPU's quantised weights; 0 keeps none.")

@@ -15,9 +15,10 @@ from torch import Tensor
 from octavo.protocol.errors import StartupError
 from octavo.worker.kernels.interface import Ints
 
-_AVX2, _AVX512, _VNNI, _BF16 = 1, 2, 4, 8
+# As `processor_features` gives them, in `source/library.h`.
+_AVX2, _AVX512, _NEON, _DOTPROD = 1, 2, 4, 8
 # The best first, each with the features that it needs.
-_BUILDS = {"avx512": _AVX512, "avx2": _AVX2, "portable": 0}
+_BUILDS = {"avx512": _AVX512, "avx2": _AVX2, "dotprod": _DOTPROD, "neon": _NEON, "portable": 0}
 # As in `source/array.h`.
 _ARRAY = struct.Struct("4q")
 
@@ -59,9 +60,8 @@ def kernel_name(arguments: Struct) -> str:
 
 class Library:
     def __init__(self, name: str, exports: ctypes.CDLL) -> None:
-        features = exports.processor_features() if name == "avx512" else 0
         self.name, self._exports = name, exports
-        self.has_int8_dots, self.has_bfloat16_dots = name == "avx2" or bool(features & _VNNI), bool(features & _BF16)
+        self.has_int8_dots, self.has_bfloat16_dots = bool(exports.has_int8_dots()), bool(exports.has_bfloat16_dots())
         self.panel_outputs: int = exports.panel_outputs()
 
     def use_threads(self, count: int) -> None:

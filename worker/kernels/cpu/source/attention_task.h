@@ -285,7 +285,7 @@ class Task {
             const Ints places = (Ints)lane_numbers() + first_key + i;
             Floats score = cap ? hyperbolic_tangent(scaled(i) / cap) * cap : scaled(i);
             if (biases) score += bias_of(biases, first_key + i - view.position) * LOG2_E;
-            score = (places >= view.first) & (places < view.end) ? score : splat(-INFINITY);
+            score = ((places >= view.first) & (places < view.end)) ? score : splat(-INFINITY);
             store(own + i, score), most = larger(score, most);
         }
         return largest(most);

@@ -28,6 +28,8 @@ INLINE Words look_up(const uint8_t* table, Words bytes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
 #elif defined(__AVX2__)
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
+#elif NEON
+    return (Words)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)bytes);
 #else
     uint8_t found[sizeof bytes];
     memcpy(found, &bytes, sizeof bytes);
@@ -36,12 +38,20 @@ INLINE Words look_up(const uint8_t* table, Words bytes) {
 #endif
 }
 
+// The low or the high four bits of each byte. Arm can shift bytes, and then needs no mask.
+INLINE Words nibbles(Words bytes, int high) {
+#if NEON
+    if (high) return (Words)vshrq_n_u8((uint8x16_t)bytes, 4);
+#endif
+    return bytes >> 4 * high & 0x0F0F0F0F;
+}
+
 // A block's codes for the inputs from `4 * word`, as four unsigned bytes for each output in that half of the panel.
 template <int FORMAT>
 INLINE Words code_bytes(const char* block, int word, int half) {
     auto stride = [&](int index) { return load<Words>(block + index * STRIDE_BYTES + half * 4 * LANES); };
     if (FORMAT == INT8) return stride(word);
-    Words low = stride(word / 2) >> 4 * (word % 2) & 0x0F0F0F0F;
+    Words low = nibbles(stride(word / 2), word % 2);
     if (FORMAT == IQ4 || FORMAT == FLOAT4) return look_up(FORMAT == IQ4 ? IQ4_LEVELS : E2M1_LEVELS, low);
     if (FORMAT == INT4) return low;
     constexpr int EXTRA = FORMAT == INT5 ? 1 : 2;

@@ -16,7 +16,7 @@ constexpr auto INT8_TILES = by_rows<Int8Kernel, ROWS>([](auto rows) { return &mu
 template <int GROUP>
 static Int8Kernel byte_kernel(int64_t format, int64_t rows) {
     const bool wide = is_wide(centre_of(format), GROUP);
-    return (wide ? INT8_TILES<INT8, true, GROUP, MOST_INT8_ROWS> : INT8_TILES<INT8, !SUMS_IN_HALVES, GROUP, MOST_INT8_ROWS>)[rows];
+    return (wide ? INT8_TILES<INT8, true, GROUP, MOST_INT8_ROWS> : INT8_TILES<INT8, is_wide(0, GROUP), GROUP, MOST_INT8_ROWS>)[rows];
 }
 
 // The kernel for codes at a byte each.

@@ -102,10 +102,8 @@ INLINE void add_block(const char* block, const Floats* scales, const Floats* off
         UNROLLED for (int row = 0; row < ROWS; row++) dots[row][0] = dots[row][1] = cells[row].starts[group] - Ints{};
         UNROLLED for (int word = group * GROUP / 4; word < (group + 1) * GROUP / 4; word++) {
             Words pair[2] = {code_bytes<FORMAT>(block, word, 0), code_bytes<FORMAT>(block, word, 1)};
-            UNROLLED for (int row = 0; row < ROWS; row++) {
-                Ints x = load<int32_t>(cells[row].codes + 4 * word) - Ints{};
-                UNROLLED for (int half = 0; half < 2; half++) add_dots<WIDE>(dots[row][half], pair[half], x);
-            }
+            UNROLLED for (int row = 0; row < ROWS; row++)
+                UNROLLED for (int half = 0; half < 2; half++) add_dots<WIDE>(dots[row][half], pair[half], cells[row].codes, word);
         }
         UNROLLED for (int row = 0; row < ROWS; row++)
             UNROLLED for (int half = 0; half < 2; half++) {

@@ -1,6 +1,10 @@
 // The CPU's kernels. setup.py writes their structs, in structs.h, from ../structs.py.
 #pragma once
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "adapters.h"
 #include "attention.h"
 #include "beams.h"
@@ -23,14 +27,36 @@ EXPORT void use_threads(int count) { pool.resize(count); }
 
 EXPORT int64_t panel_outputs() { return PANEL; }
 
-// A bit for each of AVX2, AVX-512, its VNNI and its BF16.
+// A bit for each of AVX2, AVX-512, NEON and its dot products.
 EXPORT int64_t processor_features() {
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #define HAS(name) (__builtin_cpu_supports(name) != 0)
-    int avx2 = HAS("avx2") && HAS("fma");
-    int avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-    return avx2 | avx512 << 1 | (avx512 && HAS("avx512vnni")) << 2 | (avx512 && HAS("avx512bf16")) << 3;
+    const int avx2 = HAS("avx2") && HAS("fma");
+    return avx2 | (avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) << 1;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    return 4 | 8;  // every Arm Mac has both
+#elif defined(__aarch64__) && defined(__linux__)
+    return 4 | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 8 : 0);
 #else
     return 0;
+#endif
+}
+
+// Whether this build, on this processor, can multiply inputs of these types without widening them.
+EXPORT int64_t has_int8_dots() {
+#if defined(__AVX512F__)
+    return HAS("avx512vnni");
+#elif defined(HAS_DOTS)
+    return true;
+#else
+    return false;
+#endif
+}
+
+EXPORT int64_t has_bfloat16_dots() {
+#ifdef __AVX512F__
+    return HAS("avx512bf16");
+#else
+    return false;
 #endif
 }

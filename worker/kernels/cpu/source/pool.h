@@ -77,6 +77,8 @@ class Pool {
         if (spins > 512) return std::this_thread::yield();
 #ifdef __x86_64__
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");  // `yield` does nothing on most cores
 #endif
     }
 

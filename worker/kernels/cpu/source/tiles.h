@@ -29,6 +29,21 @@ struct Tile {
 
 using Sums = Floats[2];
 
+// Arm can multiply by any one lane of a vector, so a single load serves that many inputs.
+#if NEON
+constexpr int INPUTS_PER_LOAD = LANES;
+
+INLINE Floats splat_input(const float* inputs, int index) {
+    Floats four = load(inputs);
+    asm("" : "+w"(four));  // or GCC loads each lane by itself
+    return splat(four[index]);
+}
+#else
+constexpr int INPUTS_PER_LOAD = 1;
+
+INLINE Floats splat_input(const float* inputs, int index) { return splat(inputs[index]); }
+#endif
+
 constexpr int inputs_per_word(int format) { return format == FLOAT32 ? 1 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4; }
 constexpr bool has_scales(int format) { return format == INT8 || format == FLOAT8; }
 
@@ -50,11 +65,12 @@ INLINE void fetch_ahead(const Tile& tile, int64_t cell, int panel = 0) {
     prefetch(tile.ahead + cell * tile.ahead_bytes + panel * tile.panel_bytes, tile.ahead_bytes);
 }
 
-// Calls `use(cell, input, panel, pair)` with each input's two vectors of each panel's weights, in order.
+// Calls `use(cell, first, unrolled, panel, pair)` with each input's two vectors of each panel's weights, in order. The
+// input's place in its cell is `first + unrolled`.
 template <int FORMAT, int PANELS, class Use>
 INLINE void each_weight(const Tile& tile, const Use& use) {
     static_assert(PANELS == 1 || !has_scales(FORMAT));
-    constexpr int PER_WORD = inputs_per_word(FORMAT), UNROLL = PER_WORD > 1 ? PER_WORD : 2;
+    constexpr int PER_WORD = inputs_per_word(FORMAT), UNROLL = std::max({PER_WORD, INPUTS_PER_LOAD, 2});
     const char* weights = tile.weights;
     Floats scales[2] = {}, offsets[2] = {};
     for (int64_t cell = 0; cell < tile.cells; cell++) {
@@ -79,7 +95,7 @@ INLINE void each_weight(const Tile& tile, const Use& use) {
                         if (FORMAT == INT8) pair[half] = pair[half] * scales[half] + offsets[half];
                         if (FORMAT == FLOAT8) pair[half] *= scales[half];
                     }
-                    use(cell, first + unrolled, panel, pair);
+                    use(cell, first, unrolled, panel, pair);
                 }
                 if ((unrolled + 1) % PER_WORD == 0) weights += STRIDE_BYTES;
             }
@@ -92,9 +108,9 @@ template <int FORMAT, int ROWS, int PANELS = 1>
 static void multiply_tile(const Tile& tile, Sums* sums) {
     Sums own[PANELS * ROWS] = {};
     const float* inputs = static_cast<const float*>(tile.inputs);
-    each_weight<FORMAT, PANELS>(tile, [&](int64_t cell, int input, int panel, const Floats* pair) __attribute__((always_inline)) {
+    each_weight<FORMAT, PANELS>(tile, [&](int64_t cell, int first, int unrolled, int panel, const Floats* pair) __attribute__((always_inline)) {
         UNROLLED for (int row = 0; row < ROWS; row++) {
-            Floats x = splat(inputs[(cell * ROWS + row) * CELL + input]);
+            Floats x = splat_input(inputs + (cell * ROWS + row) * CELL + first, unrolled);
             UNROLLED for (int half = 0; half < 2; half++) own[panel * ROWS + row][half] += x * pair[half];
         }
     });
@@ -104,7 +120,7 @@ static void multiply_tile(const Tile& tile, Sums* sums) {
 // Writes a panel out as one of FLOAT32.
 template <int FORMAT>
 static void widen_panel(const Tile& tile, float* to) {
-    each_weight<FORMAT, 1>(tile, [&](int64_t, int, int, const Floats* pair) __attribute__((always_inline)) {
+    each_weight<FORMAT, 1>(tile, [&](int64_t, int, int, int, const Floats* pair) __attribute__((always_inline)) {
         store(to, pair[0]), store(to + LANES, pair[1]), to += PANEL;
     });
 }

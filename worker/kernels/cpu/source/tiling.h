@@ -6,7 +6,8 @@
 
 #include "integer_tiles.h"
 
-constexpr int MOST_ROWS = REGISTERS == 32 ? 12 : 6, MOST_INT8_ROWS = REGISTERS == 32 ? 6 : 4;
+// Arm has as many registers as AVX-512, but spends one on each row's inputs.
+constexpr int MOST_ROWS = LANES == 16 ? 12 : REGISTERS == 32 ? 8 : 6, MOST_INT8_ROWS = LANES == 16 ? 6 : 4;
 // A block's inputs stay in the second-level cache while panels stream past.
 constexpr int64_t BLOCK_BYTES = 320 << 10, FETCH_AHEAD_BYTES = 8192;
 // A step of a few tokens reads this many panels side by side. Cores with only AVX2 read several streams faster than one,

@@ -7,6 +7,8 @@
 #include <cstring>
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif NEON
+#include <arm_neon.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -17,7 +19,7 @@
 constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX2__)
 constexpr int LANES = 8, REGISTERS = 16;
-#elif defined(__aarch64__)
+#elif NEON
 constexpr int LANES = 4, REGISTERS = 32;
 #else
 constexpr int LANES = 4, REGISTERS = 16;
@@ -35,7 +37,16 @@ INLINE Vector load(const void* from) {
     return value;
 }
 
-INLINE void store(float* to, Floats value) { memcpy(to, &value, sizeof value); }
+INLINE void store(float* to, Floats value) {
+#if NEON
+    // With `memcpy`, GCC would move the value through integer registers.
+    typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+    *reinterpret_cast<Unaligned*>(to) = value;
+#else
+    memcpy(to, &value, sizeof value);
+#endif
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
@@ -68,6 +79,8 @@ INLINE Halves load_signed_bytes(const char* from) {
     return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #elif defined(__AVX2__)
     return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif NEON
+    return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(from))));
 #else
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     return __builtin_convertvector(load<Bytes>(from), Halves);
@@ -80,6 +93,8 @@ INLINE Words widen_bytes(const char* from) {
     return (Words)_mm512_cvtepi8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
     return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif NEON
+    return (Words)vmovl_s16((int16x4_t)load_signed_bytes(from));
 #else
     typedef int8_t Bytes __attribute__((vector_size(LANES)));
     return (Words)__builtin_convertvector(load<Bytes>(from), Ints);
@@ -92,6 +107,8 @@ INLINE Words widen_halves(const char* from) {
     return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
 #elif defined(__AVX2__)
     return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#elif NEON
+    return (Words)vmovl_u16(load<uint16x4_t>(from));
 #else
     return __builtin_convertvector(load<Halves>(from), Words);
 #endif
@@ -117,6 +134,8 @@ INLINE bool any(Ints mask) {
     return _mm512_movepi32_mask((__m512i)mask);
 #elif defined(__AVX2__)
     return _mm256_movemask_ps((__m256)mask);
+#elif NEON
+    return vmaxvq_u32((uint32x4_t)mask);
 #else
     return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
@@ -127,6 +146,8 @@ INLINE Floats from_halves(Halves halves) {
     return _mm512_cvtph_ps((__m256i)halves);
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps((__m128i)halves);
+#elif NEON
+    return (Floats)vcvt_f32_f16((float16x4_t)halves);
 #else
     Words bits = __builtin_convertvector(halves, Words), size = (bits & 0x7FFF) << 13;
     Words finite = (Words)((Floats)size * 0x1p112f);
