@@ -108,8 +108,11 @@ class Scheduler:
 
     def _prefill(self, group: SequenceGroup, output: SchedulerOutput) -> None:
         kv_cache = self.replica.kv_cache
+        ends = kv_cache.prefill_ends(group, output.budget_tokens)
+        if group.images:
+            ends = self.replica.images.limit_prefill(group, ends, output)
         # In order, so that no sequence runs before the first has written the pages that they share.
-        for seq, end in zip(group.seqs, kv_cache.prefill_ends(group, output.budget_tokens), strict=True):
+        for seq, end in zip(group.seqs, ends, strict=True):
             if (count := min(min(end, seq.allocated) - seq.scheduled, output.budget_tokens)) > 0:
                 output.add_row(seq, count)
                 kv_cache.note_prefill(seq, count)
@@ -194,6 +197,7 @@ class Scheduler:
             if not output.is_empty:
                 step = output.to_step(next(replica.ids), replica.freed_slots)
                 step.state_updates = replica.kv_cache.take_state_updates()
+                step.kept_images = replica.images.take_kept()
                 self._broadcast(step)
                 self._in_flight.append((step.id, output))
                 replica.freed_slots.clear()
@@ -218,6 +222,8 @@ class Scheduler:
             self._reset()
             return
         self.mask_throttle.note(output.seqs, reply.slow_masks_s)
+        for key, fault in reply.image_faults.items():
+            self._fail_image(key, fault)
         for row, fault in reply.grammar_faults.items():
             if (seq := output.seqs[row]).epoch == output.epochs[row]:
                 self._fail_grammar(seq.group, fault)
@@ -301,6 +307,14 @@ class Scheduler:
     def _fail_grammar(self, group: SequenceGroup, fault: str) -> None:
         self._end(group, ErrorInfo("invalid", f"the output cannot be kept to its schema or grammar: {fault}"))
 
+    def _fail_image(self, key: bytes, fault: str) -> None:
+        """Ends the running requests that have this image, and forgets all that was computed from it."""
+        for group in [one for one in self.replica.running if any(image.key == key for image in one.images)]:
+            if group.is_running:  # it may have ended with another group of its request
+                self.replica.kv_cache.invalidate(group.seqs[0])
+                self._end(group, ErrorInfo("failed", f"the vision tower failed on an image: {fault}"))
+        self.replica.images.drop(key)
+
     def abandon(self) -> list[SequenceGroup]:
         """Gives up a replica that was lost, and returns its groups."""
         blame_lost_replica((output for _, output in self._in_flight), self._end)
@@ -314,6 +328,7 @@ class Scheduler:
             self._preempt(self.replica.running[-1])
         self.replica.kv_cache.reset_prefix_cache()
         self.replica.adapters.forget_slots()
+        self.replica.images.forget()
 
 
 def _is_full(output: SchedulerOutput) -> bool:

@@ -3,6 +3,7 @@
 import struct
 from array import array
 
+from octavo.protocol.messages.images import ImageWork
 from octavo.protocol.messages.steps import Admission, Step
 from octavo.protocol.transport import codec
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup
@@ -18,6 +19,10 @@ class SchedulerOutput:
         self.adapter_loads: dict[int, str] = {}
         self.new_pages = array("i")
         self.encoder_chunks: dict[int, int] = {}
+        # The images that it encodes, the budget that they take, and all those that it needs.
+        self.image_work: dict[bytes, ImageWork] = {}
+        self.image_tokens = 0
+        self.used_images: set[bytes] = set()
         # For each row, its sequence, that sequence's epoch, and how many tokens it computes.
         self.seqs: list[Sequence] = []
         self.epochs: list[int] = []
@@ -44,6 +49,10 @@ class SchedulerOutput:
 
     def add_encoding(self, group: SequenceGroup, tokens: int) -> None:
         self.encoder_chunks[group.seqs[0].slot] = tokens
+        self._prepared.append((group.seqs[0], group.seqs[0].epoch))
+
+    def add_image_work(self, group: SequenceGroup, work: ImageWork) -> None:
+        self.image_work[work.key] = work
         self._prepared.append((group.seqs[0], group.seqs[0].epoch))
 
     def add_row(self, seq: Sequence, count: int) -> None:
@@ -74,4 +83,6 @@ class SchedulerOutput:
         slots = struct.pack(f"{len(self.seqs)}i", *[seq.slot for seq in self.seqs])  # twice as fast as `codec.pack`
         changes = codec.pack(freed_slots), self.admissions, self.new_pages.tobytes()
         rows = slots, self.counts.tobytes(), self.decode_rows
-        return Step(step_id, *changes, *rows, self.adapter_loads, self.encoder_chunks, spare_tokens=self.spare_tokens)
+        step = Step(step_id, *changes, *rows, self.adapter_loads, self.encoder_chunks, spare_tokens=self.spare_tokens)
+        step.image_work = list(self.image_work.values())
+        return step

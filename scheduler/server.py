@@ -29,6 +29,7 @@ from octavo.scheduler.router import Router
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.beam_search import BeamSearchGroup
+from octavo.scheduler.sequence.images import Image, read_images, why_not_served
 from octavo.scheduler.sequence.pooling import PoolingGroup
 from octavo.scheduler.sequence.sequence import SequenceGroup
 
@@ -148,16 +149,19 @@ class SchedulerServer:
     def _submit(self, peer: Peer, request: Submit) -> None:
         if self.capacity is None:
             self._out.send_event(peer, Ended(request.id, ErrorInfo("unavailable", "the model is still loading")))
-        elif error := self._refusal(request, self.capacity):
+            return
+        images = read_images(request, self.capacity.images.token_id if self.capacity.images else 0)
+        if error := self._refusal(request, images, self.capacity):
             self._out.send_event(peer, Ended(request.id, error))
         elif (peer, request.id) not in self._requests:
             kind = BeamSearchGroup if request.beams else PoolingGroup if request.pooling else SequenceGroup
             group = kind(peer, request, next(self._arrivals), self.capacity.rescale_past)
             self._requests[peer, request.id], group.token_bytes = group.request_groups, self._token_bytes
+            group.images = images
             self._router.route(group, self.now_s)
             self._out.send_event(peer, Accepted(request.id))
 
-    def _refusal(self, request: Submit, capacity: Capacity) -> ErrorInfo | None:
+    def _refusal(self, request: Submit, images: list[Image], capacity: Capacity) -> ErrorInfo | None:
         if (past_limit := len(self._requests) - self._max_waiting) >= 0 and past_limit >= self._count_running():
             return ErrorInfo("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
         if not self._router.schedulers and self.now_s - self._last_loss_s > self._recovery_timeout_s:
@@ -166,6 +170,8 @@ class SchedulerServer:
             return ErrorInfo("invalid", "this deployment has no adapter slots")
         if request.grammar and (request.beams or self._token_bytes is None):
             return ErrorInfo("invalid", "a grammar needs the tokens' bytes, and no beams")
+        if images and (reason := why_not_served(images, len(request.prompt) // 4, capacity)):
+            return ErrorInfo("invalid", reason)
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
         prompt_tokens, encoder_tokens = len(request.prompt) // 4, len(request.encoder_input) // 4
         length = prompt_tokens + request.max_new_tokens

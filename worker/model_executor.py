@@ -15,10 +15,12 @@ from octavo.worker.graphs.base import Graphs
 from octavo.worker.input_batch import InputBatch
 from octavo.worker.kernels.interface import ApplyLora, Attend, Inputs, Ints, Kernels, PageTables, Rows, StatePlan
 from octavo.worker.layers import Attention, Batch
+from octavo.worker.layers.base import ImageEmbeddings
 from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.lora.slots import LoraSlots
 from octavo.worker.models.base import EncoderDecoder, Model
 from octavo.worker.recurrent_state import RecurrentLayers
+from octavo.worker.vision.encoder import ImageEncoder
 
 
 class ModelExecutor:
@@ -51,6 +53,8 @@ class ModelExecutor:
         if self.rescale_past:
             self._tables = replace(tables, position_offsets=self._rope_offsets)
 
+        # Start-up sets it, for a model that takes images.
+        self.images: ImageEncoder | None = None
         self.encoder_inputs: EncoderInputs | None = None
         self.chunked_encoder: ChunkedEncoder | None = None
         if isinstance(model, EncoderDecoder):
@@ -74,7 +78,12 @@ class ModelExecutor:
             self._encode(self._encoder_batch(*uncached))
 
     def run(
-        self, rows: Rows, cross_rows: Rows | None, apply_lora: ApplyLora | None, kept: Tensor | None = None
+        self,
+        rows: Rows,
+        cross_rows: Rows | None,
+        apply_lora: ApplyLora | None,
+        kept: Tensor | None = None,
+        images: ImageEmbeddings | None = None,
     ) -> tuple[Batch, Tensor]:
         """Advances the rows' slots, and returns a hidden state for every token. `kept` is for recurrent layers."""
         kernels = self.kernels
@@ -84,7 +93,7 @@ class ModelExecutor:
         if self.encoder_inputs and cross_rows:
             attend_encoder = kernels.plan_attention(cross_rows, self.encoder_inputs.keys)
         batch = self._batch(inputs, attend, attend_encoder, apply_lora, states)
-        return batch, self._forward(batch)
+        return batch, self._forward(batch, 1, *images) if images else self._forward(batch)
 
     def run_encoder(
         self, rows: Rows, keys: PageTables, inputs: Inputs, apply_lora: ApplyLora | None
@@ -101,7 +110,9 @@ class ModelExecutor:
         """Computes logits for some of the step's tokens, given each one's slot, by which its adapter is found."""
         return self.logits(replace(batch, apply_lora=self.adapters.plan(slots, np.ones_like(slots))), hidden_states)
 
-    def _run_model(self, batch: Batch) -> Tensor:
+    def _run_model(self, batch: Batch, has_images: int = 0, *images: Tensor) -> Tensor:
+        """The images' embeddings come as arguments, since a compiled pass takes no other activations."""
+        batch = replace(batch, images=ImageEmbeddings(*images)) if has_images else batch
         embed, positions = batch.kernels.embed, batch.positions
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
         return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))

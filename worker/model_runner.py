@@ -1,6 +1,6 @@
 """Runs steps. `launch` only queues work on the device, so the next step can be launched before this one ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from octavo.worker.graphs.base import DecodeWork, Graphs
 from octavo.worker.input_batch import InputBatch, ints
 from octavo.worker.kernels.interface import Ints, Rows
 from octavo.worker.kv_cache import KVCache
+from octavo.worker.layers.base import ImageEmbeddings
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.sampling.beams import Beams
 from octavo.worker.sampling.grammar_masks import GrammarMasks, MaskReport
@@ -35,6 +36,7 @@ class PendingStep:
     masks: MaskReport | None
     drafts: DraftTokens | None
     event: DeviceEvent
+    image_faults: dict[bytes, str] = field(default_factory=dict)
 
     def done(self) -> bool:
         return self.event.query()
@@ -56,6 +58,7 @@ class PendingStep:
             self.prompt_scores.by_row() if self.prompt_scores else {},
             b"" if self.picks is None else self.picks.numpy().tobytes(),
             self.token_scores.picked_by_row() if self.token_scores else {},
+            image_faults=self.image_faults,
         )
         if self.masks:
             result.grammar_faults, result.slow_masks_s = self.masks.faults, self.masks.excess_s
@@ -107,10 +110,11 @@ class ModelRunner:
                     part.admit(step.admissions)
         if self.executor.chunked_encoder:
             self.executor.chunked_encoder.apply(step)
+        faults = self.executor.images.apply(step) if self.executor.images else {}
         slots, counts = ints(step.slots), ints(step.counts)
         if not len(slots):  # the step only encodes
             nothing = torch.empty((0, 2), dtype=torch.int32)
-            return PendingStep(step.id, slots, nothing, None, None, None, None, None, DeviceEvent(self.device))
+            return PendingStep(step.id, slots, nothing, None, None, None, None, None, DeviceEvent(self.device), faults)
         starts = self.input_batch.length_bounds[slots]
         drafts = self.speculation.begin(step, slots, starts, counts) if self.speculation else None
         counts = drafts.counts if drafts else counts
@@ -120,11 +124,13 @@ class ModelRunner:
         padded[:rows] = slots
 
         prompt_scores = None
-        if self.graphs.replays_decode and counts.max() == 1 and not self._logprobs.prompt_rows(slots, starts):
+        images = self.executor.images.gather(slots, starts, counts) if self.executor.images else None
+        can_replay = self.graphs.replays_decode and counts.max() == 1 and not images
+        if can_replay and not self._logprobs.prompt_rows(slots, starts):
             self.graphs.replay(self._forward_decode, len(padded), self._load_decode(padded))
         else:
             self._row_slots[: len(padded)] = upload(padded, self.device)
-            prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows, drafts)
+            prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows, drafts, images)
         token_scores = self._logprobs.score_tokens(self._scores, slots) if self._sampler else None
         masks = self.masks.apply(self._scores, slots, starts + counts) if self.masks else None
         self.graphs.replay(self._select, len(padded), with_beams)
@@ -137,7 +143,7 @@ class ModelRunner:
         chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
         epochs = self.input_batch.epochs[slots]
         scores = (token_scores, prompt_scores)
-        launched = PendingStep(step.id, epochs, chosen, picks, *scores, masks, drafts, DeviceEvent(self.device))
+        launched = PendingStep(step.id, epochs, chosen, picks, *scores, masks, drafts, DeviceEvent(self.device), faults)
         if self.masks and masks:
             self.masks.set_pending_tokens(launched.tokens_by_row)
         return launched
@@ -149,6 +155,8 @@ class ModelRunner:
             self.masks.forget_sequences()
         if self.executor.chunked_encoder:
             self.executor.chunked_encoder.forget_sequences()
+        if self.executor.images:
+            self.executor.images.forget_sequences()
         DeviceEvent(self.device).synchronize()
 
     @torch.inference_mode()
@@ -178,7 +186,13 @@ class ModelRunner:
         batch.kernels.run_in_torch(Tensor.copy_, self._scores[:rows], self.executor.logits(batch, hidden_states))
 
     def _forward_mixed(
-        self, slots: Ints, starts: Ints, counts: Ints, decode_rows: int, drafts: DraftTokens | None
+        self,
+        slots: Ints,
+        starts: Ints,
+        counts: Ints,
+        decode_rows: int,
+        drafts: DraftTokens | None,
+        images: ImageEmbeddings | None,
     ) -> PromptScores:
         rows, encoder_inputs = len(slots), self.executor.encoder_inputs
         query_starts = upload(np.cumsum([0, *counts.tolist()], dtype=np.int32), self.device)
@@ -186,6 +200,7 @@ class ModelRunner:
             Rows(self._row_slots[:rows], query_starts, decode_rows, counts, starts + counts),
             encoder_inputs.cross_attention_rows(slots, counts, decode_rows) if encoder_inputs else None,
             self.executor.adapters.plan(slots, counts),
+            images=images,
         )
         logits = partial(self.executor.logits_of, batch)
         if drafts:

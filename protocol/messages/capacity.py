@@ -1,6 +1,7 @@
 """What a replica can hold, and the kinds of KV cache that its layers keep."""
 
 import bisect
+import math
 
 import msgspec
 
@@ -46,6 +47,12 @@ class ImageCapacity(msgspec.Struct, frozen=True):
     cache_tokens: int
     # An image's tokens attend to each other in both directions, so one step must compute its whole span.
     whole_spans: bool = False
+    # The tower's work for each placeholder, and for each pair of them, in units of the decoder's for a prompt token.
+    token_cost: float = 1.0
+    pair_cost: float = 0.0
+
+    def cost(self, placeholders: int) -> int:
+        return math.ceil(placeholders * (self.token_cost + placeholders * self.pair_cost)) or 1
 
 
 class Capacity(Message):

@@ -24,3 +24,15 @@ class PromptImage(msgspec.Struct, array_like=True):
     length: int
     # The processor's outputs for this image alone, by the names that `transformers` gives them.
     inputs: dict[str, Array]
+
+
+class ImageWork(msgspec.Struct, array_like=True):
+    """One step's share of encoding an image."""
+
+    key: bytes
+    # How many embeddings it must give.
+    tokens: int
+    # The part of all its work that is done after this step. At 1, the step's rows can use it.
+    progress: float
+    # Only in its first step.
+    inputs: dict[str, Array]

@@ -7,6 +7,7 @@ import msgspec
 
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo
+from octavo.protocol.messages.images import ImageWork, PromptImage
 from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.sequences import PoolingParams, Scores
 from octavo.protocol.transport.codec import Message
@@ -91,6 +92,8 @@ class Admission(msgspec.Struct, array_like=True):
     first_scored: int = 1
     prompt_alternatives: int = 0
     pooling: PoolingParams = PoolingParams()
+    # Each has its `ImageWork.key` for a digest, and only its smallest inputs.
+    images: list[PromptImage] = []
 
     @property
     def prompt_tokens(self) -> int:
@@ -145,6 +148,9 @@ class Step(Message):
     state_updates: list[StateUpdate] = []
     # By decoding row, how many draft tokens the worker may add to its count.
     spare_tokens: dict[int, int] = {}
+    image_work: list[ImageWork] = []
+    # If it is given, the workers first drop every other image.
+    kept_images: list[bytes] | None = None
 
 
 class ChunkScores(msgspec.Struct, array_like=True):
@@ -178,6 +184,8 @@ class StepResult(Message):
     pooled: dict[int, bytes] = {}
     # By row, how many of `Step.spare_tokens` were drafted.
     used_spare_tokens: dict[int, int] = {}
+    # By key, why an image could not be encoded.
+    image_faults: dict[bytes, str] = {}
 
 
 class StepFailed(Message):

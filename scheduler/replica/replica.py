@@ -12,7 +12,9 @@ from octavo.scheduler.replica.adapters import AdapterCache
 from octavo.scheduler.replica.chunked_encoding import ChunkedEncoding
 from octavo.scheduler.replica.client_calls import ClientCalls
 from octavo.scheduler.replica.grammars import GrammarCompilations
+from octavo.scheduler.replica.images import ImageCache
 from octavo.scheduler.scheduler_output import SchedulerOutput
+from octavo.scheduler.sequence.images import why_not_served
 from octavo.scheduler.sequence.sequence import BY_ARRIVAL, NO_EPOCH, Sequence, SequenceGroup
 
 
@@ -26,6 +28,7 @@ class Replica:
         self.adapters = AdapterCache(capacity, ranks)
         self.grammars = GrammarCompilations()
         self.encoding = ChunkedEncoding(capacity.step_tokens, self.kv_cache.cross_attention)
+        self.images = ImageCache(capacity)
         self.running: list[SequenceGroup] = []  # oldest first
         # The running groups that had to run alone when they were admitted.
         self.isolated: list[SequenceGroup] = []
@@ -47,6 +50,8 @@ class Replica:
         return self.kv_cache.spare_pages - self.running_seqs * self.kv_cache.tables_per_seq
 
     def could_ever_hold(self, group: SequenceGroup) -> bool:
+        if group.images and why_not_served(group.images, group.prompt_tokens, self.capacity):
+            return False
         fits = self.capacity.can_hold(group.prompt_tokens, group.max_length, len(group.seqs), group.encoder_tokens)
         return fits and (group.adapter is None or self.capacity.adapter_slots > 0)
 
@@ -104,6 +109,8 @@ class Replica:
         for seq in group.seqs:
             self._free_slot(seq)
         self.encoding.unfinished.pop(group, None)
+        if group.images:
+            self.images.release(group)
         if group.adapter:
             self.adapters.release(group.adapter)
         if group in self.isolated:

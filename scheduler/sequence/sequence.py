@@ -17,6 +17,7 @@ from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import Peer
 from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.draft_length import DraftLength
+from octavo.scheduler.sequence.images import Image, page_identity
 from octavo.scheduler.sequence.page_table import PageTable
 from octavo.scheduler.sequence.stop_checker import cached_stop_checker
 
@@ -63,11 +64,39 @@ class SequenceGroup:
     in_lockstep = False
     why_no_result = "every token was banned, or the model's output was not finite"
     __slots__ = (
-        "adapter", "arrival", "call_id", "displaced_others_at", "encoder_input", "encoder_tokens", "failures",
-        "fast_path_length", "grammar", "has_started", "id", "is_running", "max_length", "next_scored", "overtaken",
-        "owner", "priority", "prompt_alternatives", "prompt_tokens", "public_tokens", "replica", "request_groups",
-        "rescale_past", "rescaled", "root_key", "sampling", "seqs", "steps_with_room", "stop_candidates",
-        "stop_checker", "token_bytes", "turn_began",
+        "adapter",
+        "arrival",
+        "call_id",
+        "displaced_others_at",
+        "encoder_input",
+        "encoder_tokens",
+        "failures",
+        "fast_path_length",
+        "grammar",
+        "has_started",
+        "id",
+        "images",
+        "is_running",
+        "max_length",
+        "next_scored",
+        "overtaken",
+        "owner",
+        "priority",
+        "prompt_alternatives",
+        "prompt_tokens",
+        "public_tokens",
+        "replica",
+        "request_groups",
+        "rescale_past",
+        "rescaled",
+        "root_key",
+        "sampling",
+        "seqs",
+        "steps_with_room",
+        "stop_candidates",
+        "stop_checker",
+        "token_bytes",
+        "turn_began",
     )  # fmt: skip
 
     def __init__(self, owner: Peer, request: Submit, arrival: int, rescale_past: int | None) -> None:
@@ -80,6 +109,7 @@ class SequenceGroup:
         self.request_groups = [self]
         self.sampling, self.adapter, self.grammar = sampling, request.adapter, request.grammar
         self.token_bytes: TokenBytes | None = None
+        self.images: list[Image] = []
         last_is_forced = sampling.last_token_id is not None
         self.stop_checker = cached_stop_checker(tuple(sampling.end_token_ids), sampling.stop_sequences, last_is_forced)
         self.stop_candidates = self.stop_checker.candidates
@@ -154,6 +184,8 @@ class SequenceGroup:
         keys = seq.page_keys
         while (index := len(keys)) < pages:
             tokens = seq.tokens[index * page_tokens : (index + 1) * page_tokens].tobytes()
+            if self.images:
+                tokens += page_identity(self.images, index * page_tokens, (index + 1) * page_tokens)
             keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens).digest())
         return keys
 
@@ -175,6 +207,7 @@ class SequenceGroup:
         prompt = self.seqs[0].tokens[: self.prompt_tokens].tobytes()
         admission = Admission(prompt, seqs, self.sampling, self.max_length, self.owes_prompt_scores)
         admission.first_scored, admission.prompt_alternatives = self.next_scored, self.prompt_alternatives
+        admission.images = [image.without_pixels() for image in self.images]
         admission.rescaled, self.steps_with_room = self.rescaled, 0
         return admission
 

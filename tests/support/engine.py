@@ -74,6 +74,7 @@ class Requests:
         grammar="",
         first_scored=1,
         call_id=None,
+        images=(),
         **sampling,
     ):
         """`beams` holds the fields of `BeamRules`. An encoder takes the prompt, and its decoder takes `start`."""
@@ -86,7 +87,7 @@ class Requests:
             outcome.id, prompt, seqs, new_tokens, make_sampling(**sampling), scope, score_prompt, rules, encoder_ids
         )
         request.adapter, request.priority, request.call_id = adapter, priority, call_id
-        request.grammar, request.first_scored = grammar, first_scored
+        request.grammar, request.first_scored, request.images = grammar, first_scored, list(images)
         self.scheduler.handle(CLIENT, request)
         return outcome
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,19 @@ from octavo.worker.kernels.interface import ApplyLora, Attend, Kernels, StatePla
 from octavo.worker.layers.rope import Rope
 
 Found = TypeVar("Found")
+
+
+class ImageEmbeddings(NamedTuple):
+    """A row for each of a step's tokens, which is all zeros for a token of text."""
+
+    # One of the decoder's hidden states, or several side by side.
+    values: Tensor
+    # A column of ones and zeros.
+    is_image: Tensor
+
+    def merge(self, x: Tensor, kernels: Kernels) -> Tensor:
+        """The tokens' embeddings, with the images' in place of their placeholders'."""
+        return kernels.run_in_torch(lambda own, values, mask: values[:, : own.shape[1]].where(mask > 0, own), x, *self)
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,8 @@ class Batch:
     chunk_bias: Tensor | None = None
     # None for a model without recurrent layers.
     states: StatePlan | None = None
+    # None in a step that has no image's token.
+    images: ImageEmbeddings | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of `x` over the tensor-parallel ranks. It may overwrite `x`."""

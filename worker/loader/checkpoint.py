@@ -14,7 +14,14 @@ from torch import Tensor
 
 from octavo.protocol.errors import StartupError
 from octavo.protocol.storage.model_files import WEIGHT_LAYOUTS, ModelFiles
-from octavo.worker.loader.names import check_unused, decoder_name, is_in_tower, short_name, strip_base_prefix
+from octavo.worker.loader.names import (
+    check_unused,
+    decoder_name,
+    in_used_layers,
+    is_in_tower,
+    short_name,
+    strip_base_prefix,
+)
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +91,12 @@ class Checkpoint:
         unused = [name for name in unskipped if not self._adds_nothing(name)]
         self._tensors.clear()
         check_unused(unused, self._read, is_quantised)
+
+    def finish_part(self) -> None:
+        """Like `finish`, after reading only a part of the model. It checks just the layers that were read."""
+        unused = [name for name in in_used_layers(self._unread, self._read) if not self._adds_nothing(name)]
+        self._tensors.clear()
+        check_unused(filter(is_in_tower, unused), self._read, is_quantised=False)
 
     def _map(self, paths: Iterable[Path]) -> dict[str, Tensor]:
         return {name: tensor for path in paths for name, tensor in map_file(path).items()}

@@ -58,14 +58,18 @@ def _layer_of(name: str) -> str | None:
     return name.removesuffix("weight") if name.endswith(".weight") else None
 
 
+def in_used_layers(names: Iterable[str], used: Iterable[str]) -> list[str]:
+    layers = (*_HEADS, *{layer for name in used if (layer := _layer_of(short_name(name)))})
+    return [name for name in names if short_name(name).startswith(layers)]
+
+
 def check_unused(unused: Iterable[str], used: Iterable[str], is_quantised: bool) -> None:
     """Refuses a checkpoint if a tensor that may change the model's answers was not used."""
-    layers = (*_HEADS, *{layer for name in used if (layer := _layer_of(short_name(name)))})
     names = sorted(name for name in unused if not name.endswith(_BUFFERS + _ACTIVATION_SCALES))
     # One in a layer that runs means that the checkpoint's model computes something that this one does not.
-    if in_used_layers := [name for name in names if short_name(name).startswith(layers)]:
+    if misplaced := in_used_layers(names, used):
         advice = "config.json may name the wrong model_type, or lack a quantization_config"
-        raise StartupError(f"{_complaint(in_used_layers)}. Leaving them out would change its answers. {advice}")
+        raise StartupError(f"{_complaint(misplaced)}. Leaving them out would change its answers. {advice}")
     # The rest are in modules that do not run at all, such as another head, a vision tower or a layer past the last.
     if names and is_quantised:
         raise StartupError(f"{_complaint(names)}. In a quantised checkpoint they may change what the others mean")

@@ -41,7 +41,8 @@ class CausalLM(Model):
 
     def embed(self, batch: Batch) -> Tensor:
         x = self.embed_tokens(batch)
-        return x if self.embedding_scale == 1 else batch.kernels.rescale(x, self.embedding_scale, 0.0)
+        x = x if self.embedding_scale == 1 else batch.kernels.rescale(x, self.embedding_scale, 0.0)
+        return batch.images.merge(x, batch.kernels) if batch.images else x
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.embed(batch)

@@ -49,6 +49,7 @@ from octavo.worker.startup.model_config import ModelSource, read_draft_model
 from octavo.worker.startup.share import DeviceShare
 from octavo.worker.startup.sizing import MemoryProfiler
 from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits
+from octavo.worker.startup.vision import Vision, load_vision
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +111,8 @@ class Startup:
     """The phases of start-up, as methods in order. Each leaves what it made for those that follow."""
 
     share: DeviceShare | None = None
+    vision: Vision | None = None
+    why_no_images = ""
 
     def __init__(
         self,
@@ -160,6 +163,9 @@ class Startup:
         self.model, self.draft_model = self._load(self.source, self.loader), None
         if (draft := self.draft_source) and ranks.is_first_rank:
             self.draft_model = self._load(draft, draft.loader(settings, Shard(), self.layout, self.dtype))
+        if self.loader.loads_head:
+            open_loader = partial(self.source.loader, settings, ranks.shard, self.layout, self.dtype)
+            self.vision, self.why_no_images = load_vision(self.source.stored, self.config, open_loader)
         self.memory.mapped_bytes = self.layout.mapped_bytes
         host.return_freed_memory()
         ranks.barrier(device)  # the phases that follow have time limits, which must not count another rank's loading
@@ -207,6 +213,8 @@ class Startup:
         settings, device, config, dtype = self.settings, self.device, self.config, self.layout.dtype
         self.defaults = sizing.TRITON_DEFAULTS if self.paths.triton else sizing.TORCH_AND_CPU_DEFAULTS
         self.slots, self.step_tokens = self.batch_limits()
+        if self.vision:
+            self.step_tokens = self.vision.step_tokens(self.step_tokens, self.slots)
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
         sizes = (self.kv_format, self.limit.tokens, self.step_tokens)
         least_of_ranks = partial(self.ranks.all_reduce_min, device=device)
@@ -234,6 +242,8 @@ class Startup:
         shared = (dtype, config.vocab_size, self.graphs)
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
         executor = ModelExecutor(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
+        if self.vision:
+            executor.images = self.vision.make_encoder(executor, self.kv_format, self.layout, self.step_tokens)
         self.runner = self.make_runner(executor, input_batch, kv_cache)
 
     def batch_limits(self) -> tuple[int, int]:
@@ -306,6 +316,8 @@ class Startup:
             max(layer.workspace_bytes(*sizes) for layer in layers if type(layer) is kind)
             for kind in set(map(type, layers))
         )
+        if self.vision:
+            workspace_bytes += self.vision.working_values(self.step_tokens, max_length) * item_bytes
         runner.kv_cache.allocate(0, self.device)
         room_bytes = self.memory.room_bytes(
             partial(warmup.run_largest_step, runner, self.step_tokens, max_length, long_context=not self.paths.triton),
@@ -332,6 +344,8 @@ class Startup:
             device_type=self.device.type,
             dtype=str(self.layout.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype,
             spares_memory=on_cpu and not settings.kv_cache_tokens,
+            images=self.vision.capacity(self.limit.tokens) if self.vision else None,
+            why_no_images=self.why_no_images,
         )
         if limits := self.draft_limits:
             capacity.decode_tokens, capacity.draft_step_tokens = limits.decode_tokens, limits.draft_step_tokens

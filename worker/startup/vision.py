@@ -1,0 +1,103 @@
+"""Loads a multimodal checkpoint's vision tower, and says what it takes. Without one, the model still serves text."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from octavo.protocol.errors import StartupError
+from octavo.protocol.messages.capacity import ImageCapacity
+from octavo.worker.kernels import reference
+from octavo.worker.kernels.kv_format import KVFormat
+from octavo.worker.loader.checkpoint import RandomWeights
+from octavo.worker.loader.layouts import Layout
+from octavo.worker.loader.loader import Loader
+from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.models.config import DecoderConfig, ModelConfig
+from octavo.worker.vision import towers as towers
+from octavo.worker.vision.encoder import ImageEncoder
+from octavo.worker.vision.layers import PatchBatch
+from octavo.worker.vision.tower import TOWERS, VisionTower
+
+log = logging.getLogger(__name__)
+
+# The largest image that Qwen's processor allows. Those of the other families are far smaller.
+_CACHE_TOKENS = 16_384
+# A chunk has as many patches as this many steps have tokens.
+_STEPS_PER_CHUNK = 2
+# In units of the tower's width: what is kept of each patch from one step to the next, and what a chunk needs besides.
+_KEPT_WIDTHS, _CHUNK_WIDTHS = 8, 16
+# A block has about this many times its width squared in weights.
+_BLOCK_WEIGHTS = 12
+
+
+@dataclass
+class Vision:
+    tower: VisionTower
+    text: DecoderConfig
+
+    def step_tokens(self, usual: int, slots: int) -> int:
+        """A span that cannot be cut must fit beside the decoding rows, even when short prompts take half a step."""
+        if (needed := self.tower.whole_span_tokens and 2 * self.tower.whole_span_tokens + slots) > usual:
+            log.info("a step has %d tokens and not %d, since it must hold a whole image", needed, usual)
+        return max(usual, needed)
+
+    def make_encoder(
+        self, executor: ModelExecutor, kv_format: KVFormat, layout: Layout, step_tokens: int
+    ) -> ImageEncoder:
+        """On a GPU it runs on torch's kernels, which suit its large matmuls and need no compiling."""
+        if kv_format.by_head:
+            kernels, own = executor.kernels, torch.float32 if kv_format.dtype == torch.float32 else torch.int16
+        else:
+            kernels, own = reference.KERNELS, layout.dtype
+        none, kv_format = torch.empty(0, device=layout.device), KVFormat(own, kv_format.by_head)
+        shared = (kernels, executor.ranks, layout.dtype, none, none, none)
+        batch = PatchBatch(*shared, kv_format=kv_format, chunk_patches=_STEPS_PER_CHUNK * step_tokens)
+        return ImageEncoder(self.tower, batch, self.tower.streams * self.text.hidden_size)
+
+    def working_values(self, step_tokens: int, max_length: int) -> int:
+        """A bound on the numbers in the cache of embeddings, in unfinished images, and in one step."""
+        tower, tokens = self.tower, min(_CACHE_TOKENS, max_length)
+        patches = tower.tile_patches or tokens * tower.patches_per_token
+        widths = 2 * patches * _KEPT_WIDTHS + min(patches, _STEPS_PER_CHUNK * step_tokens) * _CHUNK_WIDTHS
+        # Embeddings are put together from their parts, both at the end of an image and for a step.
+        return widths * tower.transformer.size + 2 * (tokens + step_tokens) * tower.streams * self.text.hidden_size
+
+    def capacity(self, max_length: int) -> ImageCapacity:
+        tower, (depth, width) = self.tower, self.text.depth_and_width
+        size, blocks = tower.transformer.size, len(tower.transformer.blocks)
+        matmuls = tower.patches_per_token * blocks * size**2 / (depth * width**2)
+        per_key = matmuls * 2 / (_BLOCK_WEIGHTS * size)
+        return ImageCapacity(
+            tower.token_id,
+            min(_CACHE_TOKENS, max_length),
+            whole_spans=tower.whole_span_tokens > 0,
+            token_cost=matmuls + per_key * tower.tile_patches,
+            pair_cost=0 if tower.tile_patches else per_key * tower.patches_per_token,
+        )
+
+
+def load_vision(
+    stored: dict[str, Any], text: ModelConfig, open_loader: Callable[[], Loader]
+) -> tuple[Vision | None, str]:
+    """Returns the tower, or why the model takes no images. That is empty if it was never meant to."""
+    if not stored.get("vision_config"):
+        return None, ""
+    try:
+        if not (make := TOWERS.get(model_type := str(stored.get("model_type")))):
+            raise StartupError(f"{model_type}'s vision tower is not supported. These are: {', '.join(sorted(TOWERS))}")
+        if not (text.is_native and isinstance(text, DecoderConfig)):
+            raise StartupError("its decoder runs on the `transformers` back end, which takes only text")
+        # A loader of its own keeps the tower from `--quantize`, from the weight cache and from adapters.
+        loader = open_loader()
+        loader.quantize = None
+        if isinstance(loader.source, RandomWeights):
+            loader.quant_config = None
+        tower = make(stored, text, loader)
+        loader.source.finish_part()
+    except StartupError as error:
+        log.warning("the model serves text only: %s", error)
+        return None, str(error)
+    return Vision(tower, text), ""

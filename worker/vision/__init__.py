@@ -1,0 +1,1 @@
+"""Vision towers, and how their embeddings get into a prompt."""
