@@ -20,7 +20,8 @@ from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.lora.slots import LoraSlots
 from octavo.worker.models.base import EncoderDecoder, Model
 from octavo.worker.recurrent_state import RecurrentLayers
-from octavo.worker.vision.encoder import ImageEncoder
+from octavo.worker.vision.encoder import ImageEncoder, StepImages
+from octavo.worker.vision.mrope import MRope
 
 
 class ModelExecutor:
@@ -48,7 +49,7 @@ class ModelExecutor:
         ropes = dict.fromkeys((layer.rope, layer.rope_dim) for layer in model.find(Attention) if layer.rope)
         self._rope_tables = {(rope, dim): rope.table(dim, max_length, device) for rope, dim in ropes}
         self.rescale_past = next((rope.rescale_past for rope, _ in ropes), None)
-        # For LongRoPE: by slot, the row of the RoPE table at which its frequencies begin.
+        # By slot. For LongRoPE it is the row of the RoPE table at which its frequencies begin.
         self._rope_offsets = torch.zeros_like(tables.lengths)
         if self.rescale_past:
             self._tables = replace(tables, position_offsets=self._rope_offsets)
@@ -60,6 +61,13 @@ class ModelExecutor:
         if isinstance(model, EncoderDecoder):
             self.encoder_inputs, self._encode = EncoderInputs(tables), graphs.compile(model.encode)
             self.chunked_encoder = ChunkedEncoder(model, max_length, graphs, self._chunk_batch)
+
+    def use_mrope(self, section: tuple[int, int, int], step_tokens: int) -> MRope:
+        """Call it before any pass has run, since compiled passes hold the tables that it replaces."""
+        [(key, table)] = self._rope_tables.items()
+        self._rope_tables[key] = torch.cat([table, table.new_zeros(step_tokens, table.shape[1])])
+        self._tables = replace(self._tables, position_offsets=self._rope_offsets)
+        return MRope(section, self._rope_tables[key], len(table), self._rope_offsets)
 
     def admit(self, admissions: list[Admission]) -> None:
         """Takes new sequences, and runs the encoder, if there is one, on inputs that are neither cached nor chunked."""
@@ -83,17 +91,20 @@ class ModelExecutor:
         cross_rows: Rows | None,
         apply_lora: ApplyLora | None,
         kept: Tensor | None = None,
-        images: ImageEmbeddings | None = None,
+        images: StepImages | None = None,
     ) -> tuple[Batch, Tensor]:
         """Advances the rows' slots, and returns a hidden state for every token. `kept` is for recurrent layers."""
         kernels = self.kernels
         states = self.recurrent.plan(kernels, rows, kept) if self.recurrent else None
         inputs = kernels.advance(self._tables, rows)
+        if images:
+            images.edit_inputs(inputs)
+            rows = replace(rows, lookaheads=images.lookaheads)
         attend, attend_encoder = kernels.plan_attention(rows, self._keys), None
         if self.encoder_inputs and cross_rows:
             attend_encoder = kernels.plan_attention(cross_rows, self.encoder_inputs.keys)
         batch = self._batch(inputs, attend, attend_encoder, apply_lora, states)
-        return batch, self._forward(batch, 1, *images) if images else self._forward(batch)
+        return batch, self._forward(batch, 1, *images.embeddings) if images else self._forward(batch)
 
     def run_encoder(
         self, rows: Rows, keys: PageTables, inputs: Inputs, apply_lora: ApplyLora | None

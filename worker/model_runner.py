@@ -13,7 +13,6 @@ from octavo.worker.graphs.base import DecodeWork, Graphs
 from octavo.worker.input_batch import InputBatch, ints
 from octavo.worker.kernels.interface import Ints, Rows
 from octavo.worker.kv_cache import KVCache
-from octavo.worker.layers.base import ImageEmbeddings
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.sampling.beams import Beams
 from octavo.worker.sampling.grammar_masks import GrammarMasks, MaskReport
@@ -21,6 +20,7 @@ from octavo.worker.sampling.logprobs import Logprobs, PromptScores, TokenScores
 from octavo.worker.sampling.sampler import Sampler
 from octavo.worker.spec_decode.proposers import Proposer
 from octavo.worker.spec_decode.verifier import DraftTokens, Speculation
+from octavo.worker.vision.encoder import StepImages
 
 
 @dataclass
@@ -192,7 +192,7 @@ class ModelRunner:
         counts: Ints,
         decode_rows: int,
         drafts: DraftTokens | None,
-        images: ImageEmbeddings | None,
+        images: StepImages | None,
     ) -> PromptScores:
         rows, encoder_inputs = len(slots), self.executor.encoder_inputs
         query_starts = upload(np.cumsum([0, *counts.tolist()], dtype=np.int32), self.device)

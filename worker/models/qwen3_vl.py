@@ -1,8 +1,10 @@
-"""The text side of Qwen3-VL, which is Qwen3 or Qwen3-MoE with other defaults."""
+"""Qwen3-VL's decoder, which is Qwen3 or Qwen3-MoE with other defaults, and with DeepStack."""
 
 from typing import Any, ClassVar, Self
 
-from octavo.worker.layers import Layer
+from torch import Tensor
+
+from octavo.worker.layers import Batch, Layer
 from octavo.worker.layers.rope import Rope, read_rope
 from octavo.worker.loader.experts import STACKED_NAMES
 from octavo.worker.loader.loader import Loader
@@ -45,14 +47,28 @@ class Qwen3VLMoeConfig(Qwen3MoeConfig, kw_only=True):
         return read_rope(stored, self.max_position_embeddings, _ROPE_DEFAULTS)
 
 
+class DeepStackCausalLM(LlamaForCausalLM):
+    """An image has further embeddings, which are added to its tokens after each of the first layers."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.embed(batch)
+        size = x.shape[1]
+        for blocks, block in enumerate(self.layers, 1):
+            x = block(x, batch)
+            layers, is_within_layer = divmod(blocks, 2)
+            if batch.images and not is_within_layer and layers * size < batch.images.values.shape[1]:
+                x = x.add_(batch.images.values[:, layers * size : (layers + 1) * size])
+        return x
+
+
 @register("qwen3_vl_text", Qwen3VLConfig)
-class Qwen3VLForCausalLM(LlamaForCausalLM):
+class Qwen3VLForCausalLM(DeepStackCausalLM):
     def decoder_layer(self, config: Qwen3VLConfig, loader: Loader, index: int) -> list[Layer]:
         return [LlamaAttention(config, loader, index, qk_norm=True), llama_mlp(config, loader)]
 
 
 @register("qwen3_vl_moe_text", Qwen3VLMoeConfig)
-class Qwen3VLMoeForCausalLM(Qwen3MoeForCausalLM):
+class Qwen3VLMoeForCausalLM(DeepStackCausalLM, Qwen3MoeForCausalLM):
     def has_transposed_experts(self, config: Qwen3MoeConfig, loader: Loader) -> bool:
         """They are published as [experts, inputs, outputs], and `transformers` 5 may save them the other way."""
         if not all(map(loader.has, STACKED_NAMES)):

@@ -166,6 +166,8 @@ class Startup:
         if self.loader.loads_head:
             open_loader = partial(self.source.loader, settings, ranks.shard, self.layout, self.dtype)
             self.vision, self.why_no_images = load_vision(self.source.stored, self.config, open_loader)
+        if self.vision:
+            self.vision.mark_bidirectional(self.model)
         self.memory.mapped_bytes = self.layout.mapped_bytes
         host.return_freed_memory()
         ranks.barrier(device)  # the phases that follow have time limits, which must not count another rank's loading

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import ImageCapacity
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.kv_format import KVFormat
+from octavo.worker.layers import Attention
 from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.models.base import Model
 from octavo.worker.models.config import DecoderConfig, ModelConfig
 from octavo.worker.vision import towers as towers
 from octavo.worker.vision.encoder import ImageEncoder
@@ -38,6 +40,12 @@ class Vision:
     tower: VisionTower
     text: DecoderConfig
 
+    def mark_bidirectional(self, model: Model) -> None:
+        """Marks the decoder's layers in which an image attends both ways. A model without a tower has none."""
+        for layer in model.find(Attention) if self.tower.whole_span_tokens else ():
+            if layer.params.window or self.tower.bidirectional_layers == "all":
+                layer.params = replace(layer.params, bidirectional_images=True)
+
     def step_tokens(self, usual: int, slots: int) -> int:
         """A span that cannot be cut must fit beside the decoding rows, even when short prompts take half a step."""
         if (needed := self.tower.whole_span_tokens and 2 * self.tower.whole_span_tokens + slots) > usual:
@@ -55,12 +63,13 @@ class Vision:
         none, kv_format = torch.empty(0, device=layout.device), KVFormat(own, kv_format.by_head)
         shared = (kernels, executor.ranks, layout.dtype, none, none, none)
         batch = PatchBatch(*shared, kv_format=kv_format, chunk_patches=_STEPS_PER_CHUNK * step_tokens)
-        return ImageEncoder(self.tower, batch, self.tower.streams * self.text.hidden_size)
+        mrope = executor.use_mrope(section, step_tokens) if (section := self.tower.mrope_section) else None
+        return ImageEncoder(self.tower, batch, self.tower.streams * self.text.hidden_size, mrope)
 
     def working_values(self, step_tokens: int, max_length: int) -> int:
         """A bound on the numbers in the cache of embeddings, in unfinished images, and in one step."""
         tower, tokens = self.tower, min(_CACHE_TOKENS, max_length)
-        patches = tower.tile_patches or tokens * tower.patches_per_token
+        patches = tower.tile_patches or min(tokens, tower.most_tokens or tokens) * tower.patches_per_token
         widths = 2 * patches * _KEPT_WIDTHS + min(patches, _STEPS_PER_CHUNK * step_tokens) * _CHUNK_WIDTHS
         # Embeddings are put together from their parts, both at the end of an image and for a step.
         return widths * tower.transformer.size + 2 * (tokens + step_tokens) * tower.streams * self.text.hidden_size

@@ -1,7 +1,9 @@
 """Encodes images as each step says, keeps their embeddings, and gives them to the rows that reach them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +14,10 @@ from torch import Tensor
 from octavo.protocol.messages.images import Array, ImageWork
 from octavo.protocol.messages.steps import Admission, Step
 from octavo.worker.input_batch import ints
-from octavo.worker.kernels.interface import Ints
+from octavo.worker.kernels.interface import Inputs, Ints
 from octavo.worker.layers.base import ImageEmbeddings
 from octavo.worker.vision.layers import Encoding, PatchBatch
+from octavo.worker.vision.mrope import MRope
 from octavo.worker.vision.tower import ImageInputs, VisionTower
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,17 @@ class Span(NamedTuple):
     inputs: ImageInputs
 
 
+@dataclass(frozen=True)
+class StepImages:
+    """All that a step's images change in its forward pass."""
+
+    embeddings: ImageEmbeddings
+    # For `Rows`.
+    lookaheads: Tensor | None
+    # It changes the batch's token ids and positions, in place.
+    edit_inputs: Callable[[Inputs], None]
+
+
 @dataclass
 class _Progress:
     encoding: Encoding
@@ -43,8 +57,8 @@ class _Progress:
 class ImageEncoder:
     """`width` is that of an embedding."""
 
-    def __init__(self, tower: VisionTower, batch: PatchBatch, width: int) -> None:
-        self.tower, self._batch, self._width = tower, batch, width
+    def __init__(self, tower: VisionTower, batch: PatchBatch, width: int, mrope: MRope | None) -> None:
+        self.tower, self._batch, self._width, self._mrope = tower, batch, width, mrope
         self.embeddings: dict[bytes, Tensor] = {}
         # By slot, for the sequences that have images.
         self.spans: dict[int, list[Span]] = {}
@@ -54,9 +68,14 @@ class ImageEncoder:
         """Takes the step's changes and does its share of encoding. Returns why any images failed, by their keys."""
         for slot in ints(step.freed_slots).tolist() if self.spans else ():
             self.spans.pop(slot, None)
+            if self._mrope:
+                self._mrope.release(slot)
         for new in step.admissions:
-            if new.images:
-                self.spans.update(dict.fromkeys(new.slots, self._read_spans(new)))
+            if spans := self._read_spans(new):
+                self.spans.update(dict.fromkeys(new.slots, spans))
+            if self._mrope:
+                places = [self.tower.token_places(span.inputs, len(span.positions)) for span in spans]
+                self._mrope.admit(new.slots, [span.positions for span in spans], places)
         if step.kept_images is not None:
             for table in (self.embeddings, self._unfinished):
                 for key in table.keys() - step.kept_images:
@@ -67,10 +86,11 @@ class ImageEncoder:
         for table in (self.embeddings, self.spans, self._unfinished):
             table.clear()
 
-    def gather(self, slots: Ints, starts: Ints, counts: Ints) -> ImageEmbeddings | None:
-        """The embeddings for a step's rows, or None if none of its tokens is an image's."""
+    def gather(self, slots: Ints, starts: Ints, counts: Ints) -> StepImages | None:
+        """Readies a step's rows. Returns None if none of its tokens is an image's."""
         if not self.spans or self.spans.keys().isdisjoint(listed := slots.tolist()):
             return None
+        placed = self._mrope.begin_step(slots, starts, counts) if self._mrope else None
         places, parts, first = [], [], 0
         for slot, start, count in zip(listed, starts.tolist(), counts.tolist(), strict=True):
             for span in self.spans.get(slot, ()):
@@ -84,7 +104,23 @@ class ImageEncoder:
             return None
         rows = self._batch.upload(np.concatenate(places))
         values = parts[0].new_zeros(first, self._width).index_copy_(0, rows, torch.cat(parts))
-        return ImageEmbeddings(values, values.new_zeros(first, 1).index_fill_(0, rows, 1))
+        embeddings = ImageEmbeddings(values, values.new_zeros(first, 1).index_fill_(0, rows, 1))
+        return StepImages(embeddings, self._lookaheads(places, first), partial(self._edit_inputs, rows, placed))
+
+    def _lookaheads(self, places: list[NDArray[np.int64]], tokens: int) -> Tensor | None:
+        """`places` has each image's tokens in the batch. The scheduler has seen to it that they run to its end."""
+        if not self.tower.whole_span_tokens:
+            return None
+        lookaheads = np.zeros(tokens, np.int32)
+        for own in places:
+            lookaheads[own] = own[-1] - own
+        return self._batch.upload(lookaheads)
+
+    def _edit_inputs(self, rows: Tensor, placed: NDArray[np.int64] | None, inputs: Inputs) -> None:
+        if self.tower.embedded_token_id is not None:
+            inputs.token_ids.index_fill_(0, rows, self.tower.embedded_token_id)
+        if self._mrope and placed is not None:
+            self._mrope.place(placed, inputs.positions)
 
     def _read_spans(self, new: Admission) -> list[Span]:
         prompt, spans = ints(new.prompt), []

@@ -1,9 +1,10 @@
 """What the worker expects of a vision tower with its projector, and the table of all towers."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from octavo.protocol.errors import StartupError, blame_field
@@ -35,9 +36,21 @@ class VisionTower(Layer):
     streams = 1
     # Set if the decoder's attention goes both ways within an image: the most tokens that such a span has.
     whole_span_tokens = 0
+    # The decoder's layers in which it does: all, or those that have a sliding window.
+    bidirectional_layers: Literal["all", "sliding"] = "all"
+    # The most embeddings that its processor can ask of one image, if that has a bound.
+    most_tokens: int | None = None
+    # Set if the decoder looks up this token in place of a placeholder, for embeddings that are not replaced.
+    embedded_token_id: int | None = None
+    # For M-RoPE, how many of the decoder's frequencies go to time, to rows and to columns.
+    mrope_section: tuple[int, int, int] | None = None
 
     def encode(self, inputs: ImageInputs, batch: PatchBatch) -> Encoding:
         """Returns a row for each placeholder. It pauses wherever `transformer` does, by `yield from`."""
+        raise NotImplementedError
+
+    def token_places(self, inputs: ImageInputs, tokens: int) -> NDArray[np.int64]:
+        """For M-RoPE, [tokens, 3]: each embedding's time, row and column. It is given only the small inputs."""
         raise NotImplementedError
 
 

@@ -1,0 +1,72 @@
+"""The families whose images change the decoder too, by M-RoPE, DeepStack or attention in both directions."""
+
+import functools
+
+import pytest
+
+from support.engine import Engine
+from support.speculation import FEW, acceptance
+from support.vision import ask, submit, text
+from support.vision_families import VARIANTS, assert_as_in_reference, picture, reference_answers, save_variant
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda name: save_variant(tmp_path_factory.mktemp("model"), name))
+
+
+def two_images(name, seed=0):
+    return [text(5, seed), picture(name, seed, 5), text(14, 1), picture(name, seed + 1, 1), text(7, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*((name, "auto") for name in VARIANTS), ("qwen3_vl", "torch"), ("gemma4", "torch")]
+)
+def test_several_images_over_several_turns(saved, name, kernels, caplog):
+    """Gemma's steps are widened to hold an image. Qwen's cut its images, and some have only the text between two."""
+    folder, parts = saved(name), two_images(name)
+    engine = Engine.of(folder, cpu_kernels=kernels, step_tokens=7, max_sequences=2)
+    for turn in range(2):
+        outcome = ask(engine, parts, score_prompt=not turn, logprobs=0)
+        assert_as_in_reference(outcome, folder, parts)
+        parts += [outcome.tokens, text(3, 3), picture(name, 2, 3), text(4, 4)]
+    assert outcome.cached_tokens >= 32
+    # Text gets a slot that had images.
+    assert_as_in_reference(ask(engine, [text(9)], logprobs=0), folder, [text(9)])
+    assert "cannot be recorded" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_a_prefix_that_ends_inside_an_image_and_choices_and_beams(saved, name):
+    """A recurrent state is saved some way before a prompt's end."""
+    folder, shared = saved(name), [text(42), picture(name, 0, 3), text(16 if name == "qwen3_5" else 0)]
+    engine = Engine.of(folder, step_tokens=20, max_sequences=4)
+    ask(engine, [*shared, text(2, 1)])
+    outcome = ask(engine, parts := [*shared, text(3, 2)], logprobs=0)
+    assert outcome.cached_tokens == 48
+    assert_as_in_reference(outcome, folder, parts)
+    parts = [text(26, 3), picture(name, 1, 3), text(1)]
+    assert ask(engine, parts, seqs=3).seqs == reference_answers(folder, parts) * 3
+    parts = [text(26, 4), picture(name, 2, 3), text(1)]
+    assert ask(engine, parts, seqs=3, beams={}).seqs == reference_answers(
+        folder, parts, num_beams=3, num_return_sequences=3
+    )
+
+
+@pytest.mark.parametrize(("name", "cache_tokens"), [("qwen3_vl", 160), ("qwen3_5", 464), ("gemma4", 112)])
+def test_preempted_requests_resume_beside_text(saved, name, cache_tokens):
+    folder, prompts = saved(name), [two_images(name), [text(30)], two_images(name, 5)]
+    engine = Engine.of(folder, step_tokens=16, max_sequences=3, kv_cache_tokens=cache_tokens, max_length=96)
+    outcomes = [submit(engine, parts, 36, logprobs=0) for parts in prompts]
+    engine.finish()
+    assert engine.scheduler.load().preemptions
+    for outcome, parts in zip(outcomes, prompts, strict=True):
+        assert_as_in_reference(outcome, folder, parts)
+
+
+def test_a_draft_model_that_sees_no_images_changes_no_token(saved):
+    folder, parts = saved("qwen3_5"), two_images("qwen3_5")
+    engine = Engine.of(folder, speculate=folder)
+    outcome = ask(engine, parts, 24, logprobs=0, **FEW)
+    assert_as_in_reference(outcome, folder, parts, sequence_bias=[[[5], 30.0], [[6], 30.0]])
+    assert 0 < acceptance(engine) < 1
