@@ -14,10 +14,8 @@ from support.pooling import start_pooling
 def serve(compiled, capability, settings, requests):
     """Starts every rank, and gives them inputs of all lengths, with and without adapters."""
     compiled.clear()
-    every = [
-        dry_run.RecordedTensorParallel(Shard(rank, settings.tensor_parallel))
-        for rank in range(settings.tensor_parallel)
-    ]
+    ranks, ints = settings.tensor_parallel, []
+    every = [dry_run.RecordedTensorParallel(Shard(rank, ranks), ints) for rank in range(ranks)]
     started, *followers = (start_pooling(settings, "unused", one.shard.rank, one) for one in every)
     warm, engine, pick = dict(compiled), Engine(*started), random.Random(0)
     compiled.clear()
