@@ -49,9 +49,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(cores, 1)
 
 
-def limit_threads(ranks: int) -> None:
+def limit_threads(ranks: int, beside_other_models: bool = False) -> None:
     """Divides the cores among the ranks, unless the operator has set OMP_NUM_THREADS. Call it before torch loads."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
+    if beside_other_models:  # torch's threads would spin while the weights load, on cores that the others need
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def free_bytes(root: Path = Path("/")) -> int:

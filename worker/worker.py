@@ -77,7 +77,8 @@ class Worker:
         actor, began_s = self._actor, time.monotonic()
         settings = replace(actor.settings, lazy=False, idle_unload_s=None)  # those are the supervisor's business
         settings = replace(settings, only="replica", replica=actor.replica, name=actor.name)
-        host.limit_threads(settings.tensor_parallel * settings.replicas)  # torch reads the limit when it is imported
+        given = actor.folder.read_share()
+        host.limit_threads(settings.tensor_parallel * settings.replicas, given.memory_bytes is not None)
         with importing():
             from octavo.worker.distributed import Rendezvous
             from octavo.worker.startup.gpu.paths import GpuOptions
@@ -94,7 +95,7 @@ class Worker:
             Rendezvous(actor.rendezvous, actor.listen_fd) if actor.rendezvous else actor.folder.ranks_file(actor.group)
         )
         options = GpuOptions(actor.info.fallbacks, self._note_attempt)
-        share = DeviceShare(settings, (given := actor.folder.read_share()).memory_bytes)
+        share = DeviceShare(settings, given.memory_bytes)
         phases = partial(PoolingStartup, self._pooling) if self._pooling else Startup
         started = start_runner(settings, actor.rank, store, rendezvous, options, phases, share=share)
         runner, capacity, self._weight_bytes, paths = started

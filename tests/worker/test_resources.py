@@ -66,6 +66,8 @@ def test_cores_are_divided_among_the_ranks(monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 7)
     host.limit_threads(ranks=3)
     assert os.environ == {"OMP_NUM_THREADS": "2"}
+    host.limit_threads(ranks=1, beside_other_models=True)
+    assert os.environ == {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 def test_free_memory_follows_the_containers_limit(tmp_path):
