@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -187,3 +189,13 @@ def test_the_arguments_name_the_models_and_start_up_fails_only_if_all_do(tmp_pat
         ]
     with pytest.raises(octavo.StartupError, match=r"/one is not a .*/two is not a"):
         octavo.serve(tmp_path / "one", tmp_path / "two", fake_workers=True)
+
+
+def test_a_short_chaos_run_whose_faults_go_to_other_models(bare):
+    script = Path(__file__).parents[3] / "benchmarks" / "chaos.py"
+    flags = ("--fake-workers", "--neighbours", "--requests=200", "--faults=2", "--replicas=1", "--stall-timeout-s=10")
+    run = subprocess.run([sys.executable, script, bare, *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(run.stdout)
+    assert (report["requests"], report["wrong"], report["restarts"]) == (200, 0, 0)
+    assert any(outcome.startswith("neighbour") for outcome in report["others"])
