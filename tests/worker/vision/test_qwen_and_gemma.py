@@ -4,8 +4,10 @@ import functools
 
 import pytest
 
+from support.card import stand_in
 from support.engine import Engine
 from support.speculation import FEW, acceptance
+from support.triton_kernels import DEVICE
 from support.vision import ask, submit, text
 from support.vision_families import VARIANTS, assert_as_in_reference, picture, reference_answers, save_variant
 
@@ -70,3 +72,19 @@ def test_a_draft_model_that_sees_no_images_changes_no_token(saved):
     outcome = ask(engine, parts, 24, logprobs=0, **FEW)
     assert_as_in_reference(outcome, folder, parts, sequence_bias=[[[5], 30.0], [[6], 30.0]])
     assert 0 < acceptance(engine) < 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding tokens hold whatever their memory did
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_the_gpu_path_with_its_graphs(name, tmp_path, monkeypatch):
+    """The model is as small as can be, since the interpreter takes a while over every launch."""
+    small = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
+    tower = VARIANTS[name]["vision_config"] | ({"deepstack_visual_indexes": [0]} if name == "qwen3_vl" else {})
+    folder = save_variant(tmp_path, name, text_config=VARIANTS[name]["text_config"] | small, vision_config=tower)
+    if DEVICE.type == "cpu":
+        stand_in(monkeypatch, checked=False)
+    sizes = {"max_sequences": 1, "step_tokens": 8, "max_length": 64, "kv_cache_tokens": 256}
+    engine = Engine.of(folder, device=DEVICE.type, dtype="float32", gpu_trial=["step-graphs"], **sizes)
+    parts = [text(2), picture(name, 0), text(10, 1)]
+    assert_as_in_reference(ask(engine, parts, 3, logprobs=0), folder, parts)
