@@ -26,6 +26,8 @@ EXTRAS = {
     # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
     "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
     "grpc": ["grpcio>=1.70", "protobuf>=5"],
+    # Decodes HEIC, in which iPhones store photos.
+    "heif": ["pillow-heif>=1.1"],
     "plot": ["matplotlib>=3.9"],
     "ray": ["ray>=2.40"],
     "test": [
@@ -176,6 +178,7 @@ setup(
         "markdown-it-py>=4",
         "msgspec>=0.19",
         "numpy>=2",
+        "pillow>=11.3",
         "prometheus-client>=0.20",
         "psutil>=6",
         "pyzmq>=26",

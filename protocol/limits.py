@@ -22,6 +22,21 @@ TEMPLATE_TIME_S = 10
 TEXTS_TO_TOKENIZE = 4096
 TOKENS_TO_DECODE_FLOOR = 1 << 20
 
+# In one chat: how many images, and the bytes of their files in all, which leave room in a frame for its text.
+IMAGES = 256
+IMAGE_BYTES = 56 << 20
+# A body that may hold that many bytes in base64.
+IMAGE_BODY_BYTES = 80 << 20
+# A JPEG may have four times as many, and is then decoded at half its width and height.
+IMAGE_PIXELS = 1 << 26
+IMAGE_URL_CHARS = 8192
+IMAGE_FETCH_S, IMAGE_REDIRECTS = 30, 10
+# The time and the memory for decoding and processing one image.
+IMAGE_PROCESS_S, IMAGE_PROCESS_BYTES = 120, 8 << 30
+# Images as the model's processor leaves them: those of one chat, those that are cached, and those of all open
+# requests, past which the next request waits.
+PROCESSED_IMAGE_BYTES, IMAGE_CACHE_BYTES, OPEN_IMAGE_BYTES = 2 << 30, 512 << 20, 1 << 30
+
 # In one pooling request. A query counts once for each input, and REQUEST_TOKENS bounds the sum of their tokens.
 POOLING_INPUTS = 16_384
 POOLING_CHARS = 64 << 20
@@ -88,7 +103,7 @@ ADAPTER_RANK = 1024
 ADAPTER_PATTERN_CHARS = 512
 ADAPTER_PATTERNS_S = 10
 
-BATCH_ROW_CHARS = 32 << 20
+BATCH_ROW_CHARS = IMAGE_BODY_BYTES
 # How far down a table's header may be, not counting blank lines.
 BATCH_HEADER_LINES = 100
 # In the rows that are being answered. Past this, the next waits on disk.

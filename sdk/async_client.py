@@ -13,6 +13,7 @@ from octavo.protocol.actor import RunFolder
 from octavo.protocol.client import keywords as arguments
 from octavo.protocol.client import pooling_keywords as pooling
 from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.images.local import with_local_images
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
 from octavo.protocol.client.model import STATUS_TIMEOUT_S, ModelClient
 from octavo.protocol.client.models import ModelSet, describe_model
@@ -83,7 +84,7 @@ class AsyncClient:
         self._info: ModelInfo | None = None
         weakref.finalize(self, _close_soon, asyncio.get_running_loop(), models).atexit = False
 
-    # These three are known once the model has loaded.
+    # These four are known once the model has loaded.
     @property
     def max_length(self) -> int:
         return self._info.max_length if self._info else 0
@@ -95,6 +96,10 @@ class AsyncClient:
     @property
     def has_chat_template(self) -> bool:
         return self._info is not None and self._info.has_chat_template
+
+    @property
+    def takes_images(self) -> bool:
+        return self._info is not None and self._info.takes_images
 
     @classmethod
     async def _open(
@@ -127,7 +132,9 @@ class AsyncClient:
         if options.prompt_logprobs:
             raise RequestError("is available from generate, and not in a stream", "prompt_logprobs")
         async with self._group(keywords) as (group, upload):
-            group.submit(arguments.make_prompt(prompt, keywords), options, True, upload)
+            group.submit(
+                await with_local_images(arguments.make_prompt(prompt, keywords), group.info), options, True, upload
+            )
             async for updates in group:
                 for update in updates:
                     if isinstance(update, Delta):

@@ -62,6 +62,10 @@ class Client:
     def has_chat_template(self) -> bool:
         return self._inner.has_chat_template
 
+    @property
+    def takes_images(self) -> bool:
+        return self._inner.takes_images
+
     generate = _blocking(AsyncClient.generate)
     score = _blocking(AsyncClient.score)
     embed = _blocking(AsyncClient.embed)

@@ -14,6 +14,8 @@ import zmq
 from msgspec.structs import replace
 
 from octavo.protocol.client.deltas import EarlyParts, echo_deltas
+from octavo.protocol.client.images.local import with_local_images
+from octavo.protocol.client.long_prompts import without_middle
 from octavo.protocol.client.socket_driver import SocketDriver
 from octavo.protocol.errors import STOPPING, ErrorInfo, RequestError, UnavailableError, check_integer
 from octavo.protocol.logs import TRACE, Trace, loggable_reason
@@ -48,6 +50,8 @@ from octavo.protocol.transport.sockets import ClientSocket, Lost
 
 # Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
 _MAX_OPEN_PROMPTS = 1024
+# Fewer once a prompt has images, whose files are read only as it is sent.
+_MAX_OPEN_IMAGE_PROMPTS = 128
 _Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
 _checker = codec.Decoder(_Request)
 
@@ -251,6 +255,10 @@ class RequestGroup:
             self._connection.abort(self.open_ids.pop(), error)
 
     @property
+    def info(self) -> ModelInfo:
+        return self._connection.require_serving()
+
+    @property
     def over(self) -> bool:
         return not (self.open_ids or self._updates or self._failure)
 
@@ -266,7 +274,7 @@ class RequestGroup:
         elif self._shared_id is None:
             self._shared_id = self._connection.share(options)
         sent = options if self._shared_id is None else Options()
-        kept, omitted_tokens = _without_middle(prompt, self._connection.require_serving().max_length)
+        kept, omitted_tokens = without_middle(prompt, self.info.max_length)
         request = Generate(0, kept, sent, stream, upload, self._trace.request_id, shared_options=self._shared_id)
         request.reply_id, request.omitted_tokens, request.call_id = self._trace.reply_id, omitted_tokens, self._call_id
         self._streams = stream
@@ -344,14 +352,17 @@ class RequestGroup:
         self, prompts: Sequence[Prompt], options: Options | list[Options], upload: Upload | None = None
     ) -> list[tuple[list[Delta], Finished]]:
         """Submits any number of prompts, with options for all or for each, and returns their whole choices in order."""
-        window = min(_MAX_OPEN_PROMPTS, self._connection.require_serving().max_waiting)
+        window = min(_MAX_OPEN_PROMPTS, self.info.max_waiting)
         each = options if isinstance(options, list) else itertools.repeat(options)
         unsent = deque(zip(prompts, each, strict=False))
         deltas: dict[int, list[Delta]] = {}
         endings: dict[int, Finished] = {}
         while unsent or not self.over:
-            while unsent and len(self.open_ids) < window:
-                deltas[self.submit(*unsent.popleft(), False, upload)] = []
+            while unsent and len(self.open_ids) < window and not self._failure:
+                prompt, own_options = unsent.popleft()
+                if isinstance(prompt := await with_local_images(prompt, self.info), Chat) and prompt.images:
+                    window = min(window, _MAX_OPEN_IMAGE_PROMPTS)
+                deltas[self.submit(prompt, own_options, False, upload)] = []
             for update in await self.receive():
                 if isinstance(update, Delta):
                     deltas[update.id].append(update)
@@ -387,12 +398,3 @@ class RequestGroup:
             await self._wait()
         updates, self._updates, self._unread_tokens = self._updates, [], 0
         return updates
-
-
-def _without_middle(prompt: Prompt, max_length: int) -> tuple[str | list[int] | Chat, int]:
-    """Drops the middle ids that no truncation could keep, and counts them. Millions would stall both processes."""
-    if not isinstance(prompt, list | array):
-        return prompt, 0
-    if (omitted := len(prompt) - 2 * max_length) > 0:
-        return [*prompt[:max_length], *prompt[-max_length:]], omitted
-    return list(prompt), 0

@@ -100,6 +100,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     override_generation_config: Annotated[
         dict[str, Any], _model("A JSON object whose keys replace those of generation_config.json.")
     ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], _model("A JSON object of options for the image processor, such as its size.")
+    ] = {}
     speculate: Annotated[Text, _model("Speculative decoding: auto, off, ngram, or a draft model.")] = "auto"
 
     device: Annotated[str, _device("auto, cpu, cuda, or one card for each rank, as in cuda:2,3.")] = "auto"
@@ -139,6 +142,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tls_key: Annotated[Text | None, _http("Its private key, unless that is in the same file.")] = None
     cors_origin: Annotated[list[Text], _http("An origin whose pages may call the server, or *. May be repeated.")] = []
     allowed_host: Annotated[list[Text], _http("A name that the Host header may hold, or *. May be repeated.")] = []
+    allowed_media_domain: Annotated[list[Text], _http("A host that images may be fetched from. May be repeated.")] = []
     grpc_port: Annotated[Port | None, _http("A port for Triton's gRPC protocol; 0 takes a free one.")] = None
     max_unread_tokens: Annotated[Count, _http("How far a stream's reader may fall behind.")] = 32_768
     send_timeout_s: Annotated[Seconds, _http("How long a stream's reader may take nothing.")] = 300.0
@@ -254,6 +258,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             if not re.fullmatch(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", host, re.ASCII):
                 forms = "*, or a name with no scheme or port, as in example.com or *.example.com"
                 raise ValueError(f"allowed_host: must be {forms}, not {host!r}")
+        for host in self.allowed_media_domain:
+            if not re.fullmatch(r"(\*\.(?!.*\b\d+$))?[\w-]+(\.[\w-]+)*", host, re.ASCII):
+                forms = "a name with no scheme or port, as in example.com or *.example.com"
+                raise ValueError(f"allowed_media_domain: must be {forms}, not {host!r}")
 
     @property
     def parts(self) -> tuple[Part, ...]:

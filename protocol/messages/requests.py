@@ -68,11 +68,22 @@ class Options(RequestFields, kw_only=True, omit_defaults=True, forbid_unknown_fi
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else stops
 
 
+class ChatImage(msgspec.Struct, array_like=True):
+    """An image's file, as the client has it."""
+
+    data: bytes
+    # The part that held it, for errors.
+    field: str
+    low_detail: bool = False
+
+
 class Chat(msgspec.Struct):
     messages: list[dict[str, Any]]
     add_generation_prompt: bool = True
     # The answer goes on from the last message's text. No generation prompt is then added.
     continue_final_message: bool = False
+    # A part of a message stands for one of these as `{"type": "image", "index": ...}`.
+    images: list[ChatImage] = []
 
 
 class Generate(Message):
@@ -293,3 +304,6 @@ class ModelInfo(Message):
     dtype: str = "float32"
     # None for a model that generates. A model does one or the other.
     pooling: PoolingInfo | None = None
+    takes_images: bool = False
+    # The cause, if it takes none although its checkpoint has a vision tower.
+    why_no_images: str = ""

@@ -20,6 +20,7 @@ from octavo.services.batch.pooling import Pooler
 from octavo.services.serving import json_encoding
 from octavo.services.serving.errors import check_body_size
 from octavo.services.serving.generation import GenerationRequest, generate
+from octavo.services.serving.images import chat_body_bytes
 from octavo.services.serving.json_parsing import parse_object
 from octavo.services.serving.models import ModelRegistry, ServedModel, generates
 from octavo.services.serving.openai import completions
@@ -138,7 +139,7 @@ class Answerer:
             flags["model"] = ":".join(filter(None, (self._model.name, self._keywords.get("adapter"))))
         if "model" in flags and body.get("model") in [*self._model.settings.model_names]:
             del body["model"]
-        given = await _checked(flags | body)
+        given = await _checked(flags | body, max_bytes=chat_body_bytes(self._registry))
         if url == RESPONSES_URL:
             return await self._respond(given)
         request = completions.ENDPOINTS[url].parse(given)
@@ -155,13 +156,15 @@ class Answerer:
         return Answer([_response_choice(response)], usage["input_tokens"], usage["output_tokens"], response)
 
 
-async def _checked(body: dict[str, Any], id_field: str = "prompt") -> dict[str, Any]:
+async def _checked(
+    body: dict[str, Any], id_field: str = "prompt", max_bytes: int = limits.BODY_BYTES
+) -> dict[str, Any]:
     """Holds a body to the limits of one that comes over HTTP, such as its size, its depth and valid Unicode."""
     try:
         content = json.dumps(body, ensure_ascii=False).encode(errors="surrogatepass")
     except RecursionError:
         raise RequestError("is nested too deeply", "body") from None
-    check_body_size(len(content), limits.BODY_BYTES)
+    check_body_size(len(content), max_bytes)
     return await parse_object(content, id_field=id_field)
 
 

@@ -33,11 +33,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _SERVER_SETTINGS = (
     *("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder", "join", "only", "replica"),
     *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
-    *("keep_alive_s", "allowed_host", "response_store_gb", "response_lifetime_s"),
+    *("keep_alive_s", "allowed_host", "allowed_media_domain", "response_store_gb", "response_lifetime_s"),
     *("models", "lazy", "idle_unload_s", "load_timeout_s"),
 )
 # `batch` keeps the models and their names, since a batch line names its model as an HTTP request does.
-_NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in ("served_model_name", "model_alias", "models"))
+# It names its images in the same way.
+_FOR_BATCH = ("served_model_name", "model_alias", "models", "allowed_media_domain")
+_NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in _FOR_BATCH)
 _TARGET_HELP = (
     "A running deployment's name, a hub id or folder to start, or with --name a model of that deployment. "
     "By default, the only running deployment."

@@ -100,7 +100,7 @@ def with_settings(
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
     """Parses the flags whose values are JSON or NAME=PATH pairs."""
-    for name in flags.keys() & {"hf_overrides", "override_generation_config"}:
+    for name in flags.keys() & {"hf_overrides", "override_generation_config", "mm_processor_kwargs"}:
         try:
             flags[name] = json.loads(flags[name])
         except ValueError as error:

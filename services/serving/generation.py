@@ -11,6 +11,7 @@ from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.adapters import Upload
 from octavo.protocol.messages.requests import Options
 from octavo.protocol.storage.adapter_store import AdapterStore
+from octavo.services.serving.images import with_images
 from octavo.services.serving.models import ServedModel
 
 
@@ -39,8 +40,8 @@ async def generate(model: ServedModel, request: GenerationRequest) -> AsyncItera
     """
     if (count := len(request.prompts)) > (limit := max_prompts(model)):
         raise RequestError(f"has {count} prompts, and the limit is {limit}", "prompt")
-    stage = request.stage_adapter
+    stage, prompts = request.stage_adapter, [await with_images(prompt, model) for prompt in request.prompts]
     async with staged(model.store, stage) if stage else contextlib.nullcontext() as upload:
         with RequestGroup(model.connection, count, request.reply_id) as group:
-            await group.submit_all(request.prompts, request.options, request.stream, upload)
+            await group.submit_all(prompts, request.options, request.stream, upload)
             yield group

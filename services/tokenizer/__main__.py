@@ -20,6 +20,8 @@ from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport.codec import FrameError, Message
 from octavo.protocol.transport.sockets import ClientSocket, Lost, Poller, ServerSocket
+from octavo.services.tokenizer.images.config import read_setup
+from octavo.services.tokenizer.images.tokenizer import ImageTokenizer
 from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.inputs.processor import InputProcessor
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
@@ -81,14 +83,16 @@ def _load(settings: Settings, encoders: EncodingPool, store: AdapterStore) -> tu
     if vocabulary and vocabulary.chat_template:
         with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
             Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
-    model = InputProcessor(settings, vocabulary, defaults, files.config_digest(settings.hf_overrides), files.commit)
-    return Tokenizer(model, encoders, store), FromClient
+    digest, images = files.config_digest(settings.hf_overrides), read_setup(settings, files, vocabulary)
+    model = InputProcessor(settings, vocabulary, defaults, digest, files.commit, has_image_processor=bool(images))
+    return ImageTokenizer(model, encoders, store, images) if images else Tokenizer(model, encoders, store), FromClient
 
 
 def main(actor: Actor) -> None:
     began_s = time.monotonic()
     # transformers imports torch when it can, which would triple this process's memory and start-up time.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    # It imports Pillow too, which only the processes that decode images need.
+    sys.modules["torch"] = sys.modules["PIL"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OMP_NUM_THREADS", "1")

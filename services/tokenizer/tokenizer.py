@@ -50,7 +50,7 @@ from octavo.services.tokenizer.adapters.registry import AdapterRegistry
 from octavo.services.tokenizer.deadlines import Deadlines, expired
 from octavo.services.tokenizer.grammar.compiler_pool import CompilerPool
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
-from octavo.services.tokenizer.inputs.prompts import Encoded, estimate_size
+from octavo.services.tokenizer.inputs.prompts import Encoded, PromptEncoder, estimate_size
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.outputs.backlog import Backlog
 from octavo.services.tokenizer.outputs.choices import Choice
@@ -59,6 +59,7 @@ from octavo.services.tokenizer.outputs.stats import RequestStats
 from octavo.services.tokenizer.params.validation import validate_options
 
 T = TypeVar("T")
+_Reply = Callable[[Update], None]
 FromClient = Generate | ShareOptions | Tokenize | Detokenize | Abort | CountFailures | AskStatus | Command
 FromScheduler = Capacity | Events | AdapterFetched
 
@@ -69,12 +70,12 @@ class _Client:
 
     peer: Peer
     # Both are by the client's own ids.
-    requests: dict[int, "_RequestState"] = field(default_factory=dict)
+    requests: dict[int, "RequestState"] = field(default_factory=dict)
     shared_options: dict[int, Options] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
-class _RequestState:
+class RequestState:
     """A request between its arrival and its end. `id` is the tokenizer's; the client's own is in `request`."""
 
     id: int
@@ -100,9 +101,9 @@ class Tokenizer:
         self.now_s = 0.0
         self._model, self._settings, self._encoders = model, model.settings, encoders
         self._ids, self._metrics = itertools.count(), RequestMetrics()
-        self._open: dict[int, _RequestState] = {}
+        self._open: dict[int, RequestState] = {}
         self._clients: dict[Peer, _Client] = {}
-        self._coalescing: dict[Choice, tuple[_RequestState, int]] = {}
+        self._coalescing: dict[Choice, tuple[RequestState, int]] = {}
         self._lists = ListSender()
         self._preparing = 0
         self._status_askers: dict[int, tuple[_Client, AskStatus]] = {}
@@ -134,7 +135,7 @@ class Tokenizer:
         match message:
             case Generate() if message.id not in client.requests:
                 stats = RequestStats(self._metrics, message, self.now_s)
-                entry = _RequestState(next(self._ids), client, message, stats)
+                entry = RequestState(next(self._ids), client, message, stats)
                 self._open[entry.id] = client.requests[message.id] = entry
                 self._guarded(entry, partial(self._accept, entry))
             case ShareOptions(options=Options() as options):
@@ -156,8 +157,8 @@ class Tokenizer:
                 self._updates[client].append(Failed(message.id, ErrorInfo("unavailable", "the model is not ready")))
             case LoadAdapter() | UnloadAdapter() | ListAdapters():
                 run_command(self._adapters, message, partial(self._tell, client))
-            case Tokenize() | Detokenize():
-                self._tokenize(message, partial(self._tell, client))
+            case Tokenize() | Detokenize() if self.capacity:
+                self._tokenize(message, self._model.prompts(self.capacity), partial(self._tell, client))
             case Lost():
                 for entry in list(client.requests.values()):
                     self._abort(entry, None)
@@ -207,7 +208,7 @@ class Tokenizer:
         to_scheduler, self._to_scheduler = self._to_scheduler, []
         return to_scheduler, to_clients
 
-    def _tokenize(self, request: Tokenize | Detokenize, reply: Callable[[Update], None]) -> None:
+    def _tokenize(self, request: Tokenize | Detokenize, prompts: PromptEncoder, reply: _Reply) -> None:
         def work() -> Update:
             if isinstance(request, Tokenize):
                 return Tokenized(request.id, [encoding.packed() for encoding in prompts.tokenize(request)])
@@ -219,8 +220,6 @@ class Tokenizer:
             except Exception as error:
                 reply(Failed(request.id, as_error_info(error)))
 
-        assert self.capacity
-        prompts = self._model.prompts(self.capacity)
         if (pending := self._encoders.pending) >= self._settings.max_waiting:
             reply(Failed(request.id, ErrorInfo("overloaded", f"{pending} texts are waiting to be encoded")))
         elif isinstance(request, Detokenize):
@@ -229,14 +228,14 @@ class Tokenizer:
             size = estimate_size(request.chat, request.options or Options()) if request.chat else 0
             self._encoders.encode(work, size + sum(len(text) + 10 for text in request.texts), callback)
 
-    def _guarded(self, entry: _RequestState, action: Callable[[], None]) -> None:
+    def _guarded(self, entry: RequestState, action: Callable[[], None]) -> None:
         """Runs one step of a request. Any exception fails that request, and no other."""
         try:
             action()
         except Exception as error:
             self._fail(entry, as_error_info(error))
 
-    def _accept(self, entry: _RequestState) -> None:
+    def _accept(self, entry: RequestState) -> None:
         if (shared_id := entry.request.shared_options) is not None:
             if shared_id not in entry.client.shared_options:
                 raise UnavailableError("the connection was lost while the prompts were being sent")
@@ -257,11 +256,11 @@ class Tokenizer:
             entry.adapter_digest = self._adapters.take(options.adapter, entry.request.upload)
         self._preparing += 1
         if entry.adapter_digest:
-            self._adapters.when_ready(entry.adapter_digest, partial(self._encode, entry, capacity))
+            self._adapters.when_ready(entry.adapter_digest, partial(self._encode, entry, self._model.prompts(capacity)))
         else:
-            self._encode(entry, capacity, None)
+            self._encode(entry, self._model.prompts(capacity))
 
-    def _encode(self, entry: _RequestState, capacity: Capacity, adapter_error: ErrorInfo | None) -> None:
+    def _encode(self, entry: RequestState, prompts: PromptEncoder, adapter_error: ErrorInfo | None = None) -> None:
         options, prompt = entry.request.options, entry.request.prompt
 
         def work() -> Encoded:
@@ -269,18 +268,18 @@ class Tokenizer:
                 raise adapter_error.exception()
             if entry.id not in self._open:
                 return Encoded([], 0)
-            return self._model.prompts(capacity).encode(prompt, options, entry.request.omitted_tokens)
+            return prompts.encode(prompt, options, entry.request.omitted_tokens)
 
-        callback = partial(self._resume, entry, partial(self._prepare, entry, capacity))
+        callback = partial(self._resume, entry, partial(self._prepare, entry, prompts.capacity))
         self._encoders.encode(work, estimate_size(prompt, options), callback)
 
-    def _resume(self, entry: _RequestState, step: Callable[[T], None], result: Callable[[], T]) -> None:
+    def _resume(self, entry: RequestState, step: Callable[[T], None], result: Callable[[], T]) -> None:
         """Passes the result of background work to the request's next step, unless the request has ended meanwhile."""
         self._preparing -= 1
         if entry.id in self._open:
             self._guarded(entry, lambda: step(result()))
 
-    def _prepare(self, entry: _RequestState, capacity: Capacity, encoded: Encoded) -> None:
+    def _prepare(self, entry: RequestState, capacity: Capacity, encoded: Encoded) -> None:
         prepared = self._model.prepare(entry.id, entry.request, encoded, capacity)
         entry.truncated_tokens, entry.echo = encoded.truncated_tokens, encoded.echo
         entry.request.prompt = ""  # it may be large, and is not needed again
@@ -295,7 +294,7 @@ class Tokenizer:
         callback = partial(self._resume, entry, partial(self._submit, entry, prepared))
         self._encoders.start(self._compilers.threads, work, callback)
 
-    def _submit(self, entry: _RequestState, prepared: Prepared, grammar: str = "") -> None:
+    def _submit(self, entry: RequestState, prepared: Prepared, grammar: str = "") -> None:
         submit, entry.choices, entry.accepted, _ = prepared
         submit.adapter, submit.grammar, submit.call_id = entry.adapter_digest, grammar, entry.request.call_id
         entry.finished = Finished(entry.request.id, prepared.accepted.prompt_tokens, 0, submit.sampling.seed, [])
@@ -335,13 +334,13 @@ class Tokenizer:
                 self._forget(entry, "length" if entry.choices[0].finish_reason == "length" else "stop")
                 self._updates[entry.client].append(entry.finished)
 
-    def _echo(self, entry: _RequestState, entries: list[TokenLogprobs], text: str = "") -> None:
+    def _echo(self, entry: RequestState, entries: list[TokenLogprobs], text: str = "") -> None:
         text = text or "".join(one.text for one in entries)
         batches = (pack_batch(entries),) if entries else ()
         echoed = Echoed(entry.request.id, len(entry.choices), text, batches, entry.truncated_tokens)
         self._updates[entry.client].append(echoed)
 
-    def _handle_tokens(self, entry: _RequestState, tokens: Tokens) -> None:
+    def _handle_tokens(self, entry: RequestState, tokens: Tokens) -> None:
         request, index = entry.request, tokens.seq_index
         if (choice := entry.choices[index]).finish_reason:
             return
@@ -371,17 +370,17 @@ class Tokenizer:
         status.add_actors(self.actors)
         self._tell(client, status)
 
-    def _abort(self, entry: _RequestState, error: ErrorInfo | None) -> None:
+    def _abort(self, entry: RequestState, error: ErrorInfo | None) -> None:
         self._forget(entry, error or "abort")
         if entry.finished:
             self._to_scheduler.append(Abort(entry.id))
 
-    def _fail(self, entry: _RequestState, error: ErrorInfo) -> None:
+    def _fail(self, entry: RequestState, error: ErrorInfo) -> None:
         self._send_coalesced()
         self._forget(entry, error)
         self._updates[entry.client].append(Failed(entry.request.id, error))
 
-    def _forget(self, entry: _RequestState, outcome: str | ErrorInfo) -> None:
+    def _forget(self, entry: RequestState, outcome: str | ErrorInfo) -> None:
         del self._open[entry.id], entry.client.requests[entry.request.id]
         self._deadlines.remove(entry.id)
         self._backlog.discard(entry.id)

@@ -37,8 +37,10 @@ def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
 class Vocabulary:
     """Wraps a `transformers` tokenizer. Its settings never change after this is built, so threads can share it."""
 
-    def __init__(self, tokenizer: Any, parsers: Parsers | None = None) -> None:
+    def __init__(self, tokenizer: Any, parsers: Parsers | None = None, processor_template: str | None = None) -> None:
         self.tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
+        # The template for a chat with images, if the checkpoint's processor has one of its own.
+        self.processor_template = processor_template
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = tokenizer.eos_token_id
@@ -163,11 +165,13 @@ def load_vocabulary(settings: Settings, model_files: ModelFiles) -> Vocabulary |
         return None
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    elif not tokenizer.chat_template:  # a multimodal model may have only its processor's
-        tokenizer.chat_template = files.read_json("chat_template.json", required=False).get("chat_template")
-        if not isinstance(tokenizer.chat_template, str | None):
-            raise StartupError(f"the chat_template in chat_template.json of {files.model} must be a string")
-    return Vocabulary(tokenizer, parsers)
+        return Vocabulary(tokenizer, parsers)
+    processor_template = files.read_json("chat_template.json", required=False).get("chat_template")
+    if not isinstance(processor_template, str | None):
+        raise StartupError(f"the chat_template in chat_template.json of {files.model} must be a string")
+    # A multimodal model may have only its processor's.
+    tokenizer.chat_template = tokenizer.chat_template or processor_template
+    return Vocabulary(tokenizer, parsers, processor_template)
 
 
 def _load_tokenizer(settings: Settings, files: ModelFiles) -> Any:

@@ -83,7 +83,7 @@ def test_responses_expire_while_no_request_comes():
     asyncio.run(check())
 
 
-@pytest.mark.parametrize("limit", ["BODY_BYTES", "JSON_VALUES"])
+@pytest.mark.parametrize("limit", ["IMAGE_BODY_BYTES", "JSON_VALUES"])
 def test_a_chain_holds_each_turn_once_and_is_held_to_the_limits_of_a_body(monkeypatch, limit):
     async def check():
         store = MemoryStore(max_bytes=10**6, lifetime_s=60)

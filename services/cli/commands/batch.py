@@ -35,7 +35,7 @@ _SHOWN_FAULTS = 5
 _OUTPUT_SETTINGS = (
     *("model", "revision", "tokenizer", "chat_template", "hf_overrides", "model_defaults", "dtype", "quantize"),
     *("random_weights", "fake_workers", "trust_special_tokens", "override_generation_config"),
-    *("tool_call_parser", "reasoning_parser", "task", "pooling"),
+    *("tool_call_parser", "reasoning_parser", "task", "pooling", "mm_processor_kwargs"),
 )
 
 

@@ -1,11 +1,14 @@
 """`octavo chat`: a conversation in the terminal. Answers go to standard output, and all else to standard error."""
 
 import contextlib
+import os
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
 
 from octavo import Client
+from octavo.protocol.client.images.urls import is_url
 from octavo.protocol.client.keywords import Keywords
 from octavo.protocol.errors import OctavoError, RequestError, ServingError, UnavailableError
 from octavo.services.cli.console import escape_controls, print_stderr
@@ -15,13 +18,16 @@ _HELP = """\
 /clear           Forget the conversation
 /undo            Forget the last message and its answer
 /system [TEXT]   Set the system message, or remove it
+/image PATH      Send this image, from a file or a URL, with the next message
 /adapter [NAME]  Answer with this adapter, or with the base model
 /exit            Leave, as Ctrl-D does
 Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
 
 _SIGNAL_CHECK_S = 0.1
 
-Message = dict[str, str]
+# A user's message is a text, or a list of parts if it has images.
+Content = str | list[dict[str, str]]
+Message = dict[str, Content]
 
 
 class _Interrupts:
@@ -71,7 +77,8 @@ def _checking_signals() -> Iterator[None]:
 class Chat:
     def __init__(self, client: Client, keywords: Keywords, system: str | None) -> None:
         self._client, self._keywords, self._system = client, keywords, system
-        self._turns: list[tuple[str, str]] = []
+        self._turns: list[tuple[Content, str]] = []
+        self._images: list[dict[str, str]] = []
         self._interactive = sys.stdin.isatty()
         self._interrupts = _Interrupts()
 
@@ -85,7 +92,8 @@ class Chat:
                 if text.startswith("/") and not text.startswith("//"):
                     self._run_command(*text.strip().partition(" ")[::2])
                 elif text.strip():
-                    self._answer(text.removeprefix("/"))
+                    text, images, self._images = text.removeprefix("/"), self._images, []
+                    self._answer([*images, {"type": "text", "text": text}] if images else text)
             except UnicodeDecodeError as error:
                 raise OctavoError(f"standard input is not {error.encoding} text") from None
             except EOFError:
@@ -113,7 +121,7 @@ class Chat:
             case "/help", "":
                 print_stderr(_HELP)
             case "/clear", "":
-                self._turns.clear()
+                self._turns, self._images = [], []
                 print_stderr("(The conversation is forgotten)")
             case "/undo", "":
                 print_stderr("(The last exchange is forgotten)" if self._turns else "(There is nothing to forget)")
@@ -121,6 +129,8 @@ class Chat:
             case "/system", text:
                 self._system = text or None
                 print_stderr("(The system message is set)" if text else "(There is no system message now)")
+            case "/image", source:
+                self._attach(source)
             case "/adapter", name:
                 with self._interrupts.allowed():
                     names = self._client.adapters()
@@ -131,13 +141,24 @@ class Chat:
             case _:
                 raise RequestError(f"{command[:40]} is not a command, or takes no text. /help lists them")
 
-    def _messages(self, turns: list[tuple[str, str]], text: str) -> list[Message]:
-        messages = [{"role": "system", "content": self._system}] if self._system else []
+    def _attach(self, source: str) -> None:
+        if not self._client.takes_images:
+            raise RequestError(f"{self._client.model} takes no images")
+        if not (is_url(source) or os.path.isfile(source := os.path.expanduser(source))):
+            with contextlib.suppress(ValueError):  # a terminal quotes the path of a file that is dropped on it
+                [source] = shlex.split(source)
+            if not os.path.isfile(source):
+                raise RequestError(f"/image takes a file or a URL, and there is no file {source[:200]!r}")
+        self._images.append({"type": "image", "image": source})
+        print_stderr("(The image goes with the next message)")
+
+    def _messages(self, turns: list[tuple[Content, str]], text: Content) -> list[Message]:
+        messages: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
         for asked, answered in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         return [*messages, {"role": "user", "content": text}]
 
-    def _answer(self, text: str) -> None:
+    def _answer(self, text: Content) -> None:
         """Streams an answer and adds the exchange to the history, even if it is stopped, but not if it fails."""
         turns, shown, remark = self._turns, list[str](), ""
         try:

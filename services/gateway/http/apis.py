@@ -10,8 +10,10 @@ from octavo.protocol.actor import Actor
 from octavo.protocol.errors import ServingError
 from octavo.protocol.logs import TRACE, loggable_reason
 from octavo.protocol.messages.control import ActorInfo
-from octavo.services.gateway.http.bodies import json_response
+from octavo.services.gateway.http.bodies import json_response, read_object
 from octavo.services.serving.errors import StatusError, as_serving_error, status_code
+from octavo.services.serving.images import chat_body_bytes
+from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.models import ModelRegistry
 from octavo.services.serving.responses.store import ResponseStore
 
@@ -29,6 +31,11 @@ class GatewayState:
 
 
 STATE = web.AppKey("state", GatewayState)
+
+
+async def read_chat(request: web.Request) -> Json:
+    """Reads a body that may hold images."""
+    return await read_object(request, chat_body_bytes(request.app[STATE].registry))
 
 
 def named_model(request: web.Request) -> str | None:

@@ -3,8 +3,8 @@
 from aiohttp import web
 
 from octavo.protocol.errors import RequestError
-from octavo.services.gateway.http.apis import STATE
-from octavo.services.gateway.http.bodies import json_response, read_object
+from octavo.services.gateway.http.apis import STATE, read_chat
+from octavo.services.gateway.http.bodies import json_response
 from octavo.services.gateway.http.replies import send_reply
 from octavo.services.serving.responses import completions
 from octavo.services.serving.responses.stored import StoredResponses
@@ -15,7 +15,7 @@ routes = web.RouteTableDef()
 @routes.post("/v1/responses")
 async def create(request: web.Request) -> web.StreamResponse:
     state = request.app[STATE]
-    reply = await completions.create(state.registry, state.responses, await read_object(request))
+    reply = await completions.create(state.registry, state.responses, await read_chat(request))
     return await send_reply(request, reply)
 
 

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from octavo.protocol.errors import ServingError, UnknownModelError
 from octavo.services.gateway.http import sse
-from octavo.services.gateway.http.apis import STATE, Api
+from octavo.services.gateway.http.apis import STATE, Api, read_chat
 from octavo.services.gateway.http.bodies import json_response, read_object
 from octavo.services.gateway.openai import adapters, responses, tokens
 from octavo.services.serving.json_encoding import Json
@@ -58,7 +58,8 @@ async def get_model(request: web.Request) -> web.Response:
 @routes.post("/v1/completions")
 @routes.post("/v1/chat/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
-    body = completions.ENDPOINTS[request.path].parse(await read_object(request))
+    read = read_object if request.path == "/v1/completions" else read_chat
+    body = completions.ENDPOINTS[request.path].parse(await read(request))
     async with completions.start(request.app[STATE].registry, body) as completion:
         if not body.stream:
             return json_response(await completion.whole())

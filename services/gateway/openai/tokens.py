@@ -14,6 +14,7 @@ from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.gateway.http.apis import STATE, error_response
 from octavo.services.gateway.http.bodies import json_response, read_object
 from octavo.services.serving.errors import status_code
+from octavo.services.serving.images import with_images
 from octavo.services.serving.json_encoding import LongArray
 from octavo.services.serving.models import ServedModel
 from octavo.services.serving.openai.responses import error_body
@@ -77,6 +78,8 @@ async def tokenize(request: web.Request, given: dict[str, Any]) -> web.Response:
             chat = Chat(body.messages, body.add_generation_prompt, body.continue_final_message)
             texts, more = [], {"chat": chat, "options": options}
         async with _use_model(request, body.model) as model:
+            if "chat" in more:
+                more["chat"] = await with_images(more["chat"], model)
             max_length, with_names = model.info.max_length, body.return_token_strs
             [found] = await model.connection.tokenize(texts, body.add_special_tokens, with_names=with_names, **more)
     except ServingError as error:  # the path's errors would otherwise take TGI's shape

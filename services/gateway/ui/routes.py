@@ -17,7 +17,9 @@ _FOLDER = Path(__file__).with_name("static")
 _TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    # A blob is an image that the user has attached.
+    "img-src 'self' blob:",
     *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     # With no trusted types allowed, the browser refuses to parse any string as markup.
     "require-trusted-types-for 'script'",
@@ -48,7 +50,7 @@ async def _drop_slash(request: web.Request) -> web.Response:
 async def _facts(model: ServedModel) -> dict[str, object] | None:
     if (info := model.connection.info or (model.last_info if model.settings.on_demand else None)) is None:
         return None
-    names = ("max_length", "has_chat_template", "has_encoder", "device_type", "dtype")
+    names = ("max_length", "has_chat_template", "has_encoder", "takes_images", "device_type", "dtype")
     return {"adapters": await model.adapters(), "generates": generates(info)} | {
         one: getattr(info, one) for one in names
     }

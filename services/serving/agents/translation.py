@@ -1,7 +1,8 @@
 """Restates another API's request as a chat completion, and names the fields of its errors in that API's words."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.time_slices import TimeSlice
@@ -13,6 +14,14 @@ _CHAT_FIELDS = frozenset(ChatCompletionRequest.__struct_encode_fields__) - {"mes
 # Neither API's reply can hold what these fields ask for, so each is refused unless it has this value.
 _NEUTRAL = {"n": 1, "logprobs": False, "top_logprobs": 0, "return_token_ids": False, "include_reasoning": True}
 _FIELD_OR_ITEM = re.compile(r"\w*(\[\d+\])?")
+
+
+class Image(NamedTuple):
+    """An image in a message, and its path in the original request."""
+
+    url: str
+    detail: str | None
+    path: str
 
 
 class Translation:
@@ -47,9 +56,11 @@ class Translation:
     def set_schema(self, schema: Json, path: str) -> None:
         self.set("response_format", {"type": "json_schema", "json_schema": {"schema": schema}}, path)
 
-    def add_message(self, role: str, texts: list[str], path: str, **more: object) -> None:
-        content = [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
-        self._paths[f"messages[{len(self.messages)}]"] = path
+    def add_message(self, role: str, parts: Sequence[str | Image], path: str, **more: object) -> None:
+        self._paths[own := f"messages[{len(self.messages)}]"] = path
+        images = {f"{own}.content[{place}]": part.path for place, part in enumerate(parts) if isinstance(part, Image)}
+        self._paths |= images
+        content = list(map(_chat_part, parts)) if images or len(parts) > 1 else "".join(map(str, parts))
         self.messages.append({"role": role, "content": content, **more})
 
     def add_assistant(self, thoughts: list[str], texts: list[str], calls: list[Json], path: str) -> None:
@@ -86,6 +97,12 @@ class Translation:
         assert head
         path = self._paths.get(error.field) or self._paths.get(head[0], error.field)
         return error.with_field_names({error.field: path})
+
+
+def _chat_part(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.url, "detail": part.detail}}
 
 
 def function_choice(name: str) -> Json:

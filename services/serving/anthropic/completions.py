@@ -4,6 +4,7 @@ from octavo.protocol.errors import ServingError
 from octavo.services.serving.agents.replies import Reply
 from octavo.services.serving.anthropic.events import MessageWriter
 from octavo.services.serving.anthropic.requests import MessagesRequest
+from octavo.services.serving.images import with_images
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.models import ModelRegistry
 
@@ -18,7 +19,8 @@ async def count_tokens(registry: ModelRegistry, given: Json) -> Json:
     body = chat.request()
     async with registry.use_base(body.model) as model:
         try:
-            [prompt] = await model.connection.tokenize([], False, chat=body.chat(), options=body.options())
+            messages = await with_images(body.chat(), model)
+            [prompt] = await model.connection.tokenize([], False, chat=messages, options=body.options())
         except ServingError as error:
             raise chat.rename(error) from None
     return {"input_tokens": len(prompt.token_ids)}

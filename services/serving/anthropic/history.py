@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from octavo.protocol.errors import RequestError
 from octavo.services.serving.agents.blocks import unpack_reasoning
 from octavo.services.serving.agents.fields import CHAT_CALL_FIELDS, Fields, unsupported_type
-from octavo.services.serving.agents.translation import Translation, tool_call
+from octavo.services.serving.agents.translation import Image, Translation, tool_call
 from octavo.services.serving.json_encoding import Json
 
 CACHE_HINT = frozenset({"cache_control"})
@@ -55,6 +55,10 @@ class _ToolReference(_Block, kw_only=True):
     tool_name: str
 
 
+class _Image(_Block, kw_only=True):
+    source: Json
+
+
 class _Document(_Block, kw_only=True):
     source: Json
     title: str = ""
@@ -96,19 +100,22 @@ async def _add_system(chat: Translation, content: str | list[Any], path: str) ->
 
 
 async def _add_user(chat: Translation, content: str | list[Any], path: str) -> None:
-    texts: list[str] = []
+    parts: list[str | Image] = []
     async for block, block_path in chat.each(_blocks(content), f"{path}.content"):
         if block.get("type") != "tool_result":
-            texts.append(_text(block, block_path))
+            parts.append(_part(block, block_path))
             continue
         result = _ToolResult.read(block, block_path)
-        output = [_text(*one) async for one in chat.each(_blocks(result.content), f"{block_path}.content")] or [""]
-        if result.is_error and not output[0].lower().startswith("error"):  # chat templates have no such flag
-            output[0] = f"Error: {output[0]}"
+        output = [_part(*one) async for one in chat.each(_blocks(result.content), f"{block_path}.content")] or [""]
+        if result.is_error:  # chat templates have no such flag
+            if isinstance(first := output[0], Image):
+                output.insert(0, "Error:")
+            elif not first.lower().startswith("error"):
+                output[0] = f"Error: {first}"
         chat.add_message("tool", output, block_path, tool_call_id=result.tool_use_id)
     # The results come first, since they belong next to their calls.
-    if texts or not content:
-        chat.add_message("user", texts, path)
+    if parts or not content:
+        chat.add_message("user", parts, path)
 
 
 async def _add_assistant(chat: Translation, content: str | list[Any], path: str) -> None:
@@ -123,6 +130,18 @@ async def _add_assistant(chat: Translation, content: str | list[Any], path: str)
         elif kind != "redacted_thinking":  # only Anthropic can read it
             texts.append(_text(block, block_path))
     chat.add_assistant(thoughts, texts, calls, path)
+
+
+def _part(block: Json, path: str) -> str | Image:
+    if block.get("type") != "image":
+        return _text(block, path)
+    match _Image.read(block, path).source:
+        case {"type": "base64", "data": str(data)}:  # its content tells its format, and more reliably than `media_type`
+            return Image(f"data:;base64,{data}", None, path)
+        case {"type": "url", "url": str(url)}:
+            return Image(url, None, path)
+    reason = 'is supported only as {"type": "base64", "data": ...} or {"type": "url", "url": ...}'
+    raise RequestError(reason, f"{path}.source")
 
 
 def _text(block: Json, path: str) -> str:

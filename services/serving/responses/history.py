@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from octavo.services.serving.agents.blocks import unpack_reasoning
 from octavo.services.serving.agents.fields import CHAT_CALL_FIELDS, Fields, unsupported_type
-from octavo.services.serving.agents.translation import Translation, tool_call
+from octavo.services.serving.agents.translation import Image, Translation, tool_call
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.responses.tools import CUSTOM_ARGUMENT, TOOL_SEARCH, Toolbox, function_name
 
@@ -57,6 +57,14 @@ class _Part(Fields, kw_only=True):
     text: str
 
 
+class _Image(Fields, kw_only=True):
+    hints: ClassVar = _Part.hints
+    unsupported: ClassVar = frozenset({"file_id"})
+
+    image_url: str
+    detail: str | None = None
+
+
 class History:
     """Adds items to a chat. The reasoning, text and calls of one turn are separate items, but make one message."""
 
@@ -72,12 +80,12 @@ class History:
         match kind := item.get("type") or "message":
             case "message":
                 message = _Message.read(item, path)
-                texts = await self._read_texts(message.content, f"{path}.content")
                 if message.role == "assistant":
+                    texts = await self._read_texts(message.content, f"{path}.content")
                     self._continue_turn(path)
                     self._texts.append("".join(texts))
                 else:
-                    self._add_message(message.role, texts, path)
+                    self._add_message(message.role, await self._read_parts(message.content, f"{path}.content"), path)
             case "reasoning":
                 self._continue_turn(path)
                 self._thoughts.append(await self._read_reasoning(_Reasoning.read(item, path), path))
@@ -89,8 +97,8 @@ class History:
                 self._turn_path = self._turn_path or path
             case "function_call_output" | "custom_tool_call_output":
                 result = _Output.read(item, path)
-                texts = await self._read_texts(result.output, f"{path}.output")
-                self._add_message("tool", texts, path, tool_call_id=result.call_id)
+                parts = await self._read_parts(result.output, f"{path}.output")
+                self._add_message("tool", parts, path, tool_call_id=result.call_id)
             case "tool_search_output" | "additional_tools":
                 found = _Tools.read(item, path)
                 names = await self._tools.add(found.tools, f"{path}.tools", may_repeat=True)
@@ -111,9 +119,9 @@ class History:
             self.finish()
         self._turn_path = self._turn_path or path
 
-    def _add_message(self, role: str, texts: list[str], path: str, **more: object) -> None:
+    def _add_message(self, role: str, parts: list[str | Image], path: str, **more: object) -> None:
         self.finish()
-        self._chat.add_message(role, texts, path, **more)
+        self._chat.add_message(role, parts, path, **more)
 
     async def _read_reasoning(self, item: _Reasoning, path: str) -> str:
         text = "".join(await self._read_texts(item.content, f"{path}.content"))
@@ -122,6 +130,16 @@ class History:
 
     async def _read_texts(self, content: str | list[Any], path: str) -> list[str]:
         return [content] if isinstance(content, str) else [_text(*one) async for one in self._chat.each(content, path)]
+
+    async def _read_parts(self, content: str | list[Any], path: str) -> list[str | Image]:
+        return [content] if isinstance(content, str) else [_part(*one) async for one in self._chat.each(content, path)]
+
+
+def _part(part: Json, path: str) -> str | Image:
+    if part.get("type") != "input_image":
+        return _text(part, path)
+    image = _Image.read(part, path)
+    return Image(image.image_url, image.detail, path)
 
 
 def _text(part: Json, path: str) -> str:

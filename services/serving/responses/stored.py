@@ -85,8 +85,8 @@ class StoredResponses:
     async def _decode(self, piece: bytes, path: str) -> Json:
         """Reads a stored item. Together they are held to the limits of a body."""
         self._read_bytes += len(piece)
-        if self._read_bytes > limits.BODY_BYTES:
-            raise RequestError(f"takes the stored items past their limit of {limits.BODY_BYTES} bytes", path)
+        if self._read_bytes > limits.IMAGE_BODY_BYTES:
+            raise RequestError(f"takes the stored items past their limit of {limits.IMAGE_BODY_BYTES} bytes", path)
         await self._time_slice.renew()
         item = msgspec.json.decode(piece, type=Json)
         self._read_values = await check_values({path: item}, self._read_values)

@@ -10,15 +10,15 @@ import re
 import resource
 import signal
 import sys
-from typing import IO, Any
+from typing import Any
 
-import msgspec
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.protocol import limits
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.matchers import Matchers, describe, fault_of
+from octavo.protocol.transport.pipes import read_frame, write_frame
 from octavo.services.tokenizer.grammar.constraints import PREAMBLE, GrammarSpec, Part
 from octavo.services.tokenizer.grammar.schemas.arguments import convert_arguments
 from octavo.services.tokenizer.grammar.schemas.document import UnenforceableError
@@ -36,18 +36,6 @@ _LARK_TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-
-
-def write_frame(pipe: IO[bytes], content: object) -> None:
-    packed = msgspec.msgpack.encode(content)
-    pipe.write(len(packed).to_bytes(4, "little") + packed)
-    pipe.flush()
-
-
-def read_frame(pipe: IO[bytes], kind: Any) -> Any:
-    """Reads one length-prefixed message, or returns None once the other end has gone."""
-    size = int.from_bytes(pipe.read(4), "little")
-    return msgspec.msgpack.decode(packed, type=kind) if size and len(packed := pipe.read(size)) == size else None
 
 
 def build(spec: GrammarSpec, matchers: Matchers) -> str:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from octavo.protocol import limits
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.messages.grammars import TokenBytes
-from octavo.services.tokenizer.grammar.compiler import read_frame, write_frame
+from octavo.protocol.transport.pipes import read_frame, write_frame
 from octavo.services.tokenizer.grammar.constraints import GrammarSpec
 from octavo.services.tokenizer.vocabulary import Vocabulary
 

@@ -12,10 +12,10 @@ from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask, mask_strings
 from octavo.services.tokenizer.inputs.call_ids import fit_ids
-from octavo.services.tokenizer.inputs.messages import INSTRUCTION_ROLES, PARTS, normalise_messages
+from octavo.services.tokenizer.inputs.messages import IMAGE_MARK, INSTRUCTION_ROLES, PARTS, normalise_messages
 from octavo.services.tokenizer.inputs.reasoning_effort import end_of_reasoning, template_variables
 from octavo.services.tokenizer.inputs.reshaping.probes import TOOLS_AS_TEXT, probe
-from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair
+from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair, reshape
 from octavo.services.tokenizer.inputs.reshaping.schemas import choose_forms, in_forms
 from octavo.services.tokenizer.inputs.reshaping.template import ChatTemplate, RenderOptions
 from octavo.services.tokenizer.inputs.time_limit import TemplateTimeout
@@ -44,18 +44,23 @@ _PLAIN_TURNS = (
 class Conversation:
     """A chat that has been checked, and rendered as `text`."""
 
-    def __init__(self, chat: Chat, options: Options, vocabulary: Vocabulary) -> None:
-        if (source := vocabulary.template_for(bool(options.tools))) is None:
+    def __init__(self, chat: Chat, options: Options, vocabulary: Vocabulary, image_placeholder: str = "") -> None:
+        """`image_placeholder` is what the template should write for each of the chat's images."""
+        images = len(chat.images) if image_placeholder else 0
+        for_images = vocabulary.processor_template if images else None
+        if (source := for_images or vocabulary.template_for(bool(options.tools))) is None:
             reason = "this model has no chat template. Send a plain prompt, or set --chat-template"
             raise RequestError(reason, "messages")
         if (own_format := vocabulary.parsers.calls(source)) is None:
-            source = vocabulary.chat_template or source  # a template for tools would teach a second syntax
-        self._messages, form = normalise_messages(chat.messages, source), own_format or FALLBACK_FORMAT
+            source = for_images or vocabulary.chat_template or source  # one for tools would teach a second syntax
+        self._messages, form = normalise_messages(chat.messages, source, images), own_format or FALLBACK_FORMAT
         if chat.continue_final_message and ("tool_calls" in (last := self._messages[-1]) or last["role"] == "tool"):
             raise RequestError("cannot continue a tool call or its result", "continue_final_message")
         calls = allowed_tools(options, form, fit_ids(self._messages, form))
         variables = template_variables(options, vocabulary, source)
-        self._settings = RenderOptions(variables, chat.add_generation_prompt, chat.continue_final_message)
+        self._settings = RenderOptions(
+            variables, chat.add_generation_prompt, chat.continue_final_message, image_placeholder
+        )
         self._tools = options.tools if calls else []
         # The template's own syntax for calls is of no use if the parser cannot read it.
         as_text = own_format is None and bool(options.tools)
@@ -71,18 +76,23 @@ class Conversation:
         prefill = self._messages[-1]["content"] if chat.continue_final_message else ""
         self.form = OutputFormat(vocabulary.parsers.reasoning(source, self.text, prefill), calls)
 
-    def masked(self, mask: Mask) -> str:
-        """The text, with the mask applied to all but what the system and the assistant said.
+    def masked(self, mask: Mask, trusted_mask: Mask | None = None) -> str:
+        """The text, with the mask applied to all but what the system and the assistant said. That gets `trusted_mask`.
 
         The mask comes before any reshaping, so text is trusted by the role that it came with.
         """
         with _within_limits():
             tools, variables = mask_strings([self._tools, self._settings.variables], mask)
-            messages = [_mask_message(message, mask) for message in self._messages]
+            messages = [_mask_message(message, mask, trusted_mask) for message in self._messages]
             if (messages, tools, variables) == (self._messages, self._tools, self._settings.variables):
                 return self.text
             settings = replace(self._settings, variables=variables)
             return self._template.render(*self._place_tools(messages, tools), self.repairs, settings) + self._ending
+
+    def image_order(self) -> list[int]:
+        """The index of each image, in the order in which the template is given them."""
+        messages = reshape(self._messages, self.repairs, self._template.form)
+        return [int(index) for message in messages for index in IMAGE_MARK.findall(message["content"])]
 
     def _offer_tools(self, template: ChatTemplate) -> None:
         """Lets the template show the tools if it can. Otherwise they go in the system message."""
@@ -104,12 +114,16 @@ class Conversation:
         messages, tools = self._place_tools(self._messages, self._tools)
         if not template.is_understood:
             return template.always, template.render(messages, tools, template.always, settings)
-        for repairs in dict.fromkeys((template.always, template.needed, template.needed | _PLAIN_TURNS)):
+        choices = [template.always, template.needed, template.needed | _PLAIN_TURNS]
+        if settings.image_placeholder:
+            choices = [one | more for one in choices for more in (Repair.NONE, Repair.IMAGES_AFTER_RESULTS)]
+        for repairs in dict.fromkeys(choices):
             if template.keeps(messages, repairs, settings):
                 with contextlib.suppress(RequestError):
                     return repairs, template.render(messages, tools, repairs, settings)
         template.render(messages, tools, template.always, settings)  # raises the template's objection, if it has one
-        raise RequestError("the chat template would leave some of them out of the prompt", "messages")
+        lost = "some of them, or of their images," if settings.image_placeholder else "some of them"
+        raise RequestError(f"the chat template would leave {lost} out of the prompt", "messages")
 
 
 @contextlib.contextmanager
@@ -123,6 +137,7 @@ def _within_limits() -> Iterator[None]:
         raise RequestError(reason, "messages") from None
 
 
-def _mask_message(message: Json, mask: Mask) -> Json:
+def _mask_message(message: Json, mask: Mask, trusted_mask: Mask | None) -> Json:
+    message = mask_strings(message, trusted_mask) if trusted_mask else message
     trusted = ("role", *(_SPEECH_KEYS if message["role"] in _TRUSTED_ROLES else ()))
     return {mask(key): value if key in trusted else mask_strings(value, mask) for key, value in message.items()}

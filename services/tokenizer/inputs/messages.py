@@ -1,12 +1,15 @@
 """Checks chat messages, and brings the many forms that clients send to one.
 
 Afterwards every message has a string as its `content`, reasoning is under `reasoning_content` alone, and a call's
-arguments are an object, unless they are text that holds none.
+arguments are an object, unless they are text that holds none. An image is a mark in that string, so that whatever
+moves or joins texts takes their images along.
 """
 
 import contextlib
 import itertools
 import json
+import re
+import secrets
 from typing import Any
 
 import msgspec
@@ -20,15 +23,19 @@ INSTRUCTION_ROLES = ("system", "developer")
 # left its content out beside calls, and a call's arguments as JSON text. No template sees the keys themselves.
 PARTS = "_parts"
 ARGUMENTS_TEXT = "_arguments"
+# No client can guess how an image's mark opens. Its index follows.
+IMAGE_OPENING = f"zi{secrets.randbits(128)}i"
+IMAGE_MARK = re.compile(rf"{IMAGE_OPENING}(\d+)iz")
 
 _ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def normalise_messages(messages: list[Json], template: str) -> list[Json]:
+def normalise_messages(messages: list[Json], template: str, images: int = 0) -> list[Json]:
+    """`images` is how many the chat comes with."""
     if not 1 <= len(messages) <= limits.CHAT_MESSAGES:
         raise RequestError(f"must hold 1 to {limits.CHAT_MESSAGES} messages, not {len(messages)}", "messages")
-    return [_normalise(message, f"messages[{place}]", template) for place, message in enumerate(messages)]
+    return [_normalise(message, f"messages[{place}]", template, images) for place, message in enumerate(messages)]
 
 
 def knows_role(template: str, role: str) -> bool:
@@ -46,7 +53,7 @@ def split_opening(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     return opening, messages[len(opening) :]
 
 
-def _normalise(given: Json, field: str, template: str) -> Json:
+def _normalise(given: Json, field: str, template: str, images: int) -> Json:
     # Templates test for a key's presence, and clients send null for whatever they lack.
     message = {key: value for key, value in given.items() if value is not None and key != PARTS}
     if message.get("role") == "function":  # OpenAI's older form, like `function_call` below
@@ -56,7 +63,7 @@ def _normalise(given: Json, field: str, template: str) -> Json:
         raise RequestError(f"must be one of {', '.join(_ROLES)}, not {str(role)[:40]!r}", f"{field}.role")
     if "content" not in message and role != "assistant":
         raise RequestError("is required", f"{field}.content")
-    texts, thoughts = _split_content(message.get("content", ""), role, f"{field}.content")
+    texts, thoughts = _split_content(message.get("content", ""), role, f"{field}.content", images)
     if role == "assistant":
         if refusal := _string(message.pop("refusal", ""), f"{field}.refusal"):
             texts = [*filter(None, texts), refusal]
@@ -84,17 +91,19 @@ def _string(value: object, field: str) -> str:
     return value
 
 
-def _split_content(content: object, role: str, field: str) -> tuple[list[str], list[str]]:
+def _split_content(content: object, role: str, field: str, images: int = 0) -> tuple[list[str], list[str]]:
     """Returns the texts of a message's content, and the reasoning in it."""
     if isinstance(content, str):
         return [content], []
     if not isinstance(content, list):
-        raise RequestError("must be a string or a list of text parts", field)
+        raise RequestError("must be a string or a list of parts", field)
     texts, thoughts = [], []
     for place, part in enumerate(content):
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "image", "index": int(index)} if 0 <= index < images:
+                texts.append(f"{IMAGE_OPENING}{index}iz")
             case {"type": "thinking", "thinking": list() | str() as inner} if role == "assistant":
                 thoughts += _split_content(inner, "", f"{field}[{place}].thinking")[0]  # Mistral nests text parts
             case {"type": "reasoning", "text": str(text)} if role == "assistant":
@@ -102,7 +111,7 @@ def _split_content(content: object, role: str, field: str) -> tuple[list[str], l
             case {"type": "redacted_thinking"} if role == "assistant":
                 pass  # only the server that encrypted it can read it
             case _:
-                reason = 'only parts of the form {"type": "text", "text": ...} are supported'
+                reason = 'only parts of the form {"type": "text", "text": ...} are supported, images'
                 raise RequestError(f"{reason}, and the assistant's refusal and thinking parts", f"{field}[{place}]")
     return texts, thoughts
 

@@ -1,7 +1,7 @@
 """Turns a tokenized request into the scheduler's `Submit`, and into the state that decodes its output."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from octavo.protocol.config.settings import Settings
@@ -42,6 +42,7 @@ class InputProcessor:
     defaults: ModelDefaults
     config_digest: str
     commit: str | None
+    has_image_processor: bool = field(default=False, kw_only=True)
 
     def prompts(self, capacity: Capacity) -> PromptEncoder:
         settings = self.settings
@@ -86,6 +87,7 @@ class InputProcessor:
         return text
 
     def info(self, capacity: Capacity) -> ModelInfo:
+        lacks_processor = capacity.images is not None and not self.has_image_processor
         return ModelInfo(
             model=self.settings.public_model_name,
             max_length=capacity.max_length,
@@ -102,6 +104,8 @@ class InputProcessor:
             commit=self.commit,
             device_type=capacity.device_type,
             dtype=capacity.dtype,
+            takes_images=self.has_image_processor and capacity.images is not None,
+            why_no_images="it has no image processor that Octavo knows" if lacks_processor else capacity.why_no_images,
         )
 
     def _defaults_for(self, options: Options, is_chat: bool) -> ModelDefaults:

@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     echo: Echo | None = None
 
 
-class _Text(NamedTuple):
+class PromptText(NamedTuple):
     """A prompt before it is encoded."""
 
     text: str
@@ -51,7 +51,7 @@ def estimate_size(prompt: Prompt, options: Options) -> int:
     size = len(options.continuation or "") + 1000 * (len(options.tools) + len(options.chat_template_kwargs))
     size += 10 * len(options.untrusted_spans)
     if isinstance(prompt, Chat):
-        return size + sum(len(str(message)) + 100 for message in prompt.messages)
+        return size + 10_000 * len(prompt.images) + sum(len(str(message)) + 100 for message in prompt.messages)
     return size + len(prompt)
 
 
@@ -72,6 +72,13 @@ class PromptEncoder:
     def max_tokens(self) -> int:
         fitting = self.capacity.max_length - (not self.capacity.has_encoder)
         return min(fitting, self.max_prompt_tokens or fitting)
+
+    @property
+    def limit(self) -> str:
+        """Says what bounds a prompt."""
+        if self.max_tokens == self.max_prompt_tokens:
+            return f"the limit is {self.max_tokens} (--max-prompt-tokens)"
+        return length_limit(self.capacity)
 
     def encode(self, prompt: Prompt, options: Options, omitted_tokens: int = 0) -> Encoded:
         """Encodes and truncates a prompt. `omitted_tokens` counts ids that the client cut from an overlong one."""
@@ -95,12 +102,9 @@ class PromptEncoder:
             token_ids, continuation, frame = self._continue(text, token_ids, frame, options.continuation)
         kept = self._truncate(token_ids, frame, options)
         if len(kept) > self.max_tokens:
-            limit = length_limit(self.capacity)
-            if self.max_tokens == self.max_prompt_tokens:
-                limit = f"the limit is {self.max_tokens} (--max-prompt-tokens)"
             asked = max(options.truncate_prompt_tokens or 0, 0)
             count = min(len(token_ids) + omitted_tokens, asked or sys.maxsize)
-            raise RequestError(f"has {count} tokens, and {limit}{TRUNCATION_HINT}", field, count)
+            raise RequestError(f"has {count} tokens, and {self.limit}{TRUNCATION_HINT}", field, count)
         check_token_ids(kept, self.capacity.vocab_size, field)
         describe = options.describe_prompt and not self.capacity.has_encoder
         decoded = decode_prompt(kept, self.vocabulary, options.skip_special_tokens) if describe else None
@@ -134,18 +138,18 @@ class PromptEncoder:
         head = limit - after if side == "right" else before
         return token_ids[:head] + token_ids[len(token_ids) - (limit - head) :]
 
-    def _write(self, prompt: str | Chat, options: Options, vocabulary: Vocabulary) -> _Text:
+    def _write(self, prompt: str | Chat, options: Options, vocabulary: Vocabulary) -> PromptText:
         if isinstance(prompt, Chat):
             chat = Conversation(prompt, options, vocabulary)
-            text = _Text(chat.text, chat.masked, chat.form)
+            text = PromptText(chat.text, chat.masked, chat.form)
         else:
             spans = options.untrusted_spans
-            text = _Text(prompt, partial(_mask_spans, prompt, spans) if spans else None)
+            text = PromptText(prompt, partial(_mask_spans, prompt, spans) if spans else None)
         self._check_chars(len(text.text), "messages" if isinstance(prompt, Chat) else "prompt")
         return text._replace(masked=None) if self.trust_special_tokens else text
 
     def _continue(
-        self, text: _Text | None, token_ids: list[int], frame: tuple[int, int], given: str | list[int]
+        self, text: PromptText | None, token_ids: list[int], frame: tuple[int, int], given: str | list[int]
     ) -> tuple[list[int], list[int], tuple[int, int]]:
         """Appends a continuation. Returns the new prompt, the tokens to score, and the new counts of special tokens."""
         has_encoder, (before, after) = self.capacity.has_encoder, frame

@@ -183,7 +183,7 @@ REFUSED = [
     ({"max_tokens": 0}, "max_tokens"),
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
-    ({"messages": [user([IMAGE])]}, "messages[0].content[0].type"),
+    ({"messages": [user([IMAGE])]}, "messages[0].content[0]"),
     ({"messages": [user([{"type": "tool_result", "content": "x"}])]}, "messages[0].content[0].tool_use_id"),
     ({"stop_sequences": ["x" * 2000]}, "stop_sequences"),
     ({"instructions": "Be brief."}, "instructions"),

@@ -237,7 +237,7 @@ REFUSED = [
     ({"input": []}, "input"),
     ({"input": [3]}, "input[0]"),
     ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
-    ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
+    ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
     ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type"),
     ({"input": [{"type": "function_call_output", "output": "x"}]}, "input[0].call_id"),
     ({"tools": [{"type": {"function": {"name": "a"}}}]}, "tools[0].type"),

@@ -7,9 +7,10 @@ import { blame, labelOf } from "./settings.js";
 const banner = byId("error");
 // An outage may fall between two readings of the state. Its message then stays for long enough to be read.
 const READING_TIME_MS = 5000;
-const TOO_MANY_TOKENS = /has (\d+) tokens, and the limit\D*(\d+)/;
+const TOO_MANY_TOKENS = /(?:has|at least) (\d+) tokens, and the limit\D*(\d+)/;
 const TOO_MANY_CHARACTERS = /has \d+ characters|body is larger than/;
 const TOO_LITTLE_ROOM = /room for (\d+)/;
+const IMAGE_FIELD = /^messages\[\d+\]\.content\[(\d+)\]$/;
 let health = "connecting";
 let outage = null;
 let isAboutLength = false;
@@ -25,6 +26,8 @@ function explain({ message, field, isOutage }, hasHistory) {
     const advice = hasHistory ? `Shorten your message, or ${remedy}. The message stays in the box.` : "Shorten it.";
     return [`${subject} is too long for the model${figures}. ${advice}`];
   }
+  const image = IMAGE_FIELD.exec(field ?? "");
+  if (image) return [message.replace(`${field}:`, `Attachment ${+image[1] + 1}`)];
   const room = field === "max_tokens" && TOO_LITTLE_ROOM.exec(message);
   if (room) {
     const advice = `Lower Max tokens, or ${remedy}.`;

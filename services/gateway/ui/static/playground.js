@@ -1,6 +1,7 @@
 // Sending prompts, and the two transcripts: one for chat, and one for plain completion.
 
 import { stream } from "./api.js";
+import { allowImages, attached, contentOf, setAttached } from "./attachments.js";
 import { byId, element } from "./dom.js";
 import { clearError, showError } from "./errors.js";
 import { readSettings, suitModel } from "./settings.js";
@@ -26,7 +27,9 @@ let pauseMs = 0;
 let lastTopPx = 0;
 
 const isChat = () => modes.value === "chat";
-const canResend = () => unanswered && prompt.value.trim() !== "";
+const images = () => (isChat() ? attached() : []);
+const hasMessage = () => prompt.value.trim() !== "" || images().length > 0;
+const canResend = () => unanswered && hasMessage();
 
 function invitation() {
   if (isChat()) return ["Write a message", "Ask something. Each message is sent with those before it."];
@@ -44,6 +47,7 @@ function render() {
   transcript.append(...shown.filter((node) => !node.isConnected));
   prompt.placeholder = placeholder;
   byId("system").hidden = !isChat();
+  allowImages(isChat(), model.takes_images);
   send.textContent = running ? "Stop" : "Send";
   clear.disabled = Boolean(running) || !nodes.length;
   again.disabled = Boolean(running) || !(nodes.length || canResend());
@@ -68,24 +72,25 @@ function showSoon(turn) {
   }, pauseMs);
 }
 
-function request(text, earlier, { system, options }) {
-  if (!isChat()) return ["v1/completions", { ...options, prompt: text }];
+function request(content, earlier, { system, options }) {
+  if (!isChat()) return ["v1/completions", { ...options, prompt: content }];
   const opening = system ? [{ role: "system", content: system }] : [];
-  const messages = [...opening, ...earlier.flatMap((turn) => turn.messages), { role: "user", content: text }];
+  const messages = [...opening, ...earlier.flatMap((turn) => turn.messages), { role: "user", content }];
   return ["v1/chat/completions", { ...options, messages }];
 }
 
 /** Answers `text` after the `earlier` turns. If that ends with nothing to show, all is put back as it was. */
-async function answer(text, earlier, typed) {
+async function answer(text, files, earlier, typed) {
   clearError();
   const settings = readSettings();
   unanswered = typed && !settings;
   if (!settings) return render();
   const [mode, before] = [modes.value, turns[modes.value]];
-  const turn = new Turn(text, settings.options, isChat());
+  const turn = new Turn(text, files, settings.options, isChat());
   // A completion's prompt stays, to be changed and tried again.
   const taken = typed && isChat();
   if (taken) prompt.value = "";
+  if (taken) setAttached([]);
   turns[mode] = [...earlier, turn];
   running = new AbortController();
   following = true;
@@ -93,7 +98,8 @@ async function answer(text, earlier, typed) {
   prompt.focus();
   let refusal = null;
   try {
-    for await (const chunk of stream(...request(text, earlier, settings), running.signal)) {
+    turn.content = await contentOf(text, files);
+    for await (const chunk of stream(...request(turn.content, earlier, settings), running.signal)) {
       turn.add(chunk);
       showSoon(turn);
     }
@@ -106,6 +112,7 @@ async function answer(text, earlier, typed) {
       turns[mode] = before;
       unanswered = typed;
       if (taken) prompt.value = [text, prompt.value].filter(Boolean).join("\n");
+      if (taken) setAttached([...files, ...attached()]);
     }
   }
   running.abort();
@@ -117,13 +124,13 @@ async function answer(text, earlier, typed) {
 }
 
 function sendTyped() {
-  if (!running && prompt.value.trim()) answer(prompt.value, turns[modes.value], true);
+  if (!running && hasMessage()) answer(prompt.value, images(), turns[modes.value], true);
 }
 
 function answerAgain() {
   const shown = turns[modes.value];
   if (canResend()) sendTyped();
-  else answer(shown.at(-1).prompt, shown.slice(0, -1), false);
+  else answer(shown.at(-1).prompt, shown.at(-1).images, shown.slice(0, -1), false);
 }
 
 /** A button's meaning changes with its first click, so the second of a double click, or a double tap, is dropped. */
@@ -140,7 +147,8 @@ function onSingleClick(button, act) {
 
 /** Another model may be served at the same address while the page stays open. */
 export function useModel(facts) {
-  if (["has_chat_template", "has_encoder", "max_length"].every((fact) => facts[fact] === model[fact])) return;
+  const names = ["has_chat_template", "has_encoder", "takes_images", "max_length"];
+  if (names.every((fact) => facts[fact] === model[fact])) return;
   model = facts;
   if (!model.has_chat_template) modes.value = "completion";
   suitModel(model);

@@ -1,5 +1,6 @@
 // One prompt and its answers, side by side.
 
+import { thumbnail } from "./attachments.js";
 import { copyButton } from "./clipboard.js";
 import { element } from "./dom.js";
 import { amount, counted, duration } from "./format.js";
@@ -101,8 +102,11 @@ export class Turn {
   #summary = element("p", { className: "note summary" });
 
   /** In a chat, the user picks which of several answers the conversation goes on from. */
-  constructor(prompt, options, isChat) {
+  constructor(prompt, images, options, isChat) {
     this.prompt = prompt;
+    this.images = images;
+    // The user's message as the server is sent it, once its images have been read.
+    this.content = prompt;
     this.#options = options;
     const name = `turn ${turnsMade++}`;
     this.#answers = Array.from({ length: options.n }, (_, index) => {
@@ -113,10 +117,11 @@ export class Turn {
       const label = element("label", { title: "The chat goes on from this one" }, radio, element("b", {}, title));
       return new Answer(label, options, isChat);
     });
-    const asked = element("p", { className: "asked", dir: "auto" }, prompt);
+    const asked = element("p", { className: "asked", dir: "auto", hidden: !prompt }, prompt);
+    const shown = images.length ? [element("div", { className: "images" }, ...images.map(thumbnail))] : [];
     const className = options.n > 1 ? "answers several" : "answers";
     const answers = element("div", { className }, ...this.#answers.map((answer) => answer.node));
-    this.node = element("article", { ariaBusy: "true" }, asked, answers, this.#summary);
+    this.node = element("article", { ariaBusy: "true" }, ...shown, asked, answers, this.#summary);
   }
 
   get isEmpty() {
@@ -125,7 +130,7 @@ export class Turn {
 
   get messages() {
     return [
-      { role: "user", content: this.prompt },
+      { role: "user", content: this.content },
       { role: "assistant", content: this.#answers[this.#picked].content },
     ];
   }

@@ -12,6 +12,8 @@ from functools import partial
 
 from octavo.services.tokenizer.inputs.messages import (
     ARGUMENTS_TEXT,
+    IMAGE_MARK,
+    IMAGE_OPENING,
     INSTRUCTION_ROLES,
     PARTS,
     join_texts,
@@ -48,6 +50,8 @@ class Repair(enum.Flag):
     ARGUMENTS_AS_TEXT = enum.auto()
     CALLS_AS_TEXT = enum.auto()
     RESULTS_AS_TEXT = enum.auto()
+    # A result's images follow it, in a user's message.
+    IMAGES_AFTER_RESULTS = enum.auto()
     MERGE_USERS = enum.auto()
     OPEN_WITH_USER = enum.auto()
     # The same, but only if no user has spoken at all.
@@ -87,6 +91,7 @@ def reshape(messages: Messages, repairs: Repair, form: ToolCallFormat) -> Messag
         Repair.ARGUMENTS_AS_TEXT: _each_call(lambda call: _with_arguments(call, arguments_text(call))),
         Repair.CALLS_AS_TEXT: _each(partial(_calls_as_text, form=form)),
         Repair.RESULTS_AS_TEXT: _results_as_text,
+        Repair.IMAGES_AFTER_RESULTS: _images_after_results,
         Repair.MERGE_USERS: partial(_merge_runs, role="user"),
         Repair.OPEN_WITH_USER: _open_with_user,
         Repair.SOME_USER: lambda given: (
@@ -263,6 +268,21 @@ def _results_as_text(messages: Messages, stray_only: bool = False) -> Messages:
             done.append({"role": "user", "content": "\n".join([*map(write_result, run), AFTER_RESULTS])})
         else:
             done += run
+    return done
+
+
+def _images_after_results(messages: Messages) -> Messages:
+    done: Messages = []
+    for are_results, run in itertools.groupby(messages, lambda one: one["role"] == "tool"):
+        parts: list[str] = []
+        for one in run:
+            if are_results and IMAGE_OPENING in one["content"]:
+                parts += [f"From the tool {one['name']}:" if one.get("name") else "From a tool:"]
+                parts += (found[0] for found in IMAGE_MARK.finditer(one["content"]))
+                one = one | {"content": IMAGE_MARK.sub("(an image, which follows)", one["content"]), PARTS: None}
+            done.append(one)
+        if parts:
+            done.append({"role": "user", "content": "\n".join(parts), PARTS: parts})
     return done
 
 

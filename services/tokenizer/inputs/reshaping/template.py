@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from octavo.protocol.errors import RequestError
-from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, PARTS
+from octavo.services.tokenizer.inputs.messages import ARGUMENTS_TEXT, IMAGE_MARK, IMAGE_OPENING, PARTS
 from octavo.services.tokenizer.inputs.reshaping.repairs import Messages, Repair, reshape
 from octavo.services.tokenizer.inputs.time_limit import time_limit
 from octavo.services.tokenizer.tools.definitions import Json
@@ -50,6 +50,8 @@ class RenderOptions:
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # What the template should write for each image, if there are any.
+    image_placeholder: str = ""
 
 
 @dataclass
@@ -92,6 +94,10 @@ class ChatTemplate:
     def shows(self, marked: Messages, repairs: Repair, settings: RenderOptions) -> bool:
         """Whether the template takes a marked history, and every marker in it reaches the prompt."""
         text, wanted = self.try_render(marked, repairs, settings), MARKER.findall(str(marked))
+        if settings.image_placeholder:
+            images = sum(one["content"].count(IMAGE_OPENING) for one in marked)
+            if text.count(settings.image_placeholder) != images:
+                return False
         return bool(text) and not _DUMP.search(text) and set(MARKER.findall(text)).issuperset(wanted)
 
     def keeps(self, messages: Messages, repairs: Repair, settings: RenderOptions) -> bool:
@@ -121,11 +127,21 @@ class ChatTemplate:
                 thoughts = [{"type": "thinking", "thinking": given.pop("reasoning_content")}]
             else:
                 given[self.reasoning_key] = reasoning
-        if texts or thoughts or Repair.CONTENT_AS_PARTS in repairs:
+        if IMAGE_OPENING in message["content"]:
+            given["content"] = [
+                part for one in message.get(PARTS) or [message["content"]] for part in _with_images(one)
+            ]
+        elif texts or thoughts or Repair.CONTENT_AS_PARTS in repairs:
             given["content"] = thoughts + [{"type": "text", "text": one} for one in texts or [message["content"]]]
         elif message.get(PARTS) == [] and Repair.ADD_CONTENT not in repairs:
             del given["content"]
         return given
+
+
+def _with_images(text: str) -> list[Json]:
+    """The parts of a text that may hold the marks of images."""
+    pieces = enumerate(IMAGE_MARK.split(text))
+    return [{"type": "image"} if place % 2 else {"type": "text", "text": piece} for place, piece in pieces if piece]
 
 
 def markers() -> Callable[[], str]:
@@ -143,7 +159,7 @@ def mark(messages: Messages, preambles: bool) -> Messages:
         elif "tool_calls" in message:
             copy |= {"content": marker() if preambles else "text", PARTS: None}
         elif parts := message.get(PARTS):
-            copy[PARTS] = [marker() for _ in parts]
+            copy[PARTS] = [part if part.startswith(IMAGE_OPENING) else marker() for part in parts]
             copy["content"] = "\n".join(copy[PARTS])
         else:
             copy["content"] = marker()

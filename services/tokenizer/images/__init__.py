@@ -1,0 +1,1 @@
+"""Images in a chat: decoding them, processing them, and giving them their place in the prompt."""
