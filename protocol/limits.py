@@ -1,6 +1,7 @@
 """Every fixed limit of size. docs/limits.md lists them for users."""
 
-FRAME_BYTES = 64 << 20
+# It holds the largest image that Qwen's processor leaves, which is 96 MiB.
+FRAME_BYTES = 128 << 20
 # A peer this far behind is dropped, and told so, rather than buffered for ever.
 BACKLOG_FRAMES = 500_000
 # Connections that wait to be accepted.
@@ -22,7 +23,7 @@ TEMPLATE_TIME_S = 10
 TEXTS_TO_TOKENIZE = 4096
 TOKENS_TO_DECODE_FLOOR = 1 << 20
 
-# In one chat: how many images, and the bytes of their files in all, which leave room in a frame for its text.
+# In one chat: how many images, and the bytes of their files in all.
 IMAGES = 256
 IMAGE_BYTES = 56 << 20
 # A body that may hold that many bytes in base64.
@@ -33,9 +34,10 @@ IMAGE_URL_CHARS = 8192
 IMAGE_FETCH_S, IMAGE_REDIRECTS = 30, 10
 # The time and the memory for decoding and processing one image.
 IMAGE_PROCESS_S, IMAGE_PROCESS_BYTES = 120, 8 << 30
-# Images as the model's processor leaves them: those of one chat, those that are cached, and those of all open
+# Images as the model's processor leaves them: one, those of a chat, those that are cached, and those of all open
 # requests, past which the next request waits.
-PROCESSED_IMAGE_BYTES, IMAGE_CACHE_BYTES, OPEN_IMAGE_BYTES = 2 << 30, 512 << 20, 1 << 30
+PROCESSED_IMAGE_BYTES, CHAT_IMAGE_BYTES = 100 << 20, 1 << 30
+CACHED_IMAGE_BYTES, OPEN_IMAGE_BYTES = 256 << 20, 1 << 30
 
 # In one pooling request. A query counts once for each input, and REQUEST_TOKENS bounds the sum of their tokens.
 POOLING_INPUTS = 16_384

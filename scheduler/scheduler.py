@@ -27,7 +27,7 @@ from octavo.scheduler.speculation import schedule_drafts, settle_drafts
 from octavo.scheduler.waiting import WaitingQueue
 
 # Cache hits cost no budget, so these are what keep a step of many long, cached prompts inside one frame.
-_MOST_ADMITTED_TOKENS = limits.FRAME_BYTES // 32
+_MOST_ADMITTED_TOKENS = limits.FRAME_BYTES // 64
 _MOST_ADMISSIONS = 512
 _NO_SCORES: list[Scores] = []
 

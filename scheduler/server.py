@@ -17,6 +17,7 @@ from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListReceiver
 from octavo.protocol.messages.grammars import GrammarCompiled, TokenBytes
+from octavo.protocol.messages.images import Array, ShareImage
 from octavo.protocol.messages.requests import Abort, Accepted
 from octavo.protocol.messages.sequences import Ended, Expect, FinishSequence, Submit
 from octavo.protocol.messages.steps import Join, Joined, Refusal, StepFailed, StepResult
@@ -35,7 +36,7 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 
 log = logging.getLogger(__name__)
 
-FromTokenizer = Submit | Abort | FinishSequence | AskStatus | FetchAdapter | Expect | TokenBytes
+FromTokenizer = Submit | Abort | FinishSequence | AskStatus | FetchAdapter | Expect | TokenBytes | ShareImage
 Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled
 
 
@@ -52,6 +53,7 @@ class SchedulerServer:
         self._requests: dict[tuple[Peer, int], list[SequenceGroup]] = {}
         self._tokenizers: set[Peer] = set()
         self._lists: defaultdict[Peer, ListReceiver] = defaultdict(ListReceiver)
+        self._shared_images: defaultdict[Peer, dict[bytes, dict[str, Array]]] = defaultdict(dict)
         self._by_rank: dict[Peer, Scheduler] = {}
         # By digest, the tokenizers that wait to hear whether an adapter is usable.
         self._adapter_checks: dict[str, set[Peer]] = {}
@@ -68,7 +70,13 @@ class SchedulerServer:
                     self._router.wake(scheduler).update(message)
             case Submit():
                 self._lists[peer].restore(message)
+                for image in message.images:
+                    image.inputs = image.inputs or self._shared_images[peer].get(image.digest, {})
                 self._submit(peer, message)
+            case ShareImage(inputs=dict() as inputs):
+                self._shared_images[peer][message.digest] = inputs
+            case ShareImage():
+                self._shared_images[peer].pop(message.digest, None)
             case Abort():
                 if groups := self._requests.get((peer, message.id)):
                     self._end(groups[0], None)
@@ -268,6 +276,7 @@ class SchedulerServer:
                 self._check_adapter(digest)
         self._tokenizers.discard(peer)
         self._lists.pop(peer, None)
+        self._shared_images.pop(peer, None)
         for group in [groups[0] for (owner, _), groups in self._requests.items() if owner == peer]:
             self._end(group, None)
         self._out.forget(peer)

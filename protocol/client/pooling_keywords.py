@@ -18,7 +18,7 @@ from octavo.protocol.messages.pooling import Pooled, PoolingOptions, Task
 
 Input = str | Sequence[int]
 # The characters or token ids in one request. Each takes at most four bytes, so the request fits in a frame.
-_PART_SIZE = limits.FRAME_BYTES // 8
+_PART_SIZE = limits.FRAME_BYTES // 16
 
 
 class PoolingKeywords(TypedDict, total=False):

@@ -1,6 +1,13 @@
 """The images of a prompt, as the model's processor leaves them."""
 
+from typing import TYPE_CHECKING, Any
+
 import msgspec
+
+from octavo.protocol.transport.codec import Message
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Array(msgspec.Struct, array_like=True):
@@ -9,6 +16,15 @@ class Array(msgspec.Struct, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     data: bytes
+    # If it is given, it holds up to 256 values of `dtype`, and `data` has a byte for each element that picks one.
+    palette: bytes = b""
+
+    def to_numpy(self) -> "NDArray[Any]":
+        import numpy as np
+
+        if not self.palette:
+            return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+        return np.frombuffer(self.palette, self.dtype)[np.frombuffer(self.data, np.uint8)].reshape(self.shape)
 
 
 class PromptImage(msgspec.Struct, array_like=True):
@@ -23,7 +39,15 @@ class PromptImage(msgspec.Struct, array_like=True):
     start: int
     length: int
     # The processor's outputs for this image alone, by the names that `transformers` gives them.
+    # In a `Submit` it is empty if they came in a `ShareImage`.
     inputs: dict[str, Array]
+
+
+class ShareImage(Message):
+    """An image's inputs, for any number of `Submit`s to name by its digest. None releases them."""
+
+    digest: bytes
+    inputs: dict[str, Array] | None
 
 
 class ImageWork(msgspec.Struct, array_like=True):

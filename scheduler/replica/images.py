@@ -18,7 +18,7 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 # A smaller image counts as this many tokens of the cache, which keeps the list of its keys short.
 _FEWEST_TOKENS = 64
 # A step takes more pixels only while it stays under this size.
-_STEP_BYTES = limits.FRAME_BYTES // 4
+_STEP_BYTES = limits.FRAME_BYTES // 8
 
 
 @dataclass(slots=True)

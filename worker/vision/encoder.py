@@ -164,4 +164,4 @@ class ImageEncoder:
 
 
 def _arrays(inputs: dict[str, Array]) -> ImageInputs:
-    return {name: np.frombuffer(one.data, one.dtype).reshape(one.shape) for name, one in inputs.items()}
+    return {name: one.to_numpy() for name, one in inputs.items()}

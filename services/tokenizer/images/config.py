@@ -8,8 +8,8 @@ from octavo.protocol.errors import ServingError, StartupError
 from octavo.protocol.messages.requests import ChatImage
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.tokenizer.images.families import FAMILIES
+from octavo.services.tokenizer.images.messages import Setup
 from octavo.services.tokenizer.images.pool import ProcessorPool
-from octavo.services.tokenizer.images.process import Setup
 from octavo.services.tokenizer.vocabulary import Vocabulary
 
 # 64 by 64 pixels.

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ from octavo.protocol import limits
 from octavo.protocol.background import Background
 from octavo.protocol.errors import RequestError, field_names
 from octavo.protocol.messages.requests import ChatImage
+from octavo.services.tokenizer.images.messages import Processed
 from octavo.services.tokenizer.images.pool import ProcessorPool
-from octavo.services.tokenizer.images.process import Processed
 
 # The file's SHA-256, whether the detail is low, and the `cache_salt`.
 _Key = tuple[bytes, bool, str | None]
@@ -55,7 +55,8 @@ class Job:
     # It is called exactly once, on the loop, with a function that returns the images or raises.
     callback: Callable[[Callable[[], list[Processed]]], None]
     keys: list[_Key] = field(default_factory=list)
-    held_bytes: int = 0
+    # The size of each processed image that it holds, by digest.
+    held: dict[bytes, int] = field(default_factory=dict)
     is_released: bool = False
 
 
@@ -63,10 +64,11 @@ class ImageLoader:
     """Jobs wait, with their images still compressed, while the requests before them hold too many processed ones."""
 
     def __init__(self, pool: ProcessorPool, background: Background) -> None:
-        self._pool, self._background, self._cache = pool, background, ImageCache(limits.IMAGE_CACHE_BYTES)
+        self._pool, self._background, self._cache = pool, background, ImageCache(limits.CACHED_IMAGE_BYTES)
         self._hashing, self._processing = ThreadPoolExecutor(1), ThreadPoolExecutor(_PROCESSES)
         self._waiting: deque[Job] = deque()
         self._running = self._held_bytes = 0
+        self._holders: Counter[bytes] = Counter()
 
     def load(self, job: Job) -> None:
         def hash_files() -> None:
@@ -77,8 +79,12 @@ class ImageLoader:
     def release(self, job: Job) -> None:
         """Says that the job's request has ended, whether or not its images are ready."""
         job.is_released = True
-        self._held_bytes -= job.held_bytes
-        job.held_bytes = 0
+        while job.held:
+            digest, size_bytes = job.held.popitem()
+            self._holders[digest] -= 1
+            if not self._holders[digest]:
+                del self._holders[digest]
+                self._held_bytes -= size_bytes
         if job in self._waiting:
             self._waiting.remove(job)
             job.callback(list)
@@ -107,8 +113,9 @@ class ImageLoader:
         def take() -> list[Processed]:
             images = result()
             if not job.is_released:
-                job.held_bytes = sum(image.size_bytes for image in images)
-                self._held_bytes += job.held_bytes
+                job.held = _sizes(images)
+                self._held_bytes += sum(size for digest, size in job.held.items() if digest not in self._holders)
+                self._holders.update(job.held.keys())
             return images
 
         job.callback(take)
@@ -124,7 +131,11 @@ class ImageLoader:
                 self._cache.put(key, image)
                 done.append(image)
                 given.data = b""
-                if sum(one.size_bytes for one in done) > (limit := limits.PROCESSED_IMAGE_BYTES):
+                if sum(_sizes(done).values()) > (limit := limits.CHAT_IMAGE_BYTES):
                     raise RequestError(f"takes the chat's images past their limit of {limit} bytes, once processed")
                 job.check(done)
         return done
+
+
+def _sizes(images: list[Processed]) -> dict[bytes, int]:
+    return {image.digest: image.size_bytes for image in images}

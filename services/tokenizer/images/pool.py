@@ -11,7 +11,7 @@ from octavo.protocol import limits
 from octavo.protocol.errors import ErrorInfo, GenerationError, RequestError
 from octavo.protocol.messages.requests import ChatImage
 from octavo.protocol.transport.pipes import read_frame, write_frame
-from octavo.services.tokenizer.images.process import Processed, Setup
+from octavo.services.tokenizer.images.messages import Processed, Setup
 
 
 class ProcessorPool:

@@ -8,7 +8,7 @@ from octavo.protocol.messages.images import PromptImage
 from octavo.protocol.messages.requests import Chat, Options
 from octavo.services.tokenizer.control_tokens import Mask
 from octavo.services.tokenizer.images.families import Family
-from octavo.services.tokenizer.images.process import Processed
+from octavo.services.tokenizer.images.messages import Processed
 from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder, PromptText
 from octavo.services.tokenizer.vocabulary import Vocabulary

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from functools import partial
 
 from octavo.protocol.errors import TRUNCATION_HINT, ErrorInfo, RequestError
-from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.requests import Chat, Detokenize, Failed, Options, Tokenize, Update
 from octavo.protocol.storage.adapter_store import AdapterStore
+from octavo.protocol.transport.codec import Message
+from octavo.protocol.transport.sockets import Lost, Peer
 from octavo.services.tokenizer.images.loader import ImageLoader, Job
+from octavo.services.tokenizer.images.messages import SEND_LESS, Processed, Setup
 from octavo.services.tokenizer.images.pool import ProcessorPool
-from octavo.services.tokenizer.images.process import Processed, Setup
 from octavo.services.tokenizer.images.prompts import ImagePromptEncoder
+from octavo.services.tokenizer.images.sender import ImageSender
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
-
-_SMALLER = 'Send a smaller image, or "detail": "low", or start the server with --mm-processor-kwargs'
 
 
 class ImageTokenizer(Tokenizer):
@@ -26,6 +26,20 @@ class ImageTokenizer(Tokenizer):
         # Both are by the tokenizer's ids. An encoder is kept until its request is submitted.
         self._jobs: dict[int, Job] = {}
         self._image_prompts: dict[int, ImagePromptEncoder] = {}
+        self._sender = ImageSender()
+
+    @property
+    def next_work_s(self) -> float:
+        return self.now_s if self._sender.has_work else super().next_work_s
+
+    def handle_scheduler(self, message: Message) -> None:
+        super().handle_scheduler(message)
+        if isinstance(message, Lost):
+            self._sender = ImageSender()
+
+    def flush(self) -> tuple[list[Message], list[tuple[Peer, Message]]]:
+        self._sender.flush(self._to_scheduler.append)
+        return super().flush()
 
     def _encode(self, entry: RequestState, prompts: PromptEncoder, adapter_error: ErrorInfo | None = None) -> None:
         chat, options, encode = entry.request.prompt, entry.request.options, super()._encode
@@ -43,13 +57,17 @@ class ImageTokenizer(Tokenizer):
         self._loader.load(self._jobs[entry.id])
 
     def _submit(self, entry: RequestState, prepared: Prepared, grammar: str = "") -> None:
+        submit = partial(super()._submit, entry, prepared, grammar)
         if prompts := self._image_prompts.pop(entry.id, None):
             prepared.submit.images = prompts.placed
-        super()._submit(entry, prepared, grammar)
+            self._sender.add(entry.id, prompts.placed, partial(self._guarded, entry, submit))
+        else:
+            submit()
 
     def _forget(self, entry: RequestState, outcome: str | ErrorInfo) -> None:
         super()._forget(entry, outcome)
         self._image_prompts.pop(entry.id, None)
+        self._sender.release(entry.id)
         if job := self._jobs.pop(entry.id, None):
             self._loader.release(job)
 
@@ -83,15 +101,11 @@ class ImageTokenizer(Tokenizer):
 
 def _check_fit(prompts: PromptEncoder, options: Options, images: list[Processed]) -> None:
     """Checks the newest of a request's images against what the workers and the context can hold."""
-    capacity: Capacity = prompts.capacity
-    if capacity.images is None:
+    if (capacity := prompts.capacity).images is None:
         raise RequestError("is an image, and this model takes no images")
     total = sum(image.embeddings for image in images)
     if total > prompts.max_tokens and options.truncate_prompt_tokens is None:
-        reason = f"have images of at least {total} tokens, and {prompts.limit}. {_SMALLER}{TRUNCATION_HINT}"
+        reason = f"have images of at least {total} tokens, and {prompts.limit}. {SEND_LESS}{TRUNCATION_HINT}"
         raise RequestError(reason, "messages", total)
-    limit = capacity.images.cache_tokens
-    if capacity.images.whole_spans:
-        limit = min(limit, capacity.step_tokens)
-    if (count := images[-1].embeddings) > limit:
-        raise RequestError(f"takes {count} tokens, and the limit for one image is {limit}. {_SMALLER}")
+    if (count := images[-1].embeddings) > (limit := capacity.images.cache_tokens):
+        raise RequestError(f"takes {count} tokens, and the limit for one image is {limit}. {SEND_LESS}")

@@ -99,7 +99,7 @@ def test_too_many_pixels_are_refused_by_the_header_alone():
 
 
 def test_a_very_large_jpeg_is_decoded_at_half_size(monkeypatch):
-    assert 16_320 * 12_240 <= 4 * limits.IMAGE_PIXELS  # a phone's 200 megapixels
+    assert 4 * limits.IMAGE_PIXELS >= 16_320 * 12_240  # a phone's 200 megapixels
     monkeypatch.setattr(limits, "IMAGE_PIXELS", 48 * 32)
     assert distance(decode(saved(PHOTO, "JPEG")), PHOTO.reduce(2)) < 8
     with pytest.raises(RequestError, match="the limit for JPEG"):

@@ -20,7 +20,7 @@ from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.requests import Chat, ModelInfo, Options
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.services.tokenizer.images.config import read_setup
-from octavo.services.tokenizer.images.process import Processor
+from octavo.services.tokenizer.images.processing import Processor
 from octavo.services.tokenizer.images.prompts import ImagePromptEncoder
 from octavo.services.tokenizer.vocabulary import load_vocabulary
 from support.photos import photo, text_part
@@ -38,6 +38,7 @@ TURNS = [
 ]
 
 _TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _IDEFICS = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>", "ends": "<end_of_utterance>"}
 _QWEN = {"image_token": "<|image_pad|>", "opens": "<|vision_start|>", "closes": "<|vision_end|>"}
 _GEMMA3 = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
@@ -48,7 +49,7 @@ _MISTRAL = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_e
 FAMILIES = {
     "idefics3": ("Idefics3", "idefics3", _IDEFICS, _TILES, {"image_seq_len": 4}),
     "smolvlm": ("SmolVLM", "smolvlm", _IDEFICS, _TILES | {"do_image_splitting": False}, {"image_seq_len": 4}),
-    "qwen3_vl": ("Qwen3VL", "qwen3_vl", _QWEN, {"patch_size": 16}, {}),
+    "qwen3_vl": ("Qwen3VL", "qwen3_vl", _QWEN, {"patch_size": 16} | _HALVES, {}),
     "qwen3_5": ("Qwen3VL", "Qwen3.5-4B", _QWEN, {"size": {"shortest_edge": 4096, "longest_edge": 8192}}, {}),
     "gemma3": ("Gemma3", "gemma3", _GEMMA3, {"size": {"height": 32, "width": 32}}, {"image_seq_length": 4}),
     "gemma4": ("Gemma4", "gemma4_v10", _GEMMA4, {"patch_size": 2, "max_soft_tokens": 70}, {}),
@@ -154,7 +155,8 @@ def test_token_ids_and_inputs_are_the_processors_with_several_images_and_turns(m
             "mm_token_type_ids",
         }
         for name, array in image.inputs.items():
-            assert np.array_equal(np.frombuffer(array.data, array.dtype).reshape(array.shape), expected[name])
+            assert (array.dtype, array.shape) == (expected[name].dtype, expected[name].shape)
+            assert np.array_equal(array.to_numpy(), expected[name])
 
 
 @pytest.mark.parametrize("trusts", [False, True])
