@@ -95,14 +95,15 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
     ],
     "--lora-modules": lambda values: [f"--lora={_adapter(value)}" for value in values],
     "--allowed-origins": lambda values: [f"--cors-origin={origin}" for origin in json.loads(values[0])],
+    "--allowed-media-domains": lambda values: [f"--allowed-media-domain={host}" for host in values],
     "--speculative-config": lambda values: _speculation(json.loads(values[0])),
 }
-_TAKE_SEVERAL = ("--served-model-name", "--lora-modules")
+_TAKE_SEVERAL = ("--served-model-name", "--lora-modules", "--allowed-media-domains")
 
 
 def translate(arguments: list[str]) -> list[str]:
     """Translates the arguments that follow `serve`. Octavo's own flags pass through."""
-    arguments = _gather_keys(arguments, "--override-generation-config")
+    arguments = _gather_keys(_gather_keys(arguments, "--override-generation-config"), "--mm-processor-kwargs")
     translated = list(_translate(arguments[::-1], has_model=bool(arguments) and not arguments[0].startswith("-")))
     if "--enable-lora" in translated:  # it comes first, so that --max-loras overrides it
         translated = ["--lora-slots=8", *(argument for argument in translated if argument != "--enable-lora")]
