@@ -25,6 +25,8 @@ FOLDERS = {
 EXTRAS = {
     # Converts checkpoints that ship `tokenizer.model` and no `tokenizer.json`.
     "sentencepiece": ["sentencepiece>=0.2", "protobuf>=5"],
+    # Decodes sound files, for a speech model.
+    "audio": ["av>=14"],
     "grpc": ["grpcio>=1.70", "protobuf>=5"],
     # Decodes HEIC, in which iPhones store photos.
     "heif": ["pillow-heif>=1.1"],

@@ -44,6 +44,13 @@ POOLING_INPUTS = 16_384
 POOLING_CHARS = 64 << 20
 POOLED_VALUES = 1 << 24
 
+# A sound file. An hour of stereo WAV at 48 kHz takes 0.7 GB in 16 bits, and 1.4 GB in 32.
+AUDIO_BYTES = 2 << 30
+AUDIO_S = 12 * 3600
+LEAST_SAMPLE_RATE, MOST_SAMPLE_RATE = 1000, 768_000
+# In a form, besides its file.
+FORM_BYTES, FORM_FIELDS = 1 << 20, 256
+
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
 STOP_TOKEN_IDS = 256

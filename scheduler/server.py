@@ -181,11 +181,13 @@ class SchedulerServer:
         if images and (reason := why_not_served(images, len(request.prompt) // 4, capacity)):
             return ErrorInfo("invalid", reason)
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
-        prompt_tokens, encoder_tokens = len(request.prompt) // 4, len(request.encoder_input) // 4
+        prompt_tokens, position_bytes = len(request.prompt) // 4, 4 * max(request.encoder_width, 1)
+        encoder_tokens = len(request.encoder_input) // position_bytes
         length = prompt_tokens + request.max_new_tokens
         if (
             len(request.prompt) % 4
-            or len(request.encoder_input) % 4
+            or len(request.encoder_input) % position_bytes
+            or not (request.encoder_width > 1 if capacity.audio_positions else request.encoder_width == 1)
             or min(prompt_tokens, request.max_new_tokens) < 1
             or bool(request.pooling) != bool(capacity.pooled_width)
             or bool(encoder_tokens) != capacity.has_encoder

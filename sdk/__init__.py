@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from octavo.deployment import connect_async as connect_async
     from octavo.deployment import serve as serve
     from octavo.deployment import serve_async as serve_async
+    from octavo.protocol.client.speech import Transcript as Transcript
+    from octavo.protocol.messages.speech import Segment as Segment
     from octavo.results import Classification as Classification
     from octavo.results import Logprob as Logprob
     from octavo.results import Piece as Piece
@@ -34,6 +36,7 @@ _LAZY = {
     "async_client": ["AsyncClient"],
     "client": ["Client"],
     "deployment": ["connect", "connect_async", "serve", "serve_async"],
+    "protocol.client.speech": ["Segment", "Transcript"],
     "results": ["Classification", "Logprob", "Piece", "Ranking", "Result", "Score", "ToolCall"],
 }
 

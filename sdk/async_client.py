@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from octavo.protocol.actor import RunFolder
 from octavo.protocol.client import keywords as arguments
 from octavo.protocol.client import pooling_keywords as pooling
+from octavo.protocol.client import speech
 from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.client.images.local import with_local_images
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
 from octavo.protocol.client.model import STATUS_TIMEOUT_S, ModelClient
 from octavo.protocol.client.models import ModelSet, describe_model
 from octavo.protocol.client.pooling_keywords import ClassifyKeywords, EmbedKeywords, Input, RerankKeywords
+from octavo.protocol.client.speech import Audio, TranscribeKeywords, Transcript
 from octavo.protocol.client.uploads import Weights, stage_weights, staged
 from octavo.protocol.config import deployments
 from octavo.protocol.config.deployments import Deployment
@@ -28,6 +30,7 @@ from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.models import LoadModel, UnloadModel
 from octavo.protocol.messages.pooling import PoolingInfo, Task, wrong_task
 from octavo.protocol.messages.requests import Delta, ModelInfo
+from octavo.protocol.storage.audio_uploads import audio_upload
 from octavo.results import (
     Classification,
     Piece,
@@ -176,6 +179,15 @@ class AsyncClient:
         values, info = await self._pool("classify", inputs, keywords, "inputs")
         return make_classifications(values, info.labels)
 
+    async def transcribe(self, audio: Audio, **keywords: Unpack[TranscribeKeywords]) -> Transcript:
+        """Writes down the speech in a sound file, which is given by its path, as bytes, or open."""
+        request = speech.make_request(keywords)
+        with field_names({"file": "audio"}), audio_upload(self._models.shared_folder) as upload:
+            await speech.copy_audio(audio, upload)
+            async with self._hold() as model:
+                with speech.transcribe(model.connection, request, upload) as group:
+                    return await speech.whole_transcript(group)
+
     async def load_adapter(self, name: str, weights: Weights, *, replace: bool = False) -> None:
         """Loads a LoRA adapter, and returns once it is ready. Running requests keep the weights that they have."""
         _check_types(name=(name, str), replace=(replace, bool))
@@ -273,7 +285,7 @@ class AsyncClient:
         """Returns all the rows, as float32. `argument` is the caller's name for the inputs."""
         async with self._hold() as model:
             info, values = model.info.pooling, bytearray()
-            if reason := wrong_task(task, info):
+            if reason := wrong_task(task, model.info.abilities):
                 advice = "" if self._models.is_single else ". Choose another with `connect(name, model=...)`"
                 raise RequestError(reason + advice, "model")
             with indexed_field_names({"input": argument}):

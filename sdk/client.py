@@ -71,6 +71,7 @@ class Client:
     embed = _blocking(AsyncClient.embed)
     rerank = _blocking(AsyncClient.rerank)
     classify = _blocking(AsyncClient.classify)
+    transcribe = _blocking(AsyncClient.transcribe)
     load_adapter = _blocking(AsyncClient.load_adapter)
     unload_adapter = _blocking(AsyncClient.unload_adapter)
     adapters = _blocking(AsyncClient.adapters)

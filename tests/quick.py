@@ -15,7 +15,7 @@ from support.templates import real_templates
 
 _TESTS = Path(__file__).parent
 _HUB_OWNERS = ("HuggingFaceTB/", "openai-community/", "google/", "google-t5/", "facebook/")
-_HUB_OWNERS += ("sentence-transformers/", "cross-encoder/")
+_HUB_OWNERS += ("sentence-transformers/", "cross-encoder/", "openai/whisper")
 
 
 def pytest_addoption(parser):

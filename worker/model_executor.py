@@ -9,6 +9,7 @@ from torch import Tensor
 from octavo.protocol.messages.steps import Admission, EncoderInput
 from octavo.worker.device import upload
 from octavo.worker.distributed import TensorParallel
+from octavo.worker.encoder.audio import embed_windows
 from octavo.worker.encoder.chunked import ChunkedEncoder
 from octavo.worker.encoder.inputs import EncoderInputs
 from octavo.worker.graphs.base import Graphs
@@ -18,7 +19,7 @@ from octavo.worker.layers import Attention, Batch
 from octavo.worker.layers.base import ImageEmbeddings
 from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.lora.slots import LoraSlots
-from octavo.worker.models.base import EncoderDecoder, Model
+from octavo.worker.models.base import EncoderDecoder, Model, SpeechModel
 from octavo.worker.recurrent_state import RecurrentLayers
 from octavo.worker.vision.encoder import ImageEncoder, StepImages
 from octavo.worker.vision.mrope import MRope
@@ -59,7 +60,8 @@ class ModelExecutor:
         self.encoder_inputs: EncoderInputs | None = None
         self.chunked_encoder: ChunkedEncoder | None = None
         if isinstance(model, EncoderDecoder):
-            self.encoder_inputs, self._encode = EncoderInputs(tables), graphs.compile(model.encode)
+            self.encoder_inputs = EncoderInputs(tables, model.window_shape[0] if isinstance(model, SpeechModel) else 0)
+            self._encode = graphs.compile(model.encode)
             self.chunked_encoder = ChunkedEncoder(model, max_length, graphs, self._chunk_batch)
 
     def use_mrope(self, section: tuple[int, int, int], step_tokens: int) -> MRope:
@@ -72,9 +74,8 @@ class ModelExecutor:
     def admit(self, admissions: list[Admission]) -> None:
         """Takes new sequences, and runs the encoder, if there is one, on inputs that are neither cached nor chunked."""
         # The tokenizer has checked them, but kernels index by them without a check of their own.
-        token_ids = b"".join(
-            new.prompt + (new.encoder_input.tokens if new.encoder_input else b"") for new in admissions
-        )
+        texts = [] if isinstance(self.model, SpeechModel) else [new.encoder_input for new in admissions]
+        token_ids = b"".join([*(new.prompt for new in admissions), *(one.tokens for one in texts if one)])
         if (highest := np.frombuffer(token_ids, np.uint32).max()) >= self.vocab_size:
             raise IndexError(f"the token id {highest} is not in the vocabulary")
         if self.rescale_past:
@@ -83,7 +84,7 @@ class ModelExecutor:
             self._rope_offsets.index_put_((slots,), rows)
         self.adapters.admit(admissions)
         if self.encoder_inputs and (uncached := self.encoder_inputs.admit(admissions)):
-            self._encode(self._encoder_batch(*uncached))
+            self._encode_whole(uncached)
 
     def run(
         self,
@@ -128,8 +129,16 @@ class ModelExecutor:
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
         return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))
 
-    def _encoder_batch(self, slots: Ints, rows: Rows, inputs: Inputs) -> Batch:
+    def _encode_whole(self, inputs: list[tuple[int, EncoderInput, range]]) -> None:
+        batch = self._encoder_batch(inputs)
+        if isinstance(self.model, SpeechModel):
+            self._encode(batch, embed_windows(self.model, [window for _, window, _ in inputs], batch))
+        else:
+            self._encode(batch)
+
+    def _encoder_batch(self, chunks: list[tuple[int, EncoderInput, range]]) -> Batch:
         assert self.encoder_inputs
+        slots, rows, inputs = self.encoder_inputs.batch(chunks)
         attend = self.kernels.plan_attention(rows, self.encoder_inputs.keys)
         return self._batch(inputs, None, attend, self.adapters.plan(slots, rows.counts))
 
@@ -147,5 +156,4 @@ class ModelExecutor:
         )
 
     def _chunk_batch(self, slot: int, encoder_input: EncoderInput, chunk: range) -> Batch:
-        assert self.encoder_inputs
-        return self._encoder_batch(*self.encoder_inputs.batch([(slot, encoder_input, chunk)]))
+        return self._encoder_batch([(slot, encoder_input, chunk)])

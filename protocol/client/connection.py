@@ -41,9 +41,11 @@ from octavo.protocol.messages.requests import (
     ShareOptions,
     Tokenize,
     Tokenized,
+    Transcribe,
     Update,
     Updates,
 )
+from octavo.protocol.messages.speech import Transcribed
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import ClientSocket, Lost
@@ -53,12 +55,12 @@ _MAX_OPEN_PROMPTS = 1024
 # Fewer once a prompt has images, whose files are read only as it is sent.
 _MAX_OPEN_IMAGE_PROMPTS = 128
 _Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
-_checker = codec.Decoder(_Request)
+_checker = codec.Decoder(_Request | Transcribe)
 
 Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
 
 T = TypeVar("T")
-_ENDINGS = {Finished, Pooled, Failed, Status, AdapterNames, Tokenized, Detokenized}
+_ENDINGS = {Finished, Pooled, Transcribed, Failed, Status, AdapterNames, Tokenized, Detokenized}
 
 
 class Connection:
@@ -283,7 +285,7 @@ class RequestGroup:
         self.indices[request_id] = len(self.indices)
         return request_id
 
-    def submit_pooling(self, request: Pool) -> None:
+    def submit_whole(self, request: Pool | Transcribe) -> None:
         request.label, request.reply_id = self._trace.request_id, self._trace.reply_id
         self.indices[self._connection.open(self, request)] = 0
 

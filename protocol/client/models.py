@@ -33,6 +33,7 @@ class ModelSet(Generic[M]):
     ) -> None:
         self._model_class, self._folder = model_class, RunFolder(folder)
         self._context = ClientContext(client_name, self.follow, on_change, max_unread_tokens, shared_folder)
+        self.shared_folder = shared_folder or folder
         self._supervisor: SupervisorClient | None = None
         self.models: list[M] = []
         self.actors: list[ActorInfo] = []

@@ -36,7 +36,7 @@ async def pool(
     info = connection.require_serving()
     if connection.draining:
         raise UnavailableError(STOPPING)
-    if reason := wrong_task(task, info.pooling):
+    if reason := wrong_task(task, info.abilities):
         raise RequestError(reason, "model")
     if not 0 < len(inputs) <= limits.POOLING_INPUTS:
         raise RequestError(f"has {len(inputs)} inputs, and must have from 1 to {limits.POOLING_INPUTS}", "input")
@@ -50,7 +50,7 @@ async def pool(
             request.inputs.append(_packed(one, field))
         await time_slice.renew()
     with RequestGroup(connection, reply_id=reply_id) as group:
-        group.submit_pooling(request)
+        group.submit_whole(request)
         *parts, ending = [update async for updates in group for update in updates]
     assert isinstance(ending, Pooled)
     ending.values = b"".join(part.values for part in parts if isinstance(part, PooledRows))

@@ -98,6 +98,8 @@ class Capacity(Message):
     # None if it serves text only. `why_no_images` then gives the cause, if the checkpoint has a vision tower.
     images: ImageCapacity | None = None
     why_no_images: str = ""
+    # For a speech model, the encoder's positions in a window of sound. `max_length` then bounds the decoder alone.
+    audio_positions: int = 0
 
     @property
     def is_encoder_only(self) -> bool:
@@ -151,7 +153,8 @@ class Capacity(Message):
         """Whether a request can run to `length` when it has the replica to itself."""
         return (
             1 <= seqs <= self.slots
-            and max(length, encoder_tokens) <= self.max_length
+            and length <= self.max_length
+            and encoder_tokens <= (self.audio_positions or self.max_length)
             and length * seqs <= limits.REQUEST_TOKENS
             and self.most_pages(prompt_tokens, length, seqs, encoder_tokens) <= self.pages
         )

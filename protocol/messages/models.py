@@ -6,6 +6,7 @@ import msgspec
 
 from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.pooling import Task
+from octavo.protocol.messages.speech import SpeechTask
 from octavo.protocol.transport.codec import Message
 
 ModelState = Literal["unloaded", "loading", "ready", "draining", "failed"]
@@ -26,6 +27,7 @@ class ModelEntry(msgspec.Struct, frozen=True):
     loads: int = 0
     # Its pooling tasks, by its files. They are none if it generates, and None until those have been read.
     tasks: tuple[Task, ...] | None = None
+    speech_tasks: tuple[SpeechTask, ...] = ()
 
 
 class Share(msgspec.Struct, frozen=True):

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from octavo.protocol.messages.adapters import Upload
+from octavo.protocol.messages.speech import SpeechInfo, SpeechTask
 from octavo.protocol.transport.codec import Message
 
 # "embed" gives a vector for each input, "classify" a score for each label, and "score" one number for each pair.
@@ -103,9 +104,10 @@ class Pooled(Message):
         return self.values[4 * self.width * index : 4 * self.width * (index + 1)]
 
 
-def wrong_task(task: Task | Literal["generate"], pooling: PoolingInfo | None) -> str | None:
+def wrong_task(task: Task | SpeechTask | Literal["generate"], abilities: PoolingInfo | SpeechInfo | None) -> str | None:
     """Why a model cannot do this task, if it cannot."""
-    if task in (tasks := pooling.tasks if pooling else ("generate",)):
+    if task in (tasks := abilities.tasks if abilities else ("generate",)):
         return None
     verbs = {"generate": "generate text", "embed": "embed", "classify": "classify", "score": "score or rerank pairs"}
+    verbs |= {"transcribe": "transcribe speech", "translate": "translate speech"}
     return f"this model cannot {verbs[task]}. It can only {', and '.join(verbs[one] for one in tasks)}"

@@ -10,6 +10,7 @@ from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.logprobs import Logprobs
 from octavo.protocol.messages.pooling import Pooled, PooledRows, PoolingInfo
 from octavo.protocol.messages.sampling import RequestFields
+from octavo.protocol.messages.speech import SpeechInfo, SpeechTask, Transcribed, TranscriptPart
 from octavo.protocol.transport.codec import Message
 
 FinishReason = Literal["eos", "stop_token", "stop_sequence", "stop_string", "length", "tool_calls"]
@@ -105,6 +106,18 @@ class Generate(Message):
     omitted_tokens: int = 0
     # The same for all prompts of one HTTP request or SDK call, so that the scheduler can count them together.
     call_id: int | None = None
+
+
+class Transcribe(Generate):
+    """Generates the text of a sound file, with `prompt` as what was said before. It ends with `Transcribed`."""
+
+    # The path of an `AudioUpload`.
+    audio_path: str = ""
+    task: SpeechTask = "transcribe"
+    # Empty to detect it.
+    language: str = ""
+    # A file of more than one window always has them.
+    timestamps: bool = False
 
 
 class ShareOptions(Message):
@@ -272,7 +285,7 @@ class Tokenized(Message):
     encodings: list[list[bytes]]
 
 
-_Answer = Status | AdapterNames | Tokenized | Detokenized
+_Answer = Status | AdapterNames | Tokenized | Detokenized | TranscriptPart | Transcribed
 Update = Accepted | Delta | Echoed | EarlyLogprobs | Finished | PooledRows | Pooled | Failed | _Answer
 
 
@@ -307,3 +320,10 @@ class ModelInfo(Message):
     takes_images: bool = False
     # The cause, if it takes none although its checkpoint has a vision tower.
     why_no_images: str = ""
+    # Set for a model that takes sound, and then nothing else.
+    speech: SpeechInfo | None = None
+
+    @property
+    def abilities(self) -> PoolingInfo | SpeechInfo | None:
+        """None for a model that generates text from text."""
+        return self.pooling or self.speech

@@ -6,7 +6,7 @@ its range is checked. If it has a `neutral` value, the sampler can read it from 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypedDict, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 import msgspec
 from msgspec import UNSET
@@ -95,6 +95,17 @@ OpenAIFields = _base_struct(_DEFAULTS, rename=OPENAI_NAMES)
 _SamplerFields = _base_struct(NEUTRAL_VALUES, frozen=True)
 
 
+class TimestampRules(NamedTuple):
+    """Makes the output a speech model's segments, each of which is text between two timestamps."""
+
+    # The id of the first timestamp, or 0 for no rules. All higher ids are timestamps too.
+    first_id: int = 0
+    # How many timestamps the output may start with.
+    initial_count: int = 0
+    # The ids below this one are text.
+    text_end_id: int = 0
+
+
 class SamplingParams(_SamplerFields, kw_only=True, array_like=True):  # type: ignore[misc, valid-type, call-arg]
     """A request's checked and completed sampling parameters: each option that has a `neutral` value, and these.
 
@@ -120,6 +131,7 @@ class SamplingParams(_SamplerFields, kw_only=True, array_like=True):  # type: ig
     # No run of this many tokens is copied from `encoder_tokens` or, for a model without an encoder, from the prompt.
     encoder_no_repeat_ngram_size: int = 0
     encoder_tokens: bytes = b""
+    timestamps: TimestampRules = TimestampRules()
 
     @property
     def listed_tokens(self) -> int:

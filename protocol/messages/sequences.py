@@ -65,6 +65,8 @@ class Submit(Message):
     pooling: PoolingParams | None = None
     # In the order of their spans.
     images: list[PromptImage] = []
+    # The 32-bit numbers in each position of `encoder_input`: one token id, or the float32 features of sound.
+    encoder_width: int = 1
 
 
 class FinishSequence(Message):

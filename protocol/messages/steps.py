@@ -67,7 +67,7 @@ class EncoderInput(msgspec.Struct, array_like=True):
 
     length: int
     pages: bytes
-    # Empty if the pages are filled already.
+    # Token ids, or the float32 features of sound. Empty if the pages are filled already.
     tokens: bytes
     # It is not encoded at admission, but as `Step.encoder_chunks` says.
     chunked: bool = False

@@ -81,7 +81,7 @@ class Replica:
         for seq in group.seqs:
             seq.slot, seq.epoch = self._free_slots.pop(), next(self.ids) % 2**31
             output.admitted_tokens += len(seq.tokens)
-        output.admitted_tokens += group.encoder_tokens + group.sampling.listed_tokens
+        output.admitted_tokens += len(group.encoder_input) // 4 + group.sampling.listed_tokens
         self.kv_cache.fork(group, prefix, output.new_pages)
         output.add_admission(group, admission := group.admit())
         admission.grammar_key = self.grammars.take(group)

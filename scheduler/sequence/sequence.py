@@ -113,7 +113,8 @@ class SequenceGroup:
         last_is_forced = sampling.last_token_id is not None
         self.stop_checker = cached_stop_checker(tuple(sampling.end_token_ids), sampling.stop_sequences, last_is_forced)
         self.stop_candidates = self.stop_checker.candidates
-        self.encoder_input, self.encoder_tokens = request.encoder_input, len(request.encoder_input) // 4
+        self.encoder_input = request.encoder_input
+        self.encoder_tokens = len(request.encoder_input) // (4 * request.encoder_width)
         # Every page's key derives from this one, so pages are shared only within a scope, adapter and encoder input.
         self.root_key = hashlib.sha256(f"{request.adapter}/".encode() + request.cache_scope).digest()
         if self.encoder_input:

@@ -15,6 +15,7 @@ from octavo.protocol.logs import TRACE
 from octavo.protocol.messages.models import ModelEntry
 from octavo.protocol.messages.pooling import PoolingInfo
 from octavo.protocol.messages.requests import ModelInfo
+from octavo.protocol.messages.speech import SpeechInfo
 
 # It is read at start-up, since the package may be upgraded under a running server.
 OCTAVO_VERSION = importlib.metadata.version("octavo")
@@ -27,7 +28,7 @@ Ability = Callable[[ModelInfo], bool]
 
 
 def generates(info: ModelInfo) -> bool:
-    return info.pooling is None
+    return info.abilities is None
 
 
 class ServedModel(ModelClient):
@@ -43,9 +44,9 @@ class ServedModel(ModelClient):
             return ability(self.last_info)
         if (tasks := self.entry.tasks) is None and self.entry.state != "failed":
             return True
-        return ability(
-            ModelInfo(self.name, 0, 0, 0, False, pooling=PoolingInfo(tasks=tasks, width=0) if tasks else None)
-        )
+        pooling = PoolingInfo(tasks=tasks, width=0) if tasks else None
+        speech = SpeechInfo(self.entry.speech_tasks) if self.entry.speech_tasks else None
+        return ability(ModelInfo(self.name, 0, 0, 0, False, pooling=pooling, speech=speech))
 
     async def is_healthy(self) -> bool:
         """Whether a request could be served now, or once the model has loaded on demand."""

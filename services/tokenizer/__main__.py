@@ -13,10 +13,11 @@ from octavo.protocol.actor import Actor, importing, run_actor
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.messages.pooling import Pool
-from octavo.protocol.messages.requests import Chat, Failed, Options, Updates
+from octavo.protocol.messages.requests import Chat, Failed, Options, Transcribe, Updates
 from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.model_files import ModelFiles
+from octavo.protocol.storage.speech_models import speech_tasks
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport.codec import FrameError, Message
 from octavo.protocol.transport.sockets import ClientSocket, Lost, Poller, ServerSocket
@@ -79,6 +80,11 @@ def _load(settings: Settings, encoders: EncodingPool, store: AdapterStore) -> tu
 
         processor = PoolingProcessor.load(settings, files, load_vocabulary(settings, files), pooling)
         return PoolingTokenizer(processor, encoders, store), FromClient | Pool
+    if tasks := speech_tasks(settings, files):
+        from octavo.services.tokenizer.speech.processor import SpeechProcessor
+        from octavo.services.tokenizer.speech.tokenizer import SpeechTokenizer
+
+        return SpeechTokenizer(SpeechProcessor.load(settings, files, tasks), encoders, store), FromClient | Transcribe
     defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
     if vocabulary and vocabulary.chat_template:
         with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request

@@ -22,6 +22,7 @@ from triton.runtime.jit import JITFunction
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.messages.adapters import AdapterFetched
 from octavo.protocol.messages.grammars import TokenBytes
+from octavo.protocol.messages.sampling import TimestampRules
 from octavo.protocol.transport import codec
 from octavo.services.bench.variations import Variation
 from octavo.worker import distributed
@@ -166,6 +167,8 @@ def serve_varied_requests(engine, count):
         prompt = [pick.randrange(2)] * pick.choice([1, 2, 16, 17, pick.randint(1, 300), pick.randint(1, longest)])
         params = pick.choice([{}, {"temperature": 1.0, "top_p": 0.9}, {"logprobs": 5}, {"presence_penalty": 1.0}])
         search = pick.choice([{}, {}, {"beams": {}, "no_repeat_ngram_size": 3, "banned_sequences": [[1, 2]]}])
+        if engine.capacity.audio_positions:
+            params = params | {"timestamps": TimestampRules(*pick.choice([(0, 0, 0), (9, 2, 5)]))}
         if not search and pick.random() < 0.3:
             params = params | {"grammar": '%llguidance {"no_forcing": true}\nstart: /a{9,}/'}
         engine.submit(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from octavo.protocol.config.settings import Settings
@@ -19,6 +20,7 @@ from octavo.protocol.messages.token_lists import TokenSequences
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport import codec
 from octavo.scheduler.server import SchedulerServer
+from octavo.worker.encoder.audio import dummy_input
 from octavo.worker.sampling.grammars import GrammarMessage
 from octavo.worker.startup.startup import start_runner
 from octavo.worker.step_loop import StepLoop
@@ -88,8 +90,11 @@ class Requests:
         )
         request.adapter, request.priority, request.call_id = adapter, priority, call_id
         request.grammar, request.first_scored, request.images = grammar, first_scored, list(images)
-        self.scheduler.handle(CLIENT, request)
+        self.scheduler.handle(CLIENT, self._adapt(request))
         return outcome
+
+    def _adapt(self, request):
+        return request
 
     def flush(self):
         """Returns (peer, message) for all that was sent to workers."""
@@ -134,6 +139,18 @@ class Engine(Requests):
             if cache.nbytes < _MOST_SPOILED_BYTES:
                 cache.view(torch.uint8).fill_(0xFF)  # NaN in every type
         return engine
+
+    def _adapt(self, request):
+        """A speech model hears a window that is made of the prompt."""
+        if self.capacity.audio_positions:
+            window = self.window(codec.unpack(request.encoder_input))
+            request.encoder_input, request.encoder_width = window.tobytes(), window.shape[1]
+        return request
+
+    def window(self, prompt):
+        token_ids = np.resize(np.array(prompt, np.int32), self.capacity.audio_positions)
+        features = dummy_input(self.runner.executor.model, token_ids.tobytes())
+        return np.frombuffer(features, np.float32).reshape(len(token_ids), -1)
 
     def store(self, adapter_folder):
         """Copies an adapter into the store, and returns its digest."""

@@ -35,6 +35,8 @@ _T5 = {"vocab_size": VOCAB, "d_model": 48, "d_kv": 16, "d_ff": 80, "num_layers":
 _T5 |= {"relative_attention_num_buckets": 16, "relative_attention_max_distance": 30, "decoder_start_token_id": 0}
 _BART = {"vocab_size": VOCAB, "d_model": 96, "encoder_layers": 3, "decoder_layers": 2, "forced_eos_token_id": None}
 _BART |= {"encoder_attention_heads": 6, "decoder_attention_heads": 6, "encoder_ffn_dim": 80, "decoder_ffn_dim": 112}
+_WHISPER = _BART | {"num_mel_bins": 10, "max_source_positions": 70, "max_target_positions": 48}
+_WHISPER |= {"decoder_start_token_id": 0, "begin_suppress_tokens": None}
 _GEMMA = _LLAMA | {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 20}
 _GEMMA3 = _GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 8}
@@ -56,6 +58,7 @@ _SIZES = {
     "qwen3": _LLAMA | {"head_dim": 24},
     "qwen3_moe": _LLAMA | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
     "t5": _T5,
+    "whisper": _WHISPER,
     **multimodal.SIZES,
 }
 
@@ -64,6 +67,8 @@ transformers.logging.disable_progress_bar()
 
 
 def _auto_class(config):
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
     if "text_config" in config.sub_configs or config.model_type == "mistral4":
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM

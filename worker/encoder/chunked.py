@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from octavo.protocol.messages.steps import EncoderInput, Step
+from octavo.worker.encoder.audio import embed_windows
 from octavo.worker.graphs.base import Graphs
 from octavo.worker.input_batch import ints
 from octavo.worker.layers import Batch, EncoderAttention
-from octavo.worker.models.base import EncoderDecoder
+from octavo.worker.models.base import EncoderDecoder, SpeechModel
 
 # Smaller chunks would spend their time on reading the weights.
 _FEWEST_CHUNK_TOKENS = 512
@@ -83,7 +84,8 @@ class ChunkedEncoder:
         self._inputs: dict[int, _Progress] = {}
         bias = model.find(EncoderAttention)[0].params.bias  # all layers have the same
         self._bias = None if bias is None else _ChunkBias(bias, max_length)
-        self._stages = [_Stage(model.embed_encoder_input, (), "hidden")]
+        self._speech_model = model if isinstance(model, SpeechModel) else None
+        self._stages = [] if self._speech_model else [_Stage(model.embed_encoder_input, (), "hidden")]
         for layer in model.encoder_layers:
             self._stages += [
                 _Stage(layer.store_kv, ("hidden",), "queries"),
@@ -126,8 +128,10 @@ class ChunkedEncoder:
         stage, activations, length = self._stages[number], progress.activations, progress.encoder_input.length
         if self._bias and "queries" in stage.reads:
             self._bias.shift(chunk.start, chunk.stop, length)
-        inputs = (activations[name][chunk.start : chunk.stop] for name in stage.reads)
         batch = self._chunk_batch(slot, progress.encoder_input, chunk)
+        if self._speech_model and not activations:
+            activations["hidden"] = embed_windows(self._speech_model, [progress.encoder_input], batch)
+        inputs = (activations[name][chunk.start : chunk.stop] for name in stage.reads)
         batch = replace(batch, chunk_bias=self._bias.table if self._bias else None)
         result = self._run_stage(batch, number, *inputs)
         if stage.writes:

@@ -15,8 +15,12 @@ _MOST_MERGED_ROWS = 16
 class EncoderInputs:
     """The length and the cross-attention page table of each slot's encoder input."""
 
-    def __init__(self, tables: SlotTables) -> None:
-        self.keys = PageTables(torch.zeros_like(tables.lengths), torch.zeros_like(tables.pages[:1]), tables.page_tokens)
+    def __init__(self, tables: SlotTables, audio_positions: int = 0) -> None:
+        self.audio_positions = audio_positions
+        # As in `InputBatch`, each row starts at a multiple of 16 bytes.
+        width = -(-audio_positions // (4 * tables.page_tokens)) * 4 or tables.pages.shape[2]
+        pages = tables.pages.new_zeros(1, len(tables.lengths), width)
+        self.keys = PageTables(torch.zeros_like(tables.lengths), pages, tables.page_tokens)
         self._device, self._scratch = tables.lengths.device, len(tables.lengths) - 1
         self._lengths = np.zeros(self._scratch + 1, np.int32)
         # By slot, a number that only the sequences of one admission share.
@@ -24,8 +28,8 @@ class EncoderInputs:
         # Fixed buffers, which graphs read.
         self._row_slots, self._query_starts = torch.zeros_like(tables.lengths), torch.zeros_like(tables.lengths)
 
-    def admit(self, admissions: list[Admission]) -> tuple[Ints, Rows, Inputs] | None:
-        """Returns the slots and the batch of the inputs that are to be encoded at once, if there are any."""
+    def admit(self, admissions: list[Admission]) -> list[tuple[int, EncoderInput, range]]:
+        """Returns the inputs that are to be encoded at once, as `batch` takes them."""
         uncached = []
         for new in admissions:
             assert new.encoder_input
@@ -36,7 +40,7 @@ class EncoderInputs:
             if new.encoder_input.tokens and not new.encoder_input.chunked:
                 uncached.append((new.seqs[0].slot, new.encoder_input, range(new.encoder_input.length)))
         self.keys.lengths.copy_(upload(self._lengths, self._device))
-        return self.batch(uncached) if uncached else None
+        return uncached
 
     def cross_attention_rows(self, slots: Ints, counts: Ints, decode_rows: int) -> Rows:
         """The step's rows for cross-attention. A request's sequences are merged, so that its keys are read once."""
@@ -64,7 +68,7 @@ class EncoderInputs:
         size, token_ids, positions, slot_mapping = self.keys.page_tokens, [], [], []
         for _, encoder_input, chunk in chunks:
             positions.append(own := np.arange(chunk.start, chunk.stop, dtype=np.int32))
-            token_ids.append(ints(encoder_input.tokens)[own])
+            token_ids.append(np.zeros_like(own) if self.audio_positions else ints(encoder_input.tokens)[own])
             slot_mapping.append(ints(encoder_input.pages).astype(np.int64)[own // size] * size + own % size)
         starts = np.cumsum([0, *counts], dtype=np.int32)
         rows = Rows(upload(slots, self._device), upload(starts, self._device), 0, counts, lengths)

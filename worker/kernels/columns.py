@@ -34,7 +34,9 @@ FORCED_FIRST, FORCED_LAST = 11, 12
 BEGIN_BANS, BEGIN_AT, BIASED_SEQS = 13, 14, 15
 # The size of the n-grams that may not be copied from the slot's `encoder_tokens`, and how many of those it has.
 ENCODER_NGRAM, ENCODER_LENGTH = 16, 17
-INT_COLUMNS = 18
+# As in `TimestampRules`. A FIRST_TIMESTAMP of 0 turns the rules off.
+FIRST_TIMESTAMP, INITIAL_TIMESTAMPS, TEXT_END = 18, 19, 20
+INT_COLUMNS = 21
 
 # Columns of `LoraTables.places`: the rank, and where A, B and the vectors start. The vectors are for DoRA and biases:
 # the layer's change of gain, and then its shift.

@@ -87,8 +87,15 @@ class EncoderDecoder(CausalLM):
     def _cross_attentions(self) -> list[CrossAttention]:
         return self.find(CrossAttention)
 
-    def encode(self, batch: Batch) -> None:
-        x = self.embed_encoder_input(batch)
+    def encode(self, batch: Batch, embedded: Tensor | None = None) -> None:
+        x = self.embed_encoder_input(batch) if embedded is None else embedded
         for layer in self.encoder_layers:
             x = layer(x, layer.store_kv(x, batch), batch)
         self.store_cross_attention(x, batch)
+
+
+class SpeechModel(EncoderDecoder):
+    """Its encoder reads a window of sound. So `embed_encoder_input` takes [frames, mel bins] before the batch."""
+
+    # The positions in a window, the frames in a position, and the mel bins in a frame.
+    window_shape: tuple[int, int, int]

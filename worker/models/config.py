@@ -113,6 +113,11 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         """A bound on the numbers that an encoder holds for each token. 0 for a model without one."""
         return 0
 
+    @property
+    def audio_positions(self) -> int:
+        """The encoder's positions in a window of sound. 0 for a model that takes none."""
+        return 0
+
 
 # By config.json's `model_type`.
 FAMILIES: dict[str, type[ModelConfig]] = {}

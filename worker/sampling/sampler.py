@@ -90,7 +90,7 @@ class Sampler:
         forced = (0 if token_id is None else token_id + 1 for token_id in (params.first_token_id, params.last_token_id))
         begin = (len(params.begin_suppress_tokens), new.prompt_tokens + (params.first_token_id is not None))
         ngrams = (params.encoder_no_repeat_ngram_size, len(params.encoder_tokens) // 4 or new.prompt_tokens)
-        return (*counts, *lengths, *forced, *begin, len(params.biased_sequences), *ngrams)
+        return (*counts, *lengths, *forced, *begin, len(params.biased_sequences), *ngrams, *params.timestamps)
 
     def _fill(self, table: torch.Tensor, new: Admission, values: NDArray[Any]) -> None:
         slots = upload(np.array(new.slots, np.int32), self._device)

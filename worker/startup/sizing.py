@@ -11,6 +11,7 @@ from octavo.protocol import host
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.host import GIB
+from octavo.protocol.messages.capacity import Capacity
 from octavo.worker.distributed import TensorParallel
 from octavo.worker.kernels.interface import PAGE_TOKENS
 from octavo.worker.models.config import ModelConfig
@@ -106,6 +107,15 @@ def check_state_room(settings: Settings, longest: int, state_tokens: int, cache_
         option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
         raise StartupError(f"{cost}, and the cache of {cache_tokens} must hold more than two. Raise {option}")
     log.info(cost)
+
+
+def room_beside_audio(settings: Settings, capacity: Capacity) -> int:
+    """The longest sequence that fits beside a window of sound. A cache that is too small for both is refused."""
+    if (longest := capacity.longest(1, 1, capacity.audio_positions)) < capacity.max_length:
+        option = "--kv-cache-tokens" if settings.kv_cache_tokens else "--memory-fraction"
+        needs = f"{capacity.audio_positions} positions of sound and {capacity.max_length} tokens"
+        raise StartupError(f"the KV cache of {capacity.cache_tokens} tokens cannot hold {needs}. Raise {option}")
+    return longest
 
 
 def fit_length(settings: Settings, limit: LengthLimit, cache_tokens: int) -> LengthLimit:

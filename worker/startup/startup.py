@@ -224,7 +224,7 @@ class Startup:
         recurrent = [one for model in (self.model, self.draft_model) if model for one in model.find(RecurrentLayer)]
         self.state_pages = -self.ranks.all_reduce_min(-kv_cache.place_states(recurrent), device)
         lora_tables = make_tables(settings, self.loader.lora_targets.values(), device, dtype, self.memory.spare_bytes())
-        if config.encoder_activations:
+        if config.encoder_activations and not config.audio_positions:
             token_bytes = kv_cache.page_bytes // PAGE_TOKENS + config.encoder_activations * dtype.itemsize
             limit = sizing.fit_encoder(settings, self.limit, self.memory.spare_bytes(), token_bytes)
             self.limit = limit._replace(tokens=self.ranks.all_reduce_min(limit.tokens, device))
@@ -280,10 +280,12 @@ class Startup:
         kv_kinds = 1 + groups - kv_cache.page_tables  # self-attention, and cross-attention if there is any
         needed_tokens = sizing.default_cache_tokens(device.type == "cuda", self.slots, self.limit.tokens, kv_kinds)
         state_tokens = -(-self.state_pages // kv_cache.page_tables) * PAGE_TOKENS
-        needed_tokens += sizing.STATES_PER_SLOT * self.slots * state_tokens
+        window_pages = -(-self.config.audio_positions // PAGE_TOKENS)
+        fixed_tokens = sizing.STATES_PER_SLOT * state_tokens + window_pages * PAGE_TOKENS
+        needed_tokens += self.slots * fixed_tokens
 
         def tokens_for(length: int) -> int:
-            return kv_kinds * (length + PAGE_TOKENS) + sizing.STATES_PER_SLOT * state_tokens
+            return kv_kinds * (length + PAGE_TOKENS) + fixed_tokens
 
         if share := self.share:
             share.measure(device, self.memory.working_bytes(room_bytes), self.memory.mapped_bytes)
@@ -293,6 +295,8 @@ class Startup:
         self.capacity = capacity = self._describe(pages * kv_cache.page_tables)
         # An encoder's longest input must leave a page for its decoder.
         longest = (pages - 1) * PAGE_TOKENS if capacity.has_encoder else capacity.longest(1, 1)
+        if window_pages:
+            longest = sizing.room_beside_audio(settings, capacity)
         if state_tokens:
             sizing.check_state_room(settings, longest, state_tokens, capacity.cache_tokens)
         capacity.max_length, capacity.max_length_advice = sizing.fit_length(settings, self.limit, longest)
@@ -327,7 +331,8 @@ class Startup:
             estimated_bytes=self.step_tokens * encoder_bytes + runner.executor.adapters.tables.weights.nbytes,
         )
         # Chunked inputs have under 2 * max_length tokens, and each keeps at most a quarter of its activations.
-        return room_bytes - workspace_bytes - (max_length * encoder_bytes // 2 if max_length > self.step_tokens else 0)
+        longest = self.config.audio_positions or max_length
+        return room_bytes - workspace_bytes - (longest * encoder_bytes // 2 if longest > self.step_tokens else 0)
 
     def _describe(self, pages: int) -> Capacity:
         settings, runner, on_cpu = self.settings, self.runner, self.device.type == "cpu"
@@ -342,6 +347,7 @@ class Startup:
             steps_in_flight=self.defaults.steps_in_flight,
             kv_cache_groups=runner.kv_cache.groups,
             state_pages=self.state_pages,
+            audio_positions=self.config.audio_positions,
             rescale_past=runner.executor.rescale_past,
             device_type=self.device.type,
             dtype=str(self.layout.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype,

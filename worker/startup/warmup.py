@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.steps import Admission, EncoderInput, NewSequence, Step
 from octavo.protocol.transport import codec
+from octavo.worker.encoder.audio import dummy_input
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.startup.speculation import MOST_DECODE_TOKENS
 
@@ -47,7 +48,9 @@ def _run(
         if runner.executor.encoder_inputs:
             length = encoder_lengths[slot] if slot < len(encoder_lengths) else 1
             pages = -(-length // runner.input_batch.tables.page_tokens)
-            new.encoder_input = EncoderInput(length, bytes(4 * pages), bytes(4 * length))
+            new.encoder_input = EncoderInput(
+                length, bytes(4 * pages), dummy_input(runner.executor.model, bytes(4 * length))
+            )
             if chunked and slot == 0:
                 new.encoder_input.chunked, encoder_chunks[slot] = True, length
     slots, counts = codec.pack(range(len(rows))), codec.pack([count for _, count in rows])
@@ -72,7 +75,14 @@ def run_largest_step(runner: ModelRunner, step_tokens: int, max_length: int, lon
     """
     counts, longest = _spread(step_tokens, runner.input_batch.size, max_length), max_length - 1
     rows = [(longest - counts[0] if long_context else 0, counts[0]), *((0, count) for count in counts[1:])]
-    _run(runner, rows, encoder_lengths=[min(max_length, step_tokens), *counts[1:]], adapted=True)
+    lengths = _windows(runner, step_tokens) or [min(max_length, step_tokens), *counts[1:]]
+    _run(runner, rows, encoder_lengths=lengths, adapted=True)
+
+
+def _windows(runner: ModelRunner, step_tokens: int) -> list[int]:
+    """For a speech model, the lengths of as many windows of sound as a step encodes at once."""
+    positions = inputs.audio_positions if (inputs := runner.executor.encoder_inputs) else 0
+    return [min(positions, step_tokens)] * max(step_tokens // positions, 1) if positions else []
 
 
 def run_short_prompts(runner: ModelRunner, step_tokens: int, max_length: int) -> None:
@@ -92,6 +102,8 @@ def run_each_path(runner: ModelRunner, step_tokens: int, max_length: int, uses_t
     _run(runner, [(short - 1, 1)], decode_rows=1, beams=True)
     if not uses_triton:
         return
+    if windows := _windows(runner, step_tokens):
+        _run(runner, [(0, short)], encoder_lengths=windows)
     # Few queries over many keys take the paged prefill kernel; a decoding row beside a prompt takes both kernels.
     few = min(2, short)
     _run(runner, [(min(300, max_length - 1) - few, few)])

@@ -11,7 +11,7 @@ from octavo.protocol.errors import ServingError, UnknownModelError
 from octavo.services.gateway.http import sse
 from octavo.services.gateway.http.apis import STATE, Api, read_chat
 from octavo.services.gateway.http.bodies import json_response, read_object
-from octavo.services.gateway.openai import adapters, responses, tokens
+from octavo.services.gateway.openai import adapters, audio, responses, tokens
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.openai import completions
 from octavo.services.serving.openai.responses import error_body
@@ -76,4 +76,5 @@ async def complete(request: web.Request) -> web.StreamResponse:
         return response
 
 
-API = Api([*routes, *responses.routes, *adapters.routes, *tokens.routes], ("/v1", "/detokenize"), error_body)
+_ALL_ROUTES = [*routes, *responses.routes, *adapters.routes, *audio.routes, *tokens.routes]
+API = Api(_ALL_ROUTES, ("/v1", "/detokenize"), error_body)

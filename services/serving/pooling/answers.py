@@ -37,7 +37,7 @@ def able_to(task: Task, registry: ModelRegistry) -> Ability:
 
 def require_task(model: ServedModel, task: Task | Literal["generate"]) -> None:
     """The wrong task is a 400, even in an API that has another status for an invalid request."""
-    if reason := wrong_task(task, model.info.pooling):
+    if reason := wrong_task(task, model.info.abilities):
         error = StatusError(reason.replace("this model", repr(model.name), 1), 400)
         error.field = "model"
         raise error

@@ -31,7 +31,7 @@ async def root_request(registry: ModelRegistry, name: str | None, given: Json) -
         if not any(model.may(ability) for model in registry.models):
             continue
         async with registry.use(name, ability) as (model, _):
-            if model.last_info and not wrong_task(kind.task if kind else "generate", model.last_info.pooling):
+            if model.last_info and not wrong_task(kind.task if kind else "generate", model.last_info.abilities):
                 return kind
     return None if registry.is_single and not registry.default.last_info else _readings(given)[0]
 

@@ -51,8 +51,9 @@ class ManagedModel:
 
     @property
     def entry(self) -> ModelEntry:
-        tasks = self._survey.result().tasks if self._survey and self.is_surveyed else None
-        return ModelEntry(self.name, str(self.folder.path), self.state, self.error, self.loads, tasks)
+        survey = self._survey.result() if self._survey and self.is_surveyed else None
+        tasks = (survey.tasks, survey.speech_tasks) if survey else (None, ())
+        return ModelEntry(self.name, str(self.folder.path), self.state, self.error, self.loads, *tasks)
 
     @property
     def children(self) -> list[Child]:

@@ -14,8 +14,10 @@ from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.host import GIB
 from octavo.protocol.messages.pooling import Task
+from octavo.protocol.messages.speech import SpeechTask
 from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.model_files import ModelFiles, hub_reference
+from octavo.protocol.storage.speech_models import speech_tasks
 from octavo.services.supervisor.commits import resolve_commits
 from octavo.services.supervisor.models.placement import Device
 
@@ -41,6 +43,7 @@ class Survey:
     # The free and the whole memory of each card, when the first model was surveyed.
     card_bytes: list[tuple[int, int]]
     tasks: tuple[Task, ...]
+    speech_tasks: tuple[SpeechTask, ...] = ()
 
 
 def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
@@ -56,7 +59,8 @@ def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
     weight_bytes *= _ROUNDED_SHARES.get(settings.quantize or "", 1) * (1 + _KV_SHARE)
     ranks = Counter[Device](settings.all_cards if card_bytes else [None] * len(settings.all_cards))
     overhead_bytes = _GPU_OVERHEAD_BYTES if card_bytes else _CPU_OVERHEAD_BYTES
-    return Survey(commits, ranks, int(weight_bytes) + overhead_bytes, card_bytes, pooling.tasks if pooling else ())
+    tasks = (pooling.tasks if pooling else (), speech_tasks(settings, files))
+    return Survey(commits, ranks, int(weight_bytes) + overhead_bytes, card_bytes, *tasks)
 
 
 def _open(model: str, revision: str | None, commits: dict[str, str]) -> ModelFiles:

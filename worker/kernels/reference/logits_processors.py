@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo.worker.kernels import columns
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
+from octavo.worker.kernels.reference.timestamps import apply_timestamp_rules
 
 # Rows, and for each of them an index into one of its slot's lists.
 _Pairs = tuple[Tensor, Tensor]
@@ -33,6 +34,8 @@ def process_logits(
     if used[columns.ENCODER_NGRAM]:
         sizes, ends = ints[:, columns.ENCODER_NGRAM], ints[:, columns.ENCODER_LENGTH]
         _ban_ngrams(scores, slots, tables, sizes, sampling.encoder_tokens, ends)
+    if used[columns.FIRST_TIMESTAMP]:
+        apply_timestamp_rules(scores, slots, tables, ints)
     for forced, at in ((columns.FORCED_FIRST, columns.FIRST_AT), (columns.FORCED_LAST, columns.LAST_AT)):
         if used[forced]:
             rows = ((ints[:, forced] > 0) & (lengths == ints[:, at])).nonzero().squeeze(1)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from octavo.worker.kernels import columns
 from octavo.worker.kernels.interface import SamplingTables, SlotTables
+from octavo.worker.kernels.triton.timestamps import apply_timestamp_rules
 
 _INTS = tl.constexpr(columns.INT_COLUMNS)
 _BIASES, _NGRAM = tl.constexpr(columns.BIASES), tl.constexpr(columns.NGRAM)
@@ -100,6 +101,7 @@ def _process_logits(
     _ban_ngrams(own, history, length, ngram, history, length)
     encoder_ids = encoder_tokens + slot * tokens_stride
     _ban_ngrams(own, history, length, tl.load(params + _ENCODER_NGRAM), encoder_ids, tl.load(params + _ENCODER_LENGTH))
+    apply_timestamp_rules(own, history, length, params, VOCAB)
     forced = tl.load(params + _FORCED_LAST, length == tl.load(params + _LAST_AT), 0)
     forced = tl.where(forced > 0, forced, tl.load(params + _FORCED_FIRST, length == tl.load(params + _FIRST_AT), 0))
     tl.debug_barrier()  # and a forced token after a ban

@@ -22,6 +22,7 @@ from octavo.protocol.messages.steps import (
     StepResult,
 )
 from octavo.protocol.transport import codec
+from octavo.worker.encoder.audio import dummy_input
 from octavo.worker.kernels.columns import NO_VECTORS
 from octavo.worker.model_runner import ModelRunner
 
@@ -102,7 +103,8 @@ class DummyRequests:
                 new.adapter_slot = 0
             if self._capacity.has_encoder:
                 encoder_pages = codec.pack(prompt.encoder_pages)
-                new.encoder_input = EncoderInput(len(prompt.token_ids), encoder_pages, b"" if decode else tokens)
+                source = b"" if decode else dummy_input(self._runner.executor.model, tokens)
+                new.encoder_input = EncoderInput(len(prompt.token_ids), encoder_pages, source)
             if self._capacity.state_pages:
                 states += _state_updates(slot, prompt, decode)
             for group, pages in enumerate(prompt.pages):

@@ -1,7 +1,7 @@
 // One row's sampling parameters, and the logits processors and penalties that they apply to its scores.
 #pragma once
 
-#include "slots.h"
+#include "timestamps.h"
 
 struct Row {
     const Selection& op;
@@ -53,6 +53,7 @@ struct Row {
         if (length < ints[MAY_END_AT]) ban_stops();
         ban_ngrams(ints[NGRAM], tokens, length);
         ban_ngrams(ints[ENCODER_NGRAM], sampling.encoder_tokens.row(slot), ints[ENCODER_LENGTH]);
+        if (ints[FIRST_TIMESTAMP]) apply_timestamp_rules(scores, vocab, ints, tokens + ints[FIRST_AT], length - ints[FIRST_AT]);
         for (auto [forced, at] : {std::pair(ints[FORCED_FIRST], ints[FIRST_AT]), {ints[FORCED_LAST], ints[LAST_AT]}})
             if (forced && length == at) std::fill(scores, scores + vocab, -INFINITY), scores[forced - 1] = 0;
     }
