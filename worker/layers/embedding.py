@@ -74,7 +74,7 @@ def _load_table(loader: Loader, name: str, vocab_size: int, size: int) -> Table:
         len(loader.shard.vocabulary(vocab_size)),
     )
     if not isinstance(rows, Tensor):
-        if (packed := loader.matrix([rows], None, count).as_table()) is not None:
+        if (packed := loader.matrix([rows], None, count, is_table=True).as_table()) is not None:
             return packed
         rows = rows.weights()
     # A CPU computes in float32, and keeps the table as narrow as it was stored.
@@ -120,8 +120,8 @@ def load_vocabulary(
         own_bias = loader.place([loader.view(bias, vocab_size)[share.start : share.stop]], len(share))
     elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))
-    matrix = loader.matrix([weight], own_bias, len(share))
     is_shared = tied and (stored.name == loader.prefix + name or loader.are_equal(f"{head}.weight", f"{name}.weight"))
+    matrix = loader.matrix([weight], own_bias, len(share), is_table=is_shared)
     embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, name, matrix if is_shared else None)
     targets = loader.add_lora_targets({loader.prefix + head: LoraTarget(stored, [share], range(size))})
     return embedding, Linear(matrix, size, targets)

@@ -53,6 +53,10 @@ class Layout:
         """Like `codes`, for weights that `--quantize` has quantised as they loaded."""
         return self.codes(packed, order, bias)
 
+    def table(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        """Like `codes`, for an embedding or a head that is tied to one."""
+        return self.codes(packed, order, bias)
+
     def experts(self, weights: list[Tensor] | Packed, count: int) -> Stacked:
         return self._count(weights) if isinstance(weights, Packed) else self.place(weights)
 
@@ -84,6 +88,9 @@ class Int4Layout(Layout):
         weights = nibbles.repack(packed, bias, self.dtype)
         self.placed_bytes += sum(one.nbytes for one in (weights.values, weights.groups) if one is not None)
         return Int4Matrix(weights)
+
+    def table(self, packed: Packed, order: Tensor | None, bias: Tensor | None) -> Matrix:
+        return super().codes(packed, order, bias)  # no kernel looks up a row of nibbles
 
 
 class PanelLayout(Layout):

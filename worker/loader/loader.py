@@ -87,12 +87,15 @@ class Loader:
         rounding = choose_rounding(self.quantize, stored.name, is_head)
         return rounding(weight, self.device) if rounding else weight
 
-    def matrix(self, weights: Sequence[Tensor | Codes], bias: Tensor | None, padded_rows: int = 0) -> Matrix:
-        """One matrix that computes the outputs of all these weights, side by side."""
+    def matrix(
+        self, weights: Sequence[Tensor | Codes], bias: Tensor | None, padded_rows: int = 0, is_table: bool = False
+    ) -> Matrix:
+        """One matrix that computes the outputs of all these weights, side by side. A table's rows are looked up too."""
         if floats := _all_floats(weights):
             return self.layout.floats(floats, padded_rows, bias)
         if codes := _all_alike(weights):
-            return (self.layout.rounded if self.quantize else self.layout.codes)(*pack(codes, padded_rows), bias)
+            lay_out = self.layout.table if is_table else self.layout.rounded if self.quantize else self.layout.codes
+            return lay_out(*pack(codes, padded_rows), bias)
         runs = _alike_runs(weights)
         sizes = [sum(len(one if isinstance(one, Tensor) else one.values) for one in run) for run in runs]
         biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]

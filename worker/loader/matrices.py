@@ -82,7 +82,9 @@ class Int4Matrix(Matrix):
     weights: Weights
 
     def multiply(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return self._unpacked(kernels).multiply(kernels, x)
+        # A layer tries the kernel only on its whole matrix, and this may be one part of a `ConcatenatedMatrix`.
+        product = kernels.multiply_few(x, self.weights, None, None, False, None) if kernels.multiply_few else None
+        return self._unpacked(kernels).multiply(kernels, x) if product is None else product
 
     def accumulate(self, kernels: Kernels, x: Tensor, into: Tensor) -> Tensor:
         return self._unpacked(kernels).accumulate(kernels, x, into)
