@@ -114,7 +114,7 @@ class Candidate(msgspec.Struct):
 
 
 class TimeModel(_Line):
-    """Asks for the `ModelTimes` of a model with random weights, once it has passed the start-up checks."""
+    """Asks for the `ModelTimes` of a model, once it has passed the start-up checks."""
 
     settings: Settings
     tuning: Tuning

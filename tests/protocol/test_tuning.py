@@ -63,4 +63,5 @@ def test_a_fine_tune_shares_the_record_of_its_base(monkeypatch):
     assert path({}) == path({"vocab_size": 128258, "eos_token_id": [1, 2], "_name_or_path": "mine"}, max_length=99)
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4}}
     others = [path({"hidden_size": 2048}), path(awq), path({}, quantize="int8"), path({}, tensor_parallel=2)]
-    assert len({path({}), *others}) == 5
+    others += [path({"quantization_config": {"quant_method": "gguf", "types": [one]}}) for one in ("Q4_K", "Q8_0")]
+    assert len({path({}), *others}) == 7

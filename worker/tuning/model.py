@@ -15,6 +15,7 @@ from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.diagnosis import ModelTimes, TimeModel
 from octavo.protocol.messages.steps import Step
+from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.transport import codec
 from octavo.worker.device import choose_device
 from octavo.worker.distributed import TensorParallel
@@ -60,10 +61,16 @@ class _WatchedTiles(TunedTiles):
 
 
 def time_model(question: TimeModel) -> ModelTimes:
+    settings, tiles = question.settings, _WatchedTiles(question.tuning)
     signal.alarm(_LIMIT_S)
-    settings, tiles = replace(question.settings, random_weights=True), _WatchedTiles(question.tuning)
     if cards.capability(choose_device(settings, 0)) < cards.AMPERE:
         raise StartupError("there is nothing to tune without an Ampere or newer GPU")
+    # A GGUF file has a type for each tensor, which decides the layers' shapes. Random weights would all have one.
+    if gguf := ModelFiles(settings.model, settings.revision).gguf:
+        signal.alarm(0)
+        gguf.download()
+        signal.alarm(_LIMIT_S)
+    settings = replace(settings, random_weights=not gguf)
     ranks, options = _FirstRank(Shard(0, settings.tensor_parallel)), GpuOptions(tuning=(question.tuning.trials, tiles))
     with tempfile.TemporaryDirectory() as folder:
         runner, capacity, _, paths = start_runner(settings, 0, Path(folder), ranks, options)

@@ -138,3 +138,5 @@ def _sizes(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int 
             yield from _sizes(value, f"{prefix}{key}.")
         elif type(value) is int or (key in _NAMES and isinstance(value, str)):
             yield f"{prefix}{key}", value
+        elif (prefix, key) == ("quantization_config.", "types"):  # those of a GGUF file's tensors
+            yield f"{prefix}{key}", " ".join(map(str, value))
