@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import json
+from typing import get_args
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from octavo.worker.doctor import examination
 from octavo.worker.kernels import reference
 from octavo.worker.kernels.accuracy import compare
 from octavo.worker.kernels.cpu.library import runnable_builds
-from octavo.worker.kernels.cpu.panels import Format
-from octavo.worker.kernels.interface import Inputs, Kernels, StatePlan
+from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS
+from octavo.worker.kernels.interface import Inputs, Kernels, PackedFormat, StatePlan
 from support.servers import command
 from support.triton_kernels import DEVICE, IS_HOPPER, triton_kernels
 
@@ -67,7 +68,8 @@ def test_every_kernel_has_a_case_that_tells_right_from_wrong(field):
 def test_the_triton_kernels_pass():
     triton_kernels()
     checks = [one for one in examination._examine_triton(DEVICE, torch.float16) if isinstance(one, Check)]
-    assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", "--quantize fp8"}
+    options = {"--quantize fp8", "--quantize int4", "--kv-cache-dtype fp8"}
+    assert {check.back_end.partition(",")[0] for check in checks} >= {"Triton", *options}
     assert any(check.case.startswith("linear layer") for check in checks) == (DEVICE.type == "cpu" or IS_HOPPER)
     assert [check for check in checks if check.fault] == []
 
@@ -79,9 +81,9 @@ def test_it_reports_the_machine_and_checks_every_build():
     assert report["devices"][0]["back_ends"]["kernels"].startswith(runnable_builds()[0])
     for build in runnable_builds():
         cases = {check["case"] for check in report["checks"] if check["back_end"] == build}
-        matmuls = {f"matmul, {one.name.lower()}" for one in Format if "_BY_" not in one.name} - {"matmul, e8m0"}
-        assert {"attention", "sampling", *matmuls} <= {case.partition(" with ")[0] for case in cases}
-        assert "matmul, float4 with e8m0 scales" in cases
+        formats = (*(one.name.lower() for one in FLOAT_FORMATS.values()), *get_args(PackedFormat), "--quantize int4")
+        assert {"attention", "sampling", *(f"matmul, {name}" for name in formats)} <= cases
+        assert {"attention, int16 KV cache", "attention, int8 KV cache"} <= cases
 
 
 def test_a_wrong_kernel_and_a_deadly_one_are_named_and_fail_it(tmp_path):

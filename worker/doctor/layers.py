@@ -222,4 +222,5 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
 def expert_cases(layout: PanelLayout | None) -> list[tuple[tuple[str, ...], str, Case]]:
     """`layout` arranges the weights for the CPU's kernels."""
     formats: dict[str, PackedFormat | None] = {"experts": None, "experts, int4": "int4", "experts, mxfp4": "mxfp4"}
+    formats["experts, q5_k"] = "q5_k"
     return [(("mix_experts",), name, partial(_mix_experts, layout, codes)) for name, codes in formats.items()]

@@ -1,4 +1,4 @@
-"""Checks the kernels that only a setting turns on: FP8, and each `--gpu-trial`."""
+"""Checks the kernels that only a setting turns on: FP8, `--quantize int4`, and each `--gpu-trial`."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ from octavo.worker.kernels.accuracy import FP8_ROUNDING, Comparison, RandomInput
 from octavo.worker.kernels.interface import CUDNN_LENGTHS, FP8, NIBBLES, Kernels, MultiplyFew, Norm, Weights
 from octavo.worker.kernels.reference import linear, nibbles
 from octavo.worker.kernels.trials import obstacle
+from octavo.worker.quantization.codes import pack
+from octavo.worker.quantization.rounding import round_to_int4, round_to_int8
 
 _INPUTS, _OUTPUTS, _LARGE = 1024, 48, 4096
 
@@ -21,6 +23,13 @@ _INPUTS, _OUTPUTS, _LARGE = 1024, 48, 4096
 def _multiply_scaled(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
     weights = rand.fp8_weights(_OUTPUTS, 272, 0.1, rand.floats(_OUTPUTS))
     return [kernels.multiply_scaled(rand.floats(tokens, 272), weights) for tokens in (1, 19)]
+
+
+def _multiply_rounded(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
+    """The three widths that `--quantize int4` gives. Unlike a checkpoint's, their scales are bfloat16."""
+    weight, device = rand.floats(_OUTPUTS, 256, scale=0.1), rand.device
+    matrices = (round_to_int4(weight, device), round_to_int4(weight, device, bits=5), round_to_int8(weight, device))
+    return [kernels.multiply_packed(rand.floats(19, 256), pack([codes])[0], None) for codes in matrices]
 
 
 def _store_in_fp8(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
@@ -80,6 +89,7 @@ def comparisons(usual: Kernels, device: torch.device, dtype: torch.dtype) -> Ite
     write = against_reference("the KV write", _store_in_fp8, usual, FP8_ROUNDING)
     attention = against_reference("attention", partial(attend, GROUPED, in_fp8=True), usual)
     yield "--kv-cache-dtype fp8", [write, attention]
+    yield "--quantize int4", [against_reference("matmul", _multiply_rounded, usual)]
     if (device.type == "cpu" or cards.capability(device) >= cards.ADA) and dtype != torch.float32:
         yield "--quantize fp8", [against_reference("matmul", _multiply_scaled, usual, FP8_ROUNDING)]
     if not obstacle("cudnn", device, dtype, GROUPED):
