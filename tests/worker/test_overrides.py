@@ -50,6 +50,7 @@ _GRANITE |= {"shared_intermediate_size": 8, "position_embedding_type": "rope"}
 OWN["granitemoehybrid"] = _GRANITE, [[0.1, 0.2], 3]
 _LFM2 = {"full_attn_idxs": [1], "block_multiple_of": 2, "num_dense_layers": 1, "num_experts": 2}
 OWN |= dict.fromkeys(["lfm2", "lfm2_moe"], (_LFM2, []))
+OWN["qwen2_moe"] = {}, [0]  # only its even layers have windows
 ROPE = {"rope_type": "linear", "factor": 2.0}
 VALUES = [True, False, 4, 20, 1, 0.5, "relu", "silu", [0], ["full_attention"] * 2, ROPE, {"full_attention": ROPE}]
 # Keys that allow only one value, or that must equal another.
