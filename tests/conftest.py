@@ -1,13 +1,18 @@
+import gc
 import os
+import pickle
 import shutil
 import tempfile
+from pathlib import Path
+
+# Two tests run at a time, and OpenMP's threads are many times slower when they share cores. numpy reads this on import.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Two tests run at a time, and OpenMP's threads are many times slower when they share cores.
-os.environ["OMP_NUM_THREADS"] = "1"
+gc.disable()  # until the tests are collected
 torch.set_num_threads(1)
 # Servers load real checkpoints sooner into huge pages.
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
@@ -22,6 +27,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest_plugins = ["quick", "support.fixtures", "support.agents"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
+    """What has been imported lives to the end, and scanning it for garbage would take a tenth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(10_000, 5, 5)
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -45,3 +58,15 @@ def private_run_dir():
         deployments.stop_deployment(record, drain=False)
     shutil.rmtree(folder)
     shutil.rmtree(f"{folder}-cache", ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_subprocesses(tmp_path_factory):
+    """See `support/subprocesses/sitecustomize.py`."""
+    from transformers import models
+    from transformers.utils.import_utils import create_import_structure_from_path as scan
+
+    saved = tmp_path_factory.mktemp("transformers") / "names.pickle"
+    saved.write_bytes(pickle.dumps(dict.fromkeys((models.__file__, *models.__path__), scan(models.__file__))))
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support" / "subprocesses")]
+    os.environ |= {"TESTS_TRANSFORMERS_NAMES": str(saved), "PYTHONPATH": os.pathsep.join(filter(None, paths))}

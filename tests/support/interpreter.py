@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from types import SimpleNamespace
 
+from triton.language import core
 from triton.runtime import interpreter
 
 
@@ -29,3 +30,27 @@ def speed_up():
         return known[name]
 
     interpreter._get_np_dtype = numpy_type_once
+    _describe_each_type_once()
+
+
+def _describe_each_type_once():
+    """Every operation builds and checks a type and a shape for its result, and a kernel has only a few of them."""
+    make_block_type, make_tensor = core.block_type.__init__, core.tensor.__init__
+    semantic, block_types, sizes, shapes = interpreter.interpreter_semantic, {}, {}, {}
+    broadcast = semantic.broadcast_impl_value
+
+    def block_type(self, element_ty, shape):
+        if (key := (element_ty.name, *[getattr(size, "value", size) for size in shape])) not in block_types:
+            make_block_type(self, element_ty, shape)
+            block_types[key] = vars(self)
+        self.__dict__ = block_types[key]
+
+    def tensor(self, handle, type):
+        if type.name not in sizes:
+            make_tensor(self, handle, type)
+            sizes[type.name] = shapes.setdefault(str(self.shape), self.shape), self.numel
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+        self.shape, self.numel = sizes[type.name]
+
+    core.block_type.__init__, core.tensor.__init__ = block_type, tensor
+    semantic.broadcast_impl_value = lambda lhs, rhs: (lhs, rhs) if lhs.shape is rhs.shape else broadcast(lhs, rhs)

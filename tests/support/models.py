@@ -61,6 +61,8 @@ _SIZES = {
     "whisper": _WHISPER,
     **multimodal.SIZES,
 }
+# Results of `reference_beams`. Its options may be lists, which `functools.cache` cannot take.
+_SEARCHES = {}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -167,6 +169,12 @@ def _reference_tokens(name, prompt, new_tokens, options):
 
 def reference_beams(name, prompt, new_tokens, width, **options):
     """All the beams, best first, and their scores. The checkpoint's own settings are in force."""
+    if (key := repr((str(name), prompt, new_tokens, width, options))) not in _SEARCHES:
+        _SEARCHES[key] = _reference_beams(name, prompt, new_tokens, width, options)
+    return copy.deepcopy(_SEARCHES[key])
+
+
+def _reference_beams(name, prompt, new_tokens, width, options):
     ids, model = torch.tensor([prompt]), reference_model(str(name))
     settings = {"num_beams": width, "num_return_sequences": width, "max_new_tokens": new_tokens, "do_sample": False}
     settings |= {"output_scores": True, "return_dict_in_generate": True, **options}
