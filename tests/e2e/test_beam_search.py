@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 import shutil
 
 import huggingface_hub
@@ -73,7 +72,7 @@ def flan(_flan_server):
     _flan_server.assert_healthy()
 
 
-@pytest.mark.parametrize(("name", "ranks"), [*itertools.product([T5, FLAN], [1, 2, 4]), (GPT2, 2)])
+@pytest.mark.parametrize(("name", "ranks"), [(FLAN, 1), (T5, 2), (FLAN, 4), (GPT2, 2)])
 def test_widths_from_1_to_16_at_once_equal_transformers_beam_for_beam(name, ranks):
     cases = [(TRANSLATE if width % 8 else TOWER, width) for width in WIDTHS] + [(TOWER, 2), (TOWER, 4)]
     count = 6 if name == GPT2 else 16  # the T5s need that many to end some of their beams

@@ -108,14 +108,18 @@ def test_eight_long_answers_from_a_cache_that_fits_two(tiny):
     assert "256 tokens, which is all that the KV cache holds" in refusal["error"]["message"]
 
 
-@pytest.mark.parametrize(("ranks", "most_of_a_core"), [(1, 0.02), (2, 0.04)])
-def test_an_idle_cluster_sleeps(tiny, ranks, most_of_a_core):
+def test_an_idle_cluster_sleeps(tiny_server, tiny):
     """It counts CPU time, not the clock. gloo's own thread wakes every 10 ms, which costs a rank up to 1%."""
-    with Server(tiny, "--tensor-parallel", ranks) as server:
-        server.ready().assert_healthy()
-        processes = [psutil.Process(one["pid"]) for one in server.status()["actors"]]
+
+    def used_s():
+        return [sum(sum(process.cpu_times()[:2]) for process in processes) for processes in clusters]
+
+    with Server(tiny, "--tensor-parallel", 2) as two_ranks:
+        two_ranks.ready().assert_healthy()
+        clusters = [[psutil.Process(one["pid"]) for one in own.status()["actors"]] for own in (tiny_server, two_ranks)]
         time.sleep(1)
-        before_s = sum(sum(process.cpu_times()[:2]) for process in processes)
+        before_s = used_s()
         time.sleep(5)
-        assert sum(sum(process.cpu_times()[:2]) for process in processes) - before_s < 5 * most_of_a_core
-        server.assert_healthy()
+        for before, after, most_of_a_core in zip(before_s, used_s(), (0.02, 0.04), strict=True):
+            assert after - before < 5 * most_of_a_core
+        two_ranks.assert_healthy()

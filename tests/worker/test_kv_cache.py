@@ -31,6 +31,12 @@ def gemma3(folder, **sizes):
     return save_model(folder, "gemma3_text", **{"num_hidden_layers": 5, "sliding_window_pattern": 3} | sizes)
 
 
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """Tests share it, and so the answers that `transformers` has given for it."""
+    return gemma3(tmp_path_factory.mktemp("gemma3"))
+
+
 def test_a_gemma_3_shape_at_32000_tokens_holds_under_a_third_of_the_kv(tmp_path):
     """It has the 4B model's 34 layers and its window, and is narrow so that it runs quickly."""
     narrow = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -46,8 +52,8 @@ def test_a_gemma_3_shape_at_32000_tokens_holds_under_a_third_of_the_kv(tmp_path)
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("family", ["gemma3", "mistral"])
-def test_a_sequence_outgrows_a_pool_that_could_not_hold_all_its_kv(family, kernels, tmp_path):
-    folder = gemma3(tmp_path) if family == "gemma3" else save_model(tmp_path, family, sliding_window=20)
+def test_a_sequence_outgrows_a_pool_that_could_not_hold_all_its_kv(family, kernels, windowed, tmp_path):
+    folder = windowed if family == "gemma3" else save_model(tmp_path, family, sliding_window=20)
     engine = Engine.of(folder, kv_cache_tokens=176, step_tokens=24, cpu_kernels=kernels)
     assert engine.capacity.max_length > 400
     assert engine.generate(random_ids(300), 100).tokens == reference_tokens(folder, random_ids(300), 100)
@@ -64,8 +70,8 @@ def test_each_turn_of_a_chat_reuses_the_one_before(tmp_path):
 
 @pytest.mark.parametrize("speculate", ["off", "ngram", "a full-attention model", "itself"])
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_freed_pages_change_no_token_of_beams_choices_or_drafts_under_preemption(speculate, kernels, tmp_path, tiny):
-    folder, pick = gemma3(tmp_path), random.Random(0)
+def test_freed_pages_change_no_token_of_beams_choices_or_drafts_under_preemption(speculate, kernels, windowed, tiny):
+    folder, pick = windowed, random.Random(0)
     drafts = {"a full-attention model": str(tiny), "itself": folder}
     settings = {"kv_cache_tokens": 288, "step_tokens": 24, "max_length": 160, "cpu_kernels": kernels}
     engine, shared = Engine.of(folder, speculate=drafts.get(speculate, speculate), **settings), random_ids(70)
