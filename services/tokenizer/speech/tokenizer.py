@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from octavo.protocol.errors import ErrorInfo, OverloadedError, RequestError
-from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.pooling import wrong_task
 from octavo.protocol.messages.requests import Accepted, Finished, Transcribe
 from octavo.protocol.messages.sequences import Ended, Event, PromptScores, Started, Tokens
@@ -19,10 +18,11 @@ from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.audio_uploads import is_upload
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
+from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.speech.processor import SpeechProcessor
 from octavo.services.tokenizer.speech.transcription import Transcription
-from octavo.services.tokenizer.tokenizer import Tokenizer, _RequestState
+from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
 
 _DECODING_THREADS = 2
 
@@ -49,7 +49,7 @@ class SpeechTokenizer(Tokenizer):
         slots = self.capacity.slots * self.capacity.replicas if self.capacity else 1
         return min(slots, self._settings.max_waiting)
 
-    def _accept(self, entry: _RequestState) -> None:
+    def _accept(self, entry: RequestState) -> None:
         request = entry.request
         if reason := wrong_task(
             request.task if isinstance(request, Transcribe) else "generate", self._processor.abilities
@@ -59,7 +59,7 @@ class SpeechTokenizer(Tokenizer):
             raise OverloadedError(f"the queue is full, with {limit} requests (--max-waiting)")
         super()._accept(entry)
 
-    def _encode(self, entry: _RequestState, capacity: Capacity, adapter_error: ErrorInfo | None) -> None:
+    def _encode(self, entry: RequestState, prompts: PromptEncoder, adapter_error: ErrorInfo | None = None) -> None:
         request = entry.request
         assert isinstance(request, Transcribe)
 
@@ -68,13 +68,13 @@ class SpeechTokenizer(Tokenizer):
                 raise adapter_error.exception()
             if not is_upload(Path(request.audio_path), self._folder):
                 raise RequestError("is not among this deployment's uploads", "file")
-            self._files[entry.id] = Transcription(request, self._processor, capacity)
+            self._files[entry.id] = Transcription(request, self._processor, prompts.capacity)
             entry.accepted = Accepted(request.id)
             self._queue.append(entry.id)
 
         self._resume(entry, begin, lambda: None)
 
-    def _note_read(self, entry: _RequestState, result: Callable[[], None]) -> None:
+    def _note_read(self, entry: RequestState, result: Callable[[], None]) -> None:
         def go_on() -> None:
             result()
             if entry.accepted and self._files[entry.id].recording.is_scanned:
@@ -85,7 +85,7 @@ class SpeechTokenizer(Tokenizer):
         if entry.id in self._open:
             self._guarded(entry, go_on)
 
-    def _advance(self, entry: _RequestState) -> None:
+    def _advance(self, entry: RequestState) -> None:
         """Submits the file's window if it has one, and otherwise ends its turn."""
         if (file := self._files[entry.id]).window:
             submit = file.submit(entry.id)
@@ -104,7 +104,7 @@ class SpeechTokenizer(Tokenizer):
         else:
             self._guarded(entry, partial(self._take_event, entry, event))
 
-    def _take_event(self, entry: _RequestState, event: Event) -> None:
+    def _take_event(self, entry: RequestState, event: Event) -> None:
         assert entry.finished and self.capacity
         file, totals = self._files[entry.id], entry.finished
         if isinstance(event, Started):  # a window's positions count as prompt tokens
@@ -123,7 +123,7 @@ class SpeechTokenizer(Tokenizer):
                 self._tell(entry.client, part)
             self._advance(entry)
 
-    def _forget(self, entry: _RequestState, outcome: str | ErrorInfo) -> None:
+    def _forget(self, entry: RequestState, outcome: str | ErrorInfo) -> None:
         self._turns.discard(entry.id)
         if self._files.pop(entry.id, None) and isinstance(entry.request, Transcribe):
             Path(entry.request.audio_path).unlink(missing_ok=True)  # its client may have died
