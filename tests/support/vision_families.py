@@ -87,11 +87,15 @@ def reference_answers(folder, parts, new_tokens=6, **options):
 
 
 @torch.no_grad()
+def reference_scores(folder, parts):
+    """The log-probability of each token but the first."""
+    inputs = _reference_inputs(parts)
+    logprobs = reference_model(folder)(**inputs).logits[0, :-1].log_softmax(-1)
+    return logprobs.gather(1, inputs["input_ids"][0, 1:, None])[:, 0].tolist()
+
+
 def assert_as_in_reference(outcome, folder, parts, **options):
     """For a request with `logprobs`. Its scores show a wrong position or mask that would leave its tokens the same."""
     assert outcome.seqs == reference_answers(folder, parts, len(outcome.tokens), **options)
-    inputs, scores = _reference_inputs([*parts, outcome.tokens]), [one.logprob for one in outcome.scores]
-    logprobs = reference_model(folder)(**inputs).logits[0, :-1].log_softmax(-1)
-    expected = logprobs.gather(1, inputs["input_ids"][0, 1:, None])[:, 0].tolist()
-    scores = outcome.prompt_scores + scores
-    assert scores == pytest.approx(expected[-len(scores) :], abs=5e-4)
+    scores = outcome.prompt_scores + [one.logprob for one in outcome.scores]
+    assert scores == pytest.approx(reference_scores(folder, [*parts, outcome.tokens])[-len(scores) :], abs=5e-4)
