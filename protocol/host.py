@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 GIB = 1 << 30
+# From glibc's malloc.h and its manual.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MOST_MMAP_THRESHOLD_BYTES = -1, -3, 32 << 20
 
 
 def _cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[Path]:
@@ -95,6 +97,13 @@ def private_bytes(pid: int) -> int:
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def keep_freed_memory(most_bytes: int) -> None:
+    """Makes glibc keep large blocks for the next allocation, which then takes no page faults."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, most_bytes)
+        mallopt(_M_MMAP_THRESHOLD, _MOST_MMAP_THRESHOLD_BYTES)
 
 
 def return_freed_memory() -> None:

@@ -39,6 +39,11 @@ log = logging.getLogger(__name__)
 FromTokenizer = Submit | Abort | FinishSequence | AskStatus | FetchAdapter | Expect | TokenBytes | ShareImage
 Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled
 
+_ADAPTED_TOWER = ErrorInfo(
+    "invalid",
+    "this adapter changes the vision tower, which is not supported. Merge it into the model, or send only text",
+)
+
 
 class SchedulerServer:
     def __init__(self, max_waiting: int, recovery_timeout_s: float = math.inf) -> None:
@@ -57,6 +62,7 @@ class SchedulerServer:
         self._by_rank: dict[Peer, Scheduler] = {}
         # By digest, the tokenizers that wait to hear whether an adapter is usable.
         self._adapter_checks: dict[str, set[Peer]] = {}
+        self._text_only_adapters: set[str] = set()
         self._token_bytes: TokenBytes | None = None
         self._arrivals, self._replica_numbers, self._ids = itertools.count(), itertools.count(), itertools.count()
         # Every replica's scheduler counts its preemptions and draft tokens here, so that the totals outlast it.
@@ -148,8 +154,12 @@ class SchedulerServer:
     def _settle_adapter(self, answer: AdapterFetched) -> None:
         for tokenizer in self._adapter_checks.pop(answer.digest, set()) & self._tokenizers:
             self._out.send(tokenizer, answer)
-        if answer.fault:
-            groups = itertools.chain(*self._requests.values())
+        groups = itertools.chain.from_iterable(self._requests.values())
+        if answer.changes_tower:
+            self._text_only_adapters.add(answer.digest)
+            for group in [one for one in groups if one.adapter == answer.digest and one.images]:
+                self._end(group, _ADAPTED_TOWER)
+        elif answer.fault:
             for group in [one for one in groups if one.adapter == answer.digest and not one.is_running]:
                 reason = f"its adapter could not be loaded: {answer.fault}"
                 self._end(group, ErrorInfo("unavailable" if answer.unavailable else "failed", reason))
@@ -178,6 +188,8 @@ class SchedulerServer:
             return ErrorInfo("invalid", "this deployment has no adapter slots")
         if request.grammar and (request.beams or self._token_bytes is None):
             return ErrorInfo("invalid", "a grammar needs the tokens' bytes, and no beams")
+        if images and request.adapter in self._text_only_adapters:
+            return _ADAPTED_TOWER
         if images and (reason := why_not_served(images, len(request.prompt) // 4, capacity)):
             return ErrorInfo("invalid", reason)
         # The tokenizer gives users the detailed refusal. This check keeps the queue live whatever is sent.
@@ -260,7 +272,7 @@ class SchedulerServer:
             self._by_rank[rank] = scheduler
             self._out.send(rank, Joined())
         capacities = (one.replica.capacity for one in self._router.schedulers.values())
-        roomiest = max(capacities, key=lambda one: (one.adapter_slots > 0, one.max_length, one.pages))
+        roomiest = max(capacities, key=lambda one: (one.adapter_slots > 0, bool(one.images), one.max_length, one.pages))
         self.capacity = msgspec.structs.replace(roomiest, replicas=len(self._router.schedulers))
         for tokenizer in self._tokenizers:
             self._out.send(tokenizer, self.capacity)

@@ -89,6 +89,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model_impl: Annotated[
         ModelImpl, _model("auto, or transformers to serve even a native family from its class in that library.")
     ] = "auto"
+    language_model_only: Annotated[bool, _model("Load no vision tower, and take no images.")] = False
     task: Annotated[
         Literal["auto", "generate", "pooling", "embed", "classify", "score"],
         _model("auto, generate, embed, classify, score, or pooling for whichever of the last three suits."),

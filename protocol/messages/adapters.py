@@ -54,6 +54,8 @@ class AdapterFetched(Message):
     fault: str | None = None
     # Set if the host is at fault, as with a full disk, so that the same adapter may load later.
     unavailable: bool = False
+    # It has weights for the vision tower too. Those are not applied, so it can serve only text.
+    changes_tower: bool = False
 
 
 class DropAdapter(Message):

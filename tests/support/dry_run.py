@@ -36,7 +36,10 @@ from octavo.worker.loader.sharding import Shard
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.startup import startup
 from octavo.worker.startup.gpu import checks, dummy_requests, paths
+from octavo.worker.startup.model_config import ModelSource
+from octavo.worker.startup.vision import Vision
 from octavo.worker.step_loop import StepLoop
+from support.dry_run_images import serve_images
 from support.engine import CLIENT, WORKER, Engine
 
 META = torch.device("meta")
@@ -227,6 +230,12 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
     warm, engine = dict(compiled), Engine(*started)
     compiled.clear()
     serve_varied_requests(engine, requests)
+    if engine.capacity.images:
+        vision = Vision(engine.runner.executor.images.tower, ModelSource.read(folder).config)
+        values = vision.working_values(engine.capacity.step_tokens, engine.capacity.max_length)
+        serve_images(
+            engine, json.loads(Path(folder, "config.json").read_text()), values * getattr(torch, dtype).itemsize
+        )
     for own, follower in zip(others, followers, strict=True):
         follow(follower.runner, engine)
         assert own.collectives == first.collectives

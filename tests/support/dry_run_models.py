@@ -65,7 +65,10 @@ def cache_size(stored):
 def with_few_layers(stored):
     """The config with only the first layer of each kind."""
     if "text_config" in stored:
-        return stored | {"text_config": with_few_layers(stored["text_config"])}
+        text = with_few_layers(stored["text_config"])
+        if deepstack := (stored.get("vision_config") or {}).get("deepstack_visual_indexes"):
+            text |= {"num_hidden_layers": len(deepstack) + 1}  # one for each to be added to
+        return stored | {"text_config": text}
     if not (count := stored.get("num_hidden_layers") or len(stored.get("layers_block_type", ()))):
         return stored
     if attending := stored.get("full_attn_idxs"):
@@ -108,8 +111,9 @@ def check(model, compiled, checked, arguments):
         if exported:
             Path(folder, "hf_quant_config.json").write_text(json.dumps(exported))
         options = json.dumps({"hf_overrides": {}} | arguments.settings)
-        dry_run.serve(compiled, checked, arguments.capability, folder, "bfloat16", "", options, arguments.requests)
-    return f"passed. A token takes {kv} bytes, and {window_kv} more within the window. A state takes {state}"
+        given = (arguments.capability, folder, "bfloat16", "", options, arguments.requests)
+        verdict = "passed, with images" if dry_run.serve(compiled, checked, *given)[0].images else "passed"
+    return f"{verdict}. A token takes {kv} bytes, and {window_kv} more within the window. A state takes {state}"
 
 
 def main():

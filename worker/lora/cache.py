@@ -19,7 +19,7 @@ from octavo.worker.loader.checkpoint import map_file
 from octavo.worker.loader.loader import Loader
 from octavo.worker.lora.options import read_options
 from octavo.worker.lora.packing import PackedLora, pack_lora
-from octavo.worker.lora.updates import LoraConverter
+from octavo.worker.lora.updates import LoraConverter, changes_tower
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ class HostLoraCache(Background):
         self._convert_pool, self._read_pool = (ThreadPoolExecutor(1, initializer=self._init_thread) for _ in range(2))
 
     def fetch(self, digest: str, answer: Callable[[AdapterFetched], None]) -> None:
-        def then(result: Callable[[], PackedLora]) -> None:
+        def then(result: Callable[[], tuple[PackedLora, bool]]) -> None:
             if loras is not self.loras:
                 return
             try:
-                loras[digest] = packed = result()
+                packed, in_tower = result()
             except Exception as error:  # whatever is wrong with its files, it harms only this adapter
                 if not isinstance(error, OctavoError | FileNotFoundError):
                     log.exception("an adapter could not be read")
@@ -54,10 +54,10 @@ class HostLoraCache(Background):
                 unavailable = isinstance(error, UnavailableError | OSError | MemoryError)
                 answer(AdapterFetched(digest, 0, fault or type(error).__name__, unavailable))
             else:
-                size_bytes = packed.weights.nbytes
+                loras[digest], size_bytes = packed, packed.weights.nbytes
                 # torch rounds pinned memory up to a power of two.
                 held_bytes = 1 << size_bytes.bit_length() if packed.weights.is_pinned() else size_bytes
-                answer(AdapterFetched(digest, held_bytes))
+                answer(AdapterFetched(digest, held_bytes, changes_tower=in_tower))
 
         loras, folder = self.loras, self._store.folder(digest)
         thread = self._read_pool if (folder / self._file).exists() else self._convert_pool
@@ -80,24 +80,26 @@ class HostLoraCache(Background):
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def _read(self, folder: Path) -> PackedLora:
+    def _read(self, folder: Path) -> tuple[PackedLora, bool]:
+        """Also returns whether it changes the vision tower."""
         if self.download and not folder.exists():
             with writing(self._store.root, UnavailableError):
                 self.download(folder.name, folder)
         if not folder.exists():
             raise UnavailableError(f"its files have been deleted from {self._store.root}. Load it again")
         if not (path := folder / self._file).exists():
-            weights = self._store.weights_file(folder.name)
-            updates = self._converter.convert(map_file(weights), read_options(folder / CONFIG_FILE))
-            self._save(pack_lora(updates, self._target_count, self._dtype), path)
+            tensors = map_file(self._store.weights_file(folder.name))
+            updates = self._converter.convert(tensors, read_options(folder / CONFIG_FILE))
+            packed = pack_lora(updates, self._target_count, self._dtype)._asdict()
+            self._save(packed | {"changes_tower": torch.tensor(changes_tower(tensors))}, path)
         mapped = map_file(path)
         keep = torch.Tensor.pin_memory if self._device.type == "cuda" else torch.clone
-        return PackedLora(keep(mapped["weights"]), keep(mapped["places"]))
+        return PackedLora(keep(mapped["weights"]), keep(mapped["places"])), bool(mapped.get("changes_tower"))
 
-    def _save(self, packed: PackedLora, path: Path) -> None:
+    def _save(self, tensors: dict[str, torch.Tensor], path: Path) -> None:
         temporary = path.with_suffix(f".{os.getpid()}")  # another replica may be converting it too
         try:
-            save_file(packed._asdict(), temporary)
+            save_file(tensors, temporary)
             temporary.rename(path)
         except (SafetensorError, OSError) as error:
             temporary.unlink(missing_ok=True)

@@ -49,6 +49,12 @@ def _plain(module: str) -> str:
     return _WRAPPERS.sub("", module).replace("embed_out", "lm_head")
 
 
+def changes_tower(tensors: dict[str, Tensor]) -> bool:
+    """Whether it was trained on images. If it saw only text, its `lora_B`s in the tower are still zero."""
+    own = {key: one for key, one in tensors.items() if is_in_tower(key.removeprefix("base_model.model."))}
+    return any("lora_" not in key or ("_B" in key and bool(one.any())) for key, one in own.items())
+
+
 class LoraConverter:
     """Checks an adapter against the model's LoRA targets. `open_base` is called only if base weights are needed."""
 

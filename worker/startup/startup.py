@@ -165,7 +165,7 @@ class Startup:
             self.draft_model = self._load(draft, draft.loader(settings, Shard(), self.layout, self.dtype))
         if self.loader.loads_head:
             open_loader = partial(self.source.loader, settings, ranks.shard, self.layout, self.dtype)
-            self.vision, self.why_no_images = load_vision(self.source.stored, self.config, open_loader)
+            self.vision, self.why_no_images = load_vision(settings, self.source, open_loader)
         if self.vision:
             self.vision.mark_bidirectional(self.model)
         self.memory.mapped_bytes = self.layout.mapped_bytes

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.capacity import ImageCapacity
 from octavo.worker.kernels import reference
@@ -17,7 +17,8 @@ from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.models.base import Model
-from octavo.worker.models.config import DecoderConfig, ModelConfig
+from octavo.worker.models.config import DecoderConfig
+from octavo.worker.startup.model_config import ModelSource
 from octavo.worker.vision import towers as towers
 from octavo.worker.vision.encoder import ImageEncoder
 from octavo.worker.vision.layers import PatchBatch
@@ -89,11 +90,14 @@ class Vision:
 
 
 def load_vision(
-    stored: dict[str, Any], text: ModelConfig, open_loader: Callable[[], Loader]
+    settings: Settings, source: ModelSource, open_loader: Callable[[], Loader]
 ) -> tuple[Vision | None, str]:
     """Returns the tower, or why the model takes no images. That is empty if it was never meant to."""
+    stored, text = source.stored, source.config
     if not stored.get("vision_config"):
         return None, ""
+    if settings.language_model_only:
+        return None, "it was started with --language-model-only"
     try:
         if not (make := TOWERS.get(model_type := str(stored.get("model_type")))):
             raise StartupError(f"{model_type}'s vision tower is not supported. These are: {', '.join(sorted(TOWERS))}")

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from octavo.protocol import host
 from octavo.protocol.messages.images import Array, ImageWork
 from octavo.protocol.messages.steps import Admission, Step
 from octavo.worker.input_batch import ints
@@ -23,6 +24,8 @@ from octavo.worker.vision.tower import ImageInputs, VisionTower
 log = logging.getLogger(__name__)
 
 _FAULT_CHARS = 300
+# On a CPU, page faults in fresh activations would take a fifth of a tower's time.
+_KEPT_BYTES = 256 << 20
 
 
 class Span(NamedTuple):
@@ -71,6 +74,8 @@ class ImageEncoder:
             if self._mrope:
                 self._mrope.release(slot)
         for new in step.admissions:
+            for slot in new.slots:  # a new session frees none of the last one's slots
+                self.spans.pop(slot, None)
             if spans := self._read_spans(new):
                 self.spans.update(dict.fromkeys(new.slots, spans))
             if self._mrope:
@@ -80,7 +85,12 @@ class ImageEncoder:
             for table in (self.embeddings, self._unfinished):
                 for key in table.keys() - step.kept_images:
                     del table[key]
-        return {work.key: fault for work in step.image_work if (fault := self._try(work))}
+        if on_cpu := bool(step.image_work) and self._batch.positions.is_cpu:
+            host.keep_freed_memory(_KEPT_BYTES)
+        faults = {work.key: fault for work in step.image_work if (fault := self._try(work))}
+        if on_cpu and not self._unfinished:
+            host.return_freed_memory()
+        return faults
 
     def forget_sequences(self) -> None:
         for table in (self.embeddings, self.spans, self._unfinished):
