@@ -25,7 +25,7 @@ from octavo.protocol.host import usable_cores
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 FEWEST_TOKENS, MOST_TOKENS = 10, 250
-BATCH_SIZES, TRIAL_TEXTS = (1, 4, 8, 32), 128
+BATCH_SIZES, TRIAL_TEXTS = (1, 4, 8, 32), 64
 
 
 def make_texts(tokenizer, count):
