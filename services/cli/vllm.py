@@ -34,7 +34,8 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     "--uvicorn-log-level": {theirs: f"--log-level={ours}" for theirs, ours in _LOG_LEVELS.items()},
     "--quantization": {"fp8": "--quantize=fp8", **dict.fromkeys(_READ_FROM_CHECKPOINT)},
     "--kv-cache-dtype": {
-        **{name: f"--kv-cache-dtype={name}" for name in ("auto", "bfloat16", "float16", "fp8")},
+        **{name: f"--kv-cache-dtype={name}" for name in ("auto", "float32", "bfloat16", "float16", "fp8")},
+        **{name: f"--kv-cache-dtype={name}" for name in ("int16", "int8", "q8_0")},
         "fp8_e4m3": "--kv-cache-dtype=fp8",
     },
     "--pipeline-parallel-size": {"1": None},

@@ -22,7 +22,7 @@ from support.servers import Server, command, wait_until
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}
-QUESTION = "What color is the shape?"
+QUESTION = "What color is the circle? Answer briefly."
 GREEDY = {"model": MODEL, "temperature": 0}
 
 
@@ -51,8 +51,8 @@ def block(content):
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory):
     config = tmp_path_factory.mktemp("images") / "octavo.toml"
-    config.write_text('allowed_media_domain = ["127.0.0.1"]')
-    flags = ("--dtype", "float32", "--kv-cache-dtype", "float32", "--max-length", 1024, "--config", config)
+    config.write_text('format = 1\nallowed_media_domain = ["127.0.0.1"]')
+    flags = ("--dtype", "float32", "--max-length", 1024, "--config", config)
     with Server(MODEL, *flags, "--mm-processor-kwargs", json.dumps(ONE_TILE)) as server:
         server.anthropic = anthropic.Anthropic(base_url=server.ready(300).url, api_key="unused", max_retries=0)
         yield server
