@@ -62,7 +62,7 @@ def _read_part(part: dict[str, Any], field: str) -> tuple[object, bool]:
         raise RequestError(f"must have {'exactly one of ' * (len(keys) > 1)}{', '.join(keys)}", field)
     source, detail = given[0], part.get("detail")
     if isinstance(source, dict):
-        source, detail = source.get("url"), source.get("detail") or detail
+        detail, source = source.get("detail") or detail, source.get("url")
     if detail not in (None, *_DETAILS):
         raise RequestError(f"its detail must be one of {', '.join(_DETAILS)}", field)
     return source, detail == "low"
