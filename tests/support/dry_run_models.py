@@ -66,9 +66,12 @@ def with_few_layers(stored):
     """The config with only the first layer of each kind."""
     if "text_config" in stored:
         text = with_few_layers(stored["text_config"])
-        if deepstack := (stored.get("vision_config") or {}).get("deepstack_visual_indexes"):
-            text |= {"num_hidden_layers": len(deepstack) + 1}  # one for each to be added to
-        return stored | {"text_config": text}
+        vision = stored.get("vision_config") or {}
+        if deepstack := len(vision.get("deepstack_visual_indexes", ())):
+            text |= {"num_hidden_layers": deepstack + 1}  # one for each to be added to
+            vision = vision | {"deepstack_visual_indexes": list(range(deepstack))}
+        vision = vision | {key: deepstack + 2 for key in ("depth", "num_hidden_layers") if key in vision}
+        return stored | {"text_config": text} | ({"vision_config": vision} if vision else {})
     if not (count := stored.get("num_hidden_layers") or len(stored.get("layers_block_type", ()))):
         return stored
     if attending := stored.get("full_attn_idxs"):

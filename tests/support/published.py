@@ -19,23 +19,31 @@ class Published(NamedTuple):
     compiled: str | None = None
 
 
-def _config(model_type, *sizes, layers="", wrapper=None, quantization=None, **more):
+def _config(model_type, *sizes, layers="", wrapper=None, quantization=None, vision=None, **more):
     """`sizes` are in the order of `_SIZES`, and `layers` has a letter of `_KINDS` for each."""
     config = {"model_type": model_type} | {key: size for key, size in zip(_SIZES, sizes, strict=True) if size} | more
     config |= {"layer_types": [_KINDS[letter] for letter in layers]} if layers else {}
     config = {"model_type": wrapper, "text_config": config} if wrapper else config
+    config |= {"vision_config": vision} if vision else {}
     return config | ({"quantization_config": quantization} if quantization else {})
 
 
 def _gemma4(*sizes, wrapper="gemma4", **more):
     usual = {"final_logit_softcapping": 30.0, "global_head_dim": 512, "sliding_window": 1024}
     usual |= {"hidden_size_per_layer_input": 0, "attention_k_eq_v": "num_global_key_value_heads" in more}
+    usual |= {"use_bidirectional_attention": "vision" if usual["attention_k_eq_v"] else None}
     return _config(f"{wrapper}_text", 262144, *sizes, wrapper=wrapper, **usual | more)
 
 
 _BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _RECURRENT_KERNELS = "_plan_states|_convolve_.*|_scan_.*|_prepare_chunks|_gate"
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "sliding_window": 512}
+_GEMMA4_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_GEMMA4_TOWER |= {"num_key_value_heads": 16, "head_dim": 72, "patch_size": 16, "standardize": True}
+# Their other sizes are the defaults.
+_CLIPPING_TOWER = {"patch_size": 16, "num_hidden_layers": 16, "use_clipped_linears": True}
+_QWEN_TOWER = {"patch_size": 16, "depth": 27}
+_DEEPSTACK_TOWER = _QWEN_TOWER | {"deepstack_visual_indexes": [8, 16, 24]}
 _DELTA_NET = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
 _BY_32 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}}
@@ -44,7 +52,7 @@ _INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "conf
 PUBLISHED = {
     "Gemma 4 E2B": Published(
         _gemma4(1536, 6144, 35, 8, 1, 256, 131072, layers="SSSSF" * 7, **_PER_LAYER, num_kv_shared_layers=20,
-                use_double_wide_mlp=True),
+                use_double_wide_mlp=True, vision=_CLIPPING_TOWER),
         kv=3 * 2 * 512, window_kv=12 * 2 * 256, compiled="_attend|_rotate_and_store|_rescale",
     ),
     "Gemma 4 E4B": Published(
@@ -53,12 +61,13 @@ PUBLISHED = {
     ),
     "Gemma 4 12B": Published(
         _gemma4(3840, 15360, 48, 16, 8, 256, 262144, layers="SSSSSF" * 8, wrapper="gemma4_unified",
-                num_global_key_value_heads=1),
+                num_global_key_value_heads=1, vision={"patch_size": 16}),
         kv=8 * 2 * 512, window_kv=40 * 2 * 8 * 256,
     ),
     "Gemma 4 26B-A4B": Published(
         _gemma4(2816, 2112, 30, 16, 8, 256, 262144, layers="SSSSSF" * 5, num_global_key_value_heads=2,
-                enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704),
+                enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704,
+                vision=_GEMMA4_TOWER),
         # Its 5 and 25 layers fill no groups of one size, which leaves 1 and 2 places spare.
         kv=(5 + 1) * 2 * 2 * 512, window_kv=(25 + 2) * 2 * 8 * 256, compiled="",
     ),
@@ -72,17 +81,18 @@ PUBLISHED = {
         kv=34 * 2 * 8 * 128, compiled="_rotate_and_store",
     ),
     "Qwen3-VL 8B": Published(
-        _config("qwen3_vl_text", 151936, 4096, 12288, 36, 32, 8, 128, 262144, wrapper="qwen3_vl"),
+        _config("qwen3_vl_text", 151936, 4096, 12288, 36, 32, 8, 128, 262144, wrapper="qwen3_vl",
+                vision=_DEEPSTACK_TOWER),
         kv=36 * 2 * 8 * 128,
     ),
     "Qwen3-VL 30B-A3B": Published(
         _config("qwen3_vl_moe_text", 151936, 2048, 6144, 48, 32, 4, 128, 262144, wrapper="qwen3_vl_moe",
-                num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+                num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, vision=_DEEPSTACK_TOWER),
         kv=48 * 2 * 4 * 128,
     ),
     "Qwen3.5 27B": Published(
         _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, 256, 262144, layers="LLLF" * 16, wrapper="qwen3_5",
-                **_DELTA_NET, linear_num_value_heads=48),
+                **_DELTA_NET, linear_num_value_heads=48, vision=_QWEN_TOWER),
         kv=16 * 2 * 4 * 256, state=48 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128), compiled=_RECURRENT_KERNELS,
     ),
     "Qwen3.5 35B-A3B": Published(

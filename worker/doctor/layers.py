@@ -104,7 +104,8 @@ def attend(
 
 
 def _attend_with_extras(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
-    return attend(replace(_SMALL, window=21, softcap=2.5, sinks=rand.float32(_SMALL.heads)), kernels, rand)
+    extras = replace(_SMALL, window=21, softcap=2.5, sinks=rand.float32(_SMALL.heads), bidirectional_images=True)
+    return attend(extras, kernels, rand)
 
 
 def _attend_as_encoder(kernels: Kernels, rand: RandomInputs) -> list[Tensor]:
@@ -210,7 +211,7 @@ CASES: list[tuple[tuple[str, ...], str, Case]] = [
     (("plan_attention",), "attention for a lone row", partial(attend, _SMALL, shapes=[(1, 1100)])),
     (("plan_attention",), "attention for a long prefill", partial(attend, _NARROW, shapes=_LONG_PREFILL)),
     (("plan_attention",), "attention for beams", partial(attend, _SMALL, beams=True)),
-    (("plan_attention",), "attention with a window, a soft cap and sinks", _attend_with_extras),
+    (("plan_attention",), "attention with a window, a soft cap, sinks and images", _attend_with_extras),
     (("plan_attention",), "attention of an encoder", _attend_as_encoder),
     *((("multiply_packed",), f"matmul, {codes}", partial(_multiply_packed, codes)) for codes in CODES),
     (("unpack_nibbles",), "unpacking, int4", _unpack_nibbles),

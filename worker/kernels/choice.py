@@ -126,8 +126,9 @@ def checked_triton_kernels(
     kernels = triton.kernels(overlap="overlap" in trials, own_matmuls="matmuls" in trials, tiles=tiles)
     paged = partial(attention.PagedAttention, overlap="overlap" in trials)
     for kind in {(one.heads, one.kv_heads, one.head_dim, one.window): one for one in reversed(layers)}.values():
-        if fault := check(paged, replace(kind, page_table=0)):
-            raise CheckError(f"the Triton attention kernel failed its check: {fault}")
+        for with_images in {False, kind.bidirectional_images}:  # a step with images has a binary of its own
+            if fault := check(paged, replace(kind, page_table=0, bidirectional_images=with_images)):
+                raise CheckError(f"the Triton attention kernel failed its check: {fault}")
     # Short prompts fit inside a window.
     params = replace(layers[0], window=0, page_table=0, bidirectional_images=False)
     plan: PlanAttention = paged
