@@ -1,7 +1,7 @@
 """`python -m support.dry_run CAPABILITY [FOLDER DTYPE LAYOUT SETTINGS]...`: the GPU path at full width, with no card.
 
-Tensors live on torch's meta device, where reading a value raises, so any host sync fails the run. Each Triton launch
-is compiled for the given card and not run.
+Tensors live on torch's meta device, where reading a value raises, so any host sync fails the run. No Triton launch is
+run, and one of each kind is compiled for the given card.
 """
 
 import json
@@ -9,6 +9,7 @@ import random
 import re
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -28,12 +29,14 @@ from octavo.services.bench.variations import Variation
 from octavo.worker import distributed
 from octavo.worker.graphs import cuda
 from octavo.worker.kernels import cards, choice
-from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, PageTables, Rows
+from octavo.worker.kernels.interface import AttentionParams, CacheIndirection, Experts, PageTables, Rows
 from octavo.worker.kernels.triton import cudnn, wgmma
 from octavo.worker.kernels.triton import kernels as triton_kernels
 from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.model_runner import ModelRunner
+from octavo.worker.quantization.ggml import BLOCK_TYPES
+from octavo.worker.quantization.random_codes import random_packed
 from octavo.worker.startup import startup
 from octavo.worker.startup.gpu import checks, dummy_requests, paths
 from octavo.worker.startup.model_config import ModelSource
@@ -41,26 +44,30 @@ from octavo.worker.startup.vision import Vision
 from octavo.worker.step_loop import StepLoop
 from support.dry_run_images import serve_images
 from support.engine import CLIENT, WORKER, Engine
+from support.launch_kinds import differs_on, first_of_each_kind
 
 META = torch.device("meta")
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+_PYTHON_META_KERNELS = torch.library.Library("aten", "IMPL", "Meta")
+_CHECKED_BINARIES = set()
 
 
-def compile_instead_of_launching(capability, is_wanted=lambda name: True):
-    """Kernels that are not wanted are only listed, by all that Triton would specialise them on."""
-    compiled, launch = {}, JITFunction.run
+def compile_instead_of_launching(capability, is_wanted):
+    """Lists each launch by all that Triton specialises it on, and compiles those that are wanted."""
+    compiled, known, launch = {}, {}, JITFunction.run
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
     driver.get_current_device = driver.get_current_stream = lambda *_: 0
     triton.runtime.driver.set_active(driver)
 
     def run(self, *arguments, grid, warmup, **options):
         assert min(grid) >= 1 and max(grid[1:], default=1) <= 65535, grid
-        if is_wanted(self.fn.__name__):
-            kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
-        else:
-            _, *specialization = self.device_caches[0][-1](*arguments, **options)
-            kernel = SimpleNamespace(name=self.fn.__name__, hash=f"{self.fn}{specialization}", asm=None)
-        compiled[kernel.hash] = kernel
+        _, specialization, settings = self.device_caches[0][-1](*arguments, **options)
+        key = f"{self.fn}{specialization}{settings}"
+        if not (key in known and known[key].asm):
+            known[key] = SimpleNamespace(name=self.fn.__name__, asm=None)
+            if is_wanted(self, dict(zip(self.arg_names, specialization, strict=True)), settings):
+                known[key] = launch(self, *arguments, grid=grid, warmup=True, **options)
+        compiled[key] = known[key]
 
     JITFunction.run, cards.capability = run, lambda _: capability
     return compiled
@@ -72,14 +79,17 @@ class RecordedTensorParallel(distributed.TensorParallel):
     def __init__(self, shard, ints):
         super().__init__(shard)
         self.collectives, self.ints, self.ints_read = [], ints, 0
+        names = ("all_reduce", "broadcast", "gather")
+        self._backend = SimpleNamespace(**{name: partial(self._note, name) for name in names})
         for name in ("all_reduce", "broadcast", "gather_columns"):
             setattr(self, name, partial(self._record, getattr(self, name)))
 
     def _record(self, method, x):
-        with mock.patch.object(distributed, "distributed") as backend:
-            result = method(x)
-        self.collectives += [(name, given[0].shape, given[0].dtype) for name, given, _ in backend.mock_calls]
-        return result
+        with mock.patch.object(distributed, "distributed", self._backend):
+            return method(x)
+
+    def _note(self, name, x, *_, **__):
+        self.collectives.append((name, x.shape, x.dtype))
 
     def broadcast_ints(self, values, device):
         """Nothing comes back from the meta device, so the first rank leaves its values for the others."""
@@ -115,6 +125,19 @@ def launch_without_early_beams(runner, step, launch=ModelRunner.launch):
     return pending
 
 
+def use_native_meta_kernels():
+    """torch overrides its C++ kernels for the meta device with Python ones, which take most of a dry run's time."""
+    overrides = torch._meta_registrations._meta_lib_dont_use_me_use_register_meta
+    names = [key.split("/")[1] for key in overrides._op_impls]
+    overrides._destroy()
+    for name in names:
+        packet, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        # The C++ kernel of `index_add_` refuses an empty index, which a card takes.
+        if packet == "index_add_" or not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
+            _PYTHON_META_KERNELS.impl(operator, operator.py_kernels[torch._C.DispatchKey.Meta])
+
+
 def move_to_meta(compiled, checked):
     """Every token that comes back is 1, and every beam's pick is 0. The start-up checks launch, and compare nothing."""
 
@@ -125,6 +148,7 @@ def move_to_meta(compiled, checked):
         checked.update(compiled)
         compiled.update(earlier)
 
+    use_native_meta_kernels()
     for module in [module for name, module in sys.modules.items() if name.startswith("octavo.worker.")]:
         module.upload = lambda values, device: torch.tensor(values).to(device)
         module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
@@ -205,6 +229,22 @@ def attend_with_every_option(dtype, head_dim):
     attend(queries, cache, AttentionParams(4, 2, head_dim, 1.0, False, 9, 30.0, bias, bias.new_empty(4)))
 
 
+def multiply_in_ggml_types(capability):
+    """Each type's kernel on Hopper, where it may have a race. The largest tiles where shared memory is least."""
+
+    def blank(*shape, dtype=torch.uint8):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels, types = triton_kernels(), [name.lower() for name in BLOCK_TYPES]
+    steps = {90: product(types, [1]), 80: product(["q8_0"], [64, 512]), 100: [("iq4_xs", 512)]}
+    for kind, tokens in steps.get(capability, ()):
+        packed, x = random_packed(kind, 4096, 4096, 32, blank), blank(tokens, 4096, dtype=torch.bfloat16)
+        kernels.multiply_packed(x, packed, None)
+        if kind in ("q8_0", "q6_k"):
+            kernels.embed_packed(packed, blank(tokens, dtype=torch.int32), x.dtype, None)
+            kernels.mix_experts(x, blank(tokens, 2, dtype=torch.float32), Experts(1, packed, packed, "silu", False))
+
+
 def check_overlap(kernel):
     """A kernel that may start early must wait before it writes."""
     before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
@@ -219,8 +259,15 @@ def check_binary(kernel, capability):
         f"{kernel.name}: {kernel.metadata.shared} bytes are shared"
     )
     check_overlap(kernel)
-    if "wgmma" in kernel.asm["ptx"]:
+    if re.search(r"wgmma\.mma_async[^;]*},\s*{", kernel.asm["ptx"]):  # only an operand in registers can be overwritten
         assert not (race := wgmma.find_race(wgmma.disassemble(kernel.asm["cubin"]))), f"{kernel.name}: {race}"
+
+
+def check_binaries(kernels, capability):
+    for key, kernel in kernels.items():
+        if kernel.asm and key not in _CHECKED_BINARIES:
+            check_binary(kernel, capability)
+            _CHECKED_BINARIES.add(key)
 
 
 def serve(compiled, checked, capability, folder, dtype, layout, options, requests=60):
@@ -249,9 +296,7 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
 
 def check_kernels(served, warm, capability):
     assert not (late := [served[key].name for key in served.keys() - warm]), f"compiled while serving: {late}"
-    for kernel in warm.values():
-        if kernel.asm:
-            check_binary(kernel, capability)
+    check_binaries(warm, capability)
 
 
 def _attentions(kernels):
@@ -264,12 +309,15 @@ def check_model(compiled, checked, capability, folder, dtype, layout, options):
     assert len({kernel.name for kernel in kernels.values()}) >= 17
     compiled.clear()
     attend_with_every_option(getattr(torch, dtype), 128 if dtype != "float16" else 256)
-    for kernel in compiled.values():
-        check_binary(kernel, capability)
+    check_binaries(compiled, capability)
 
 
 def main(capability, *models):
-    move_to_meta(compiled := compile_instead_of_launching(capability), checked := {})
+    SHARED_BYTES[80] = SHARED_BYTES[86]  # the two run the same code, so one run serves for both
+    compiled = compile_instead_of_launching(capability, first_of_each_kind(differs_on(capability)))
+    move_to_meta(compiled, checked := {})
+    multiply_in_ggml_types(capability)
+    check_binaries(compiled, capability)
     for start in range(0, len(models), 4):
         print(*models[start : start + 4])
         check_model(compiled, checked, capability, *models[start : start + 4])

@@ -33,6 +33,7 @@ from octavo.worker.loader.sharding import Shard
 from octavo.worker.startup.model_config import read_with_overrides
 from support import dry_run, dry_run_pooling
 from support.dry_run import META
+from support.launch_kinds import first_of_each_kind
 from support.published import PUBLISHED
 
 # Keys that count the first layers, or the last, or that make every n-th layer differ.
@@ -124,10 +125,16 @@ def main():
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a folder, a hub id or a name in published.py")
     parser.add_argument("--capability", type=int, default=90, choices=dry_run.SHARED_BYTES)
     parser.add_argument("--compile", metavar="PATTERN", help="the kernels to compile, by name. By default, all")
+    parser.add_argument("--one-of-each-kind", action="store_true", help="of launches that differ only in sizes")
     parser.add_argument("--requests", type=int, default=60)
     parser.add_argument("--settings", type=json.loads, default={}, help="such as '{\"tensor_parallel\": 2}'")
     arguments, failures = parser.parse_args(), 0
-    compiled = dry_run.compile_instead_of_launching(arguments.capability, lambda name: re.fullmatch(pattern, name))
+
+    def is_wanted(function, *_):
+        return re.fullmatch(pattern, function.fn.__name__)
+
+    chosen = first_of_each_kind(is_wanted) if arguments.one_of_each_kind else is_wanted
+    compiled = dry_run.compile_instead_of_launching(arguments.capability, chosen)
     dry_run.move_to_meta(compiled, checked := {})
     for model in arguments.models:
         own = PUBLISHED[model].compiled if model in PUBLISHED else None

@@ -17,9 +17,14 @@ USUAL = ("llama-3.1-8b", "bfloat16", "", {})
 MADE_UP = {"mixtral": {"hidden_size": 384, "intermediate_size": 256}, "gemma3_text": {"head_dim": 256}}
 TWO_GROUPS = {"hf_overrides": {"num_hidden_layers": 2}, "max_sequences": 21}
 DRY_RUNS = {
-    80: [USUAL, ("llama-3.1-8b", "float16", "awq", {"kv_cache_dtype": "fp8"})],
-    86: [("llama-3.1-8b", "bfloat16", "", {"enforce_eager": True}), ("gemma3_text", "bfloat16", "", TWO_GROUPS)],
-    89: [USUAL, ("mixtral", "float32", "gptq8", {})],
+    80: [
+        USUAL,
+        ("llama-3.1-8b", "float16", "awq", {"kv_cache_dtype": "fp8"}),
+        ("llama-3.1-8b", "bfloat16", "q4_k", {"enforce_eager": True}),
+        ("gemma3_text", "bfloat16", "", TWO_GROUPS),
+        ("mixtral", "float32", "gptq8", {}),
+    ],
+    89: [("llama-3.1-8b", "bfloat16", "", {"kv_cache_dtype": "fp8"})],
     90: [
         USUAL,
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "speculate": "ngram"}),
@@ -27,6 +32,7 @@ DRY_RUNS = {
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {"model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "awq", {"gpu_trial": ["all"], "speculate": "ngram", "max_sequences": 20}),
+        ("qwen3-0.6b", "bfloat16", "", {"quantize": "int4", "gpu_trial": ["matmuls"], "max_sequences": 20}),
         ("flan-t5-large", "bfloat16", "", {"gpu_trial": ["all"], "quantize": "fp8", "kv_cache_dtype": "fp8"}),
     ],
     100: [USUAL],
@@ -44,7 +50,7 @@ def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_u
     for shape, dtype, layout, settings in DRY_RUNS[capability]:
         folder = ROOT / "benchmarks" / "shapes" / shape
         if shape in MADE_UP:
-            folder = save_model(tmp_path, shape, **MADE_UP[shape])
+            folder = save_model(tmp_path / shape, shape, **MADE_UP[shape])
         arguments += [folder, dtype, layout, json.dumps(settings)]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)

@@ -42,6 +42,7 @@ def test_what_is_new_in_kind_compiles_and_no_step_compiles_or_syncs_after_warm_u
     triton_kernels()
     names = [name for name, model in PUBLISHED.items() if model.compiled is not None]
     options = ["--capability", "89", "--requests", "6", "--settings", json.dumps({"max_sequences": 4})]
+    options.append("--one-of-each-kind")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.dry_run_models", *options, *names]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True)
