@@ -60,7 +60,8 @@ def timed(function, *arguments):
 
 def longest_gap_s(client, content):
     options = {"max_tokens": 4000, "stream": True, "extra_body": {"ignore_eos": True}}
-    with client.completions.create(model=MODEL, prompt="1, 2,", **options) as chunks, ThreadPoolExecutor(1) as pool:
+    chunks = client.chat.completions.create(model=MODEL, messages=[{"role": "user", "content": "Count."}], **options)
+    with chunks, ThreadPoolExecutor(1) as pool:
         next(chunks)
         answer, times_s = pool.submit(first_token, client, content, QUESTIONS[0]), []
         for _ in chunks:
