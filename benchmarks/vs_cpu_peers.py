@@ -1,7 +1,7 @@
 """Octavo, through HTTP, beside `llama-server` or CTranslate2: the same weights, precision and threads, in turns.
 
-Speculation is off, since a small model that may not stop soon repeats itself. For one request, the share of the memory's
-bandwidth is the weights and KV that Octavo reads in a second of decoding, over the best rate of a plain read.
+Speculation is off, since a small model that may not stop soon repeats itself. For one request, the share of the
+memory's bandwidth is the weights and KV that Octavo reads in a second of decoding, over the best rate of a plain read.
 """
 
 import argparse

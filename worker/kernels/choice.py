@@ -22,7 +22,6 @@ from octavo.worker.kernels.interface import (
 )
 from octavo.worker.kernels.kv_format import KVFormat
 from octavo.worker.kernels.tuned import UNTUNED, TunedTiles
-from octavo.worker.quantization.formats import QuantizationConfig
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +35,6 @@ _CPU_KV_DTYPES = {
     **dict.fromkeys(("int16", "float16", "bfloat16"), torch.int16),
     **dict.fromkeys(("int8", "fp8", "q8_0"), torch.int8),
 }
-
-
-def wants_int8_dots(settings: Settings, stored: QuantizationConfig | None) -> bool:
-    """Whether the model's linear layers have integer weights, and may round their inputs."""
-    return settings.dtype != "float32" and (
-        stored.usual_format != "fp8" if stored else settings.quantize in ("int8", "int4")
-    )
 
 
 def choose_library(device: torch.device, wanted: str, int8_dots: bool = False) -> Library | None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from octavo.protocol.config.nested import with_text_defaults
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError, blame_field
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.worker.kernels.interface import FP4_GROUPS, PackedFormat
@@ -311,3 +312,10 @@ def module_key(name: str) -> str:
 
 def _say_weights_only() -> None:
     log.info("only the weights stay quantised, so the checkpoint's scales for activations and KV are not needed")
+
+
+def wants_int8_dots(settings: Settings, stored: QuantizationConfig | None) -> bool:
+    """Whether the model's linear layers have integer weights, and may round their inputs."""
+    return settings.dtype != "float32" and (
+        stored.usual_format != "fp8" if stored else settings.quantize in ("int8", "int4")
+    )

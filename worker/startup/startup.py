@@ -40,6 +40,7 @@ from octavo.worker.lora.updates import LoraConverter
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.models.base import Model
+from octavo.worker.quantization.formats import wants_int8_dots
 from octavo.worker.spec_decode.prompt_lookup import PromptLookup
 from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer, RecurrentDraftModelProposer
 from octavo.worker.startup import sizing, warmup
@@ -137,7 +138,7 @@ class Startup:
         self.draft_limits: DraftLimits | None = None
         self.ranks = connect_ranks(settings, rank, device, rendezvous)
         self.memory = MemoryProfiler(settings, device, self.ranks)
-        self.library = choose_library(device, settings.cpu_kernels, choice.wants_int8_dots(settings, quantised))
+        self.library = choose_library(device, settings.cpu_kernels, wants_int8_dots(settings, quantised))
         self.kv_format = choice.choose_kv_format(settings, self.library, self.dtype, quantised is not None)
         self.why_no_graphs = config.why_no_cuda_graphs or (draft.config.why_no_cuda_graphs if draft else None)
         if paths.graphs and self.why_no_graphs:
