@@ -6,10 +6,11 @@ from octavo.worker.kernels import reference
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.cpu.library import open_library, runnable_builds
+from support import arm
 from support.triton_kernels import DEVICE, HALF_TYPES, triton_kernels
 
 # With a card, the kernels' tests keep their tensors on it.
-BUILDS = runnable_builds() if DEVICE.type == "cpu" else []
+BUILDS = [] if DEVICE.type != "cpu" else arm.EMULATED if arm.IN_FULL else runnable_builds()
 BACK_ENDS = ["reference", "triton", *BUILDS]
 # Each back end with the types that it takes.
 FAST_TYPED = [*(("triton", dtype) for dtype in HALF_TYPES), *((name, torch.float32) for name in BACK_ENDS[1:])]
@@ -21,6 +22,6 @@ def threaded_library(build):
 
 
 def kernels_named(name):
-    if name in BUILDS:
-        return cpu_kernels(Launcher(threaded_library(name)))
-    return reference.KERNELS if name == "reference" else triton_kernels()
+    if name in ("reference", "triton"):
+        return reference.KERNELS if name == "reference" else triton_kernels()
+    return cpu_kernels(Launcher(threaded_library(name)))

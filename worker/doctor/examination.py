@@ -21,7 +21,7 @@ from octavo.worker.kernels import cards, reference
 from octavo.worker.kernels.accuracy import CheckError, Comparison, compare
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
 from octavo.worker.kernels.cpu.launcher import Launcher
-from octavo.worker.kernels.cpu.library import open_library, runnable_builds
+from octavo.worker.kernels.cpu.library import Library, open_library, runnable_builds
 from octavo.worker.kernels.interface import Kernels
 from octavo.worker.loader.layouts import PanelLayout
 from octavo.worker.startup.gpu.preflight import check_triton
@@ -59,6 +59,12 @@ def kernel_comparisons(kernels: Kernels, layout: PanelLayout | None = None) -> I
     for fields, name, case in (*layers.CASES, *with_weights, *recurrent.CASES, *selection.CASES):
         if any(getattr(kernels, field) is not getattr(reference.KERNELS, field) for field in fields):
             yield layers.against_reference(name, case, kernels)
+
+
+def cpu_comparisons(library: Library) -> list[Comparison]:
+    """Every check of one build of the C++ kernels."""
+    kernels, layout = cpu_kernels(Launcher(library)), PanelLayout(library, torch.float32, False)
+    return [*kernel_comparisons(kernels, layout), *panels.comparisons(library), *kv_cache.comparisons(kernels)]
 
 
 def device_name(device: torch.device) -> str:
@@ -106,10 +112,7 @@ def _examine_cpu() -> Iterator[Answer]:
     torch.set_num_threads(1)  # torch's thread pool would compete with the library's
     for library in map(open_library, builds):
         library.use_threads(threads)
-        layout = PanelLayout(library, torch.float32, False)
-        own = cpu_kernels(Launcher(library))
-        comparisons = (*kernel_comparisons(own, layout), *panels.comparisons(library), *kv_cache.comparisons(own))
-        yield from _run(comparisons, _CPU, torch.float32, library.name)
+        yield from _run(cpu_comparisons(library), _CPU, torch.float32, library.name)
 
 
 def _examine_card(device: torch.device, dtype: torch.dtype) -> Iterator[Answer]:

@@ -12,12 +12,15 @@ from octavo.worker.kernels.cpu.panels import FLOAT_FORMATS, Packer
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.ggml import BLOCK_TYPES, decode
 from octavo.worker.quantization.rounding import round_to_int4, round_to_int8
+from support.arm import SLOW_EMULATED
 from support.back_ends import BUILDS, threaded_library
 from support.codes import random_codes
 
 CPU = torch.device("cpu")
 # Every height of tile, and several blocks.
 TOKENS = [*range(1, 15), 25, 700]
+# For the edges of integer arithmetic, which each instruction set does in its own way.
+on_arm_too = pytest.mark.parametrize("library", [*BUILDS, *SLOW_EMULATED], indirect=True)
 
 
 @pytest.fixture(params=BUILDS)
@@ -91,6 +94,7 @@ def test_every_integer_format_is_multiplied_exactly_and_by_int8_inputs(library, 
         check(library, panels, codes.weights(), 0.025 if library.has_int8_dots else 2e-6)
 
 
+@on_arm_too
 def test_extreme_codes_and_inputs_overflow_no_sum(library):
     x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
     for codes in matrices(2, 256):
@@ -110,6 +114,7 @@ def test_a_tokens_result_is_the_same_to_the_bit_in_any_batch(library):
             assert torch.equal(multiply_panels(Launcher(library), x[7:][:tokens], panels), together[7:][:tokens])
 
 
+@on_arm_too
 def test_a_nan_spoils_only_its_own_token(library):
     panels = Packer(library).codes(pack([round_to_int8(torch.randn(70, 320), CPU)])[0], narrow_inputs=True)
     x = torch.zeros(3, 320)
@@ -127,6 +132,7 @@ def test_rows_are_looked_up_in_panels_of_every_format(library):
         assert not found[[2, 4]].any()
 
 
+@on_arm_too
 def test_an_outlier_does_not_round_away_its_neighbours(library):
     weight, x = torch.randn(40, 640), torch.randn(7, 640)
     weight[:, 70], x[3, 70] = 0, 300
