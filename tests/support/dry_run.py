@@ -279,7 +279,7 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
     serve_varied_requests(engine, requests)
     if engine.capacity.images:
         vision = Vision(engine.runner.executor.images.tower, ModelSource.read(folder).config)
-        values = vision.working_values(engine.capacity.step_tokens, engine.capacity.max_length)
+        values = vision.fit(1 << 40, engine.capacity.step_tokens, engine.capacity.max_length)
         serve_images(
             engine, json.loads(Path(folder, "config.json").read_text()), values * getattr(torch, dtype).itemsize
         )

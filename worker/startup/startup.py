@@ -324,7 +324,8 @@ class Startup:
             for kind in set(map(type, layers))
         )
         if self.vision:
-            workspace_bytes += self.vision.working_values(self.step_tokens, max_length) * item_bytes
+            spare_values = self.ranks.all_reduce_min(self.memory.spare_bytes() // item_bytes, self.device)
+            workspace_bytes += self.vision.fit(spare_values, self.step_tokens, max_length) * item_bytes
         runner.kv_cache.allocate(0, self.device)
         room_bytes = self.memory.room_bytes(
             partial(warmup.run_largest_step, runner, self.step_tokens, max_length, long_context=not self.paths.triton),
@@ -353,7 +354,7 @@ class Startup:
             device_type=self.device.type,
             dtype=str(self.layout.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype,
             spares_memory=on_cpu and not settings.kv_cache_tokens,
-            images=self.vision.capacity(self.limit.tokens) if self.vision else None,
+            images=self.vision.capacity() if self.vision else None,
             why_no_images=self.why_no_images,
         )
         if limits := self.draft_limits:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # The largest image that Qwen's processor allows. Those of the other families are far smaller.
 _CACHE_TOKENS = 16_384
+# Where images would take more than this share of the spare memory, the limit is halved, as far as this many tokens.
+_MEMORY_SHARE, _FEWEST_CACHE_TOKENS = 1 / 3, 1024
 # A chunk has as many patches as this many steps have tokens.
 _STEPS_PER_CHUNK = 2
 # In units of the tower's width: what is kept of each patch from one step to the next, and what a chunk needs besides.
@@ -40,6 +42,8 @@ _BLOCK_WEIGHTS = 12
 class Vision:
     tower: VisionTower
     text: DecoderConfig
+    # The size of the cache of embeddings, and so of the largest image.
+    cache_tokens: int = _CACHE_TOKENS
 
     def mark_bidirectional(self, model: Model) -> None:
         """Marks the decoder's layers in which an image attends both ways. A model without a tower has none."""
@@ -67,22 +71,31 @@ class Vision:
         mrope = executor.use_mrope(section, step_tokens) if (section := self.tower.mrope_section) else None
         return ImageEncoder(self.tower, batch, self.tower.streams * self.text.hidden_size, mrope)
 
-    def working_values(self, step_tokens: int, max_length: int) -> int:
+    def fit(self, spare_values: int, step_tokens: int, max_length: int) -> int:
+        """Settles the limit on an image's size, so that a small device still has room for KV. Returns what it takes."""
+        self.cache_tokens = wanted = min(self.cache_tokens, max_length)
+        while self.cache_tokens >= 2 * _FEWEST_CACHE_TOKENS and self.values(step_tokens) > spare_values * _MEMORY_SHARE:
+            self.cache_tokens //= 2
+        if self.cache_tokens < wanted:
+            log.warning("memory allows images of %d tokens, so that is the limit, not %d", self.cache_tokens, wanted)
+        return self.values(step_tokens)
+
+    def values(self, step_tokens: int) -> int:
         """A bound on the numbers in the cache of embeddings, in unfinished images, and in one step."""
-        tower, tokens = self.tower, min(_CACHE_TOKENS, max_length)
+        tower, tokens = self.tower, self.cache_tokens
         patches = tower.tile_patches or min(tokens, tower.most_tokens or tokens) * tower.patches_per_token
         widths = 2 * patches * _KEPT_WIDTHS + min(patches, _STEPS_PER_CHUNK * step_tokens) * _CHUNK_WIDTHS
         # Embeddings are put together from their parts, both at the end of an image and for a step.
         return widths * tower.transformer.size + 2 * (tokens + step_tokens) * tower.streams * self.text.hidden_size
 
-    def capacity(self, max_length: int) -> ImageCapacity:
+    def capacity(self) -> ImageCapacity:
         tower, (depth, width) = self.tower, self.text.depth_and_width
         size, blocks = tower.transformer.size, len(tower.transformer.blocks)
         matmuls = tower.patches_per_token * blocks * size**2 / (depth * width**2)
         per_key = matmuls * 2 / (_BLOCK_WEIGHTS * size)
         return ImageCapacity(
             tower.token_id,
-            min(_CACHE_TOKENS, max_length),
+            self.cache_tokens,
             whole_spans=tower.whole_span_tokens > 0,
             token_cost=matmuls + per_key * tower.tile_patches,
             pair_cost=0 if tower.tile_patches else per_key * tower.patches_per_token,

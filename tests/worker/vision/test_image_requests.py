@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from octavo.protocol.messages.requests import Abort
+from octavo.worker.startup.sizing import MemoryProfiler
 from support.adapters import save_adapter, with_adapter
 from support.engine import CLIENT, Engine
 from support.speculation import FEW, acceptance
@@ -238,3 +239,25 @@ def test_without_a_usable_tower_the_model_serves_text(folder, tmp_path, change, 
     refused = submit(engine, [A, text(1)])
     assert ask(engine, [text(9)]).seqs == reference_answers(folder, [text(9)])
     assert refused.endings[0].reason == "this model takes no images"
+
+
+def test_little_memory_lowers_the_limit_on_an_image(tmp_path, monkeypatch, caplog):
+    """The largest image alone would take 200 MB."""
+    monkeypatch.setattr(MemoryProfiler, "spare_bytes", lambda _: 180 << 20)
+    engine = Engine.of(save_vision_model(tmp_path, "mistral3"), max_length=20_000)
+    assert (engine.capacity.images.cache_tokens, engine.capacity.max_length) == (4096, 20_000)
+    assert "memory allows images of 4096 tokens" in caplog.text
+
+
+def test_a_checkpoint_may_quantise_its_tower(folder, tmp_path):
+    stored, widened = (Path(shutil.copytree(folder, tmp_path / name)) for name in ("fp8", "floats"))
+    tensors, config = load_file(stored / "model.safetensors"), json.loads((stored / "config.json").read_text())
+    names = [name for name in tensors if "layers" in name and tensors[name].ndim == 2 and "self_attn" in name]
+    codes = {name: (tensors[name] * 64).to(torch.float8_e4m3fn) for name in names}
+    scales = {f"{name}_scale_inv": torch.full((1, 1), 1 / 64) for name in names}
+    save_file(tensors | codes | scales, stored / "model.safetensors")
+    save_file(tensors | {name: one.float() / 64 for name, one in codes.items()}, widened / "model.safetensors")
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (stored / "config.json").write_text(json.dumps(config))
+    parts = [text(4), A, text(3)]
+    assert ask(Engine.of(stored), parts).seqs == reference_answers(str(widened), parts)
