@@ -9,6 +9,9 @@ from octavo.protocol.transport.codec import Message
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+# numpy widens indices to 64 bits. This many of them stay in the processor's cache.
+_LOOKUP_ELEMENTS = 1 << 16
+
 
 class Array(msgspec.Struct, array_like=True):
     """A numpy array in C order."""
@@ -24,7 +27,12 @@ class Array(msgspec.Struct, array_like=True):
 
         if not self.palette:
             return np.frombuffer(self.data, self.dtype).reshape(self.shape)
-        return np.frombuffer(self.palette, self.dtype)[np.frombuffer(self.data, np.uint8)].reshape(self.shape)
+        palette, indices = np.frombuffer(self.palette, self.dtype), np.frombuffer(self.data, np.uint8)
+        values = np.empty(len(indices), self.dtype)
+        for start in range(0, len(indices), _LOOKUP_ELEMENTS):
+            part = slice(start, start + _LOOKUP_ELEMENTS)
+            palette.take(indices[part], out=values[part], mode="clip")
+        return values.reshape(self.shape)
 
 
 class PromptImage(msgspec.Struct, array_like=True):
