@@ -198,7 +198,8 @@ class Gemma4UnifiedTower(_Gemma4TowerBase):
         self.position_table = own.tensor("pos_embedding", config.mm_posemb_size, 2, size).transpose(0, 1)
 
     def encode(self, inputs: ImageInputs, batch: PatchBatch) -> Encoding:
-        pixels, places = map(batch.upload, self.unpadded(inputs))
-        x = self.patch_ln2(self.patch_dense(pixels, batch, norm=self.patch_ln1), batch).add_(self.positions(places))
+        pixels, places = self.unpadded(inputs)
+        x = self.patch_ln2(self.patch_dense(batch.upload(pixels), batch, norm=self.patch_ln1), batch)
+        x.add_(self.positions(batch.upload(places)))
         yield 0
         return self.project(self.pos_norm(x, batch), batch)
