@@ -50,15 +50,12 @@ from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import ClientSocket, Lost
 
-# Enough to keep the engine full. A longer list of prompts is fed in as answers come back.
-_MAX_OPEN_PROMPTS = 1024
-# Fewer once a prompt has images, whose files are read only as it is sent.
-_MAX_OPEN_IMAGE_PROMPTS = 128
+# Enough to keep the engine full. A longer list of prompts is fed in, and its images are read, as answers come back.
+_MAX_OPEN_PROMPTS, _MAX_OPEN_IMAGE_PROMPTS = 1024, 128
 _Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
 _checker = codec.Decoder(_Request | Transcribe)
 
 Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
-
 T = TypeVar("T")
 _ENDINGS = {Finished, Pooled, Transcribed, Failed, Status, AdapterNames, Tokenized, Detokenized}
 
