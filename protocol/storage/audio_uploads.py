@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -41,9 +42,12 @@ def audio_upload(deployment_folder: Path) -> Iterator[AudioUpload]:
     try:
         yield AudioUpload(path, file)
     finally:
+        threading.Thread(target=_remove, args=(path, file)).start()  # freeing gigabytes would stall the loop
+
+
+def _remove(path: Path, file: BinaryIO) -> None:
+    with contextlib.suppress(OSError), contextlib.closing(file):
         path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            file.close()
 
 
 def is_upload(path: Path, model_folder: Path) -> bool:

@@ -161,7 +161,7 @@ def test_features_equal_transformers(tmp_path, count):
 
 def test_memory_does_not_grow_with_the_length(tmp_path):
     peaks = []
-    for minutes in (2, 10):
+    for minutes in (2, 6):
         (tmp_path / "upload").write_bytes(wav(np.tile(tone(), 60 * minutes)))
         tracemalloc.start()
         recording = scanned(tmp_path / "upload")

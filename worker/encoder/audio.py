@@ -27,4 +27,4 @@ def dummy_input(model: Model, token_ids: bytes) -> bytes:
     if not isinstance(model, SpeechModel):
         return token_ids
     waves = np.outer(np.frombuffer(token_ids, np.int32), np.arange(math.prod(model.window_shape[1:])))
-    return np.sin(waves, dtype=np.float32).tobytes()
+    return bytes(np.sin(waves, dtype=np.float32))

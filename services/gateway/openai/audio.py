@@ -17,6 +17,7 @@ from octavo.services.serving.openai.responses import error_body
 
 async def answer(request: web.Request) -> web.StreamResponse:
     registry, task = request.app[STATE].registry, speech.TASKS[request.path]
+    speech.require_speech_model(registry, task)
     with audio_upload(registry.shared_folder) as upload:
         body = speech.SpeechRequest.parse(await _read_form(request, upload))
         async with registry.use(body.model, speech.able_to(task)) as (model, adapter):

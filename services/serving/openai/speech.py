@@ -13,7 +13,7 @@ from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.messages.pooling import wrong_task
 from octavo.protocol.messages.speech import Segment, SpeechTask, TranscriptPart
 from octavo.services.serving.json_encoding import Json
-from octavo.services.serving.models import Ability
+from octavo.services.serving.models import Ability, ModelRegistry
 from octavo.services.serving.openai.requests import HINTS
 
 TASKS: dict[str, SpeechTask] = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
@@ -54,6 +54,13 @@ class SpeechRequest(SpeechFields, kw_only=True):
 
 def able_to(task: SpeechTask) -> Ability:
     return lambda info: not wrong_task(task, info.abilities)
+
+
+def require_speech_model(registry: ModelRegistry, task: SpeechTask) -> None:
+    """Refuses a request that no model could serve, so that its file need not be stored."""
+    info = registry.first_with(able_to(task)).last_info
+    if info and (reason := wrong_task(task, info.abilities)):
+        raise RequestError(reason, "model")
 
 
 def as_json(transcript: Transcript, task: SpeechTask, verbose: bool) -> Json:

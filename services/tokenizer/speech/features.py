@@ -70,7 +70,6 @@ class Recording:
         self._path, self._extractor, self._config = path, extractor, extractor.config
         self.is_scanned = False
         self.frames, self._peak = 0, -np.inf
-        # The generators must not refer to this object, so that dropping it closes the file at once.
         self._block_sizes: list[int] = []
         self._blocks = extractor.frames(_measured(self._decode(), self._block_sizes))
         # The frames that have been read and are still needed, and the number of the first.
@@ -106,6 +105,11 @@ class Recording:
         features[: len(own)] = (np.maximum(own, self._peak - _DYNAMIC_RANGE) + 4) / 4
         heard = own[: max(sum(self._block_sizes) // config.hop_length - seek, 0)]
         return Window(features.tobytes(), len(own), heard.max(initial=-np.inf) < _INAUDIBLE, _is_steady(heard))
+
+    def remove(self) -> None:
+        """Closes the file and removes it, since its client may have died. For a large one that takes a while."""
+        self._blocks = iter(())
+        self._path.unlink(missing_ok=True)
 
     def _decode(self) -> Iterator[Samples]:
         return decode(self._path, self._config.sampling_rate, self._config.window_samples)

@@ -125,6 +125,6 @@ class SpeechTokenizer(Tokenizer):
 
     def _forget(self, entry: RequestState, outcome: str | ErrorInfo) -> None:
         self._turns.discard(entry.id)
-        if self._files.pop(entry.id, None) and isinstance(entry.request, Transcribe):
-            Path(entry.request.audio_path).unlink(missing_ok=True)  # its client may have died
+        if file := self._files.pop(entry.id, None):
+            self._decoders.submit(file.recording.remove)
         super()._forget(entry, outcome)

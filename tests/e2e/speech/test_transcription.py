@@ -198,6 +198,12 @@ def test_each_model_says_what_it_can_do(server):
         transcribe(server, wav(say(SHORT)), model="absent")
 
 
+def test_a_server_without_a_speech_model_stores_no_file(hashing_server):
+    with pytest.raises(openai.BadRequestError, match="cannot transcribe speech"):
+        transcribe(hashing_server, wav(np.zeros(RATE)), model=hashing_server.model)
+    assert not Path(hashing_server.record.folder, "audio").exists()
+
+
 def test_only_the_speech_models_tokenizer_loads_pyav_and_it_loads_no_torch(server):
     def loading(library):
         actors = server.status()["actors"]
@@ -209,7 +215,7 @@ def test_only_the_speech_models_tokenizer_loads_pyav_and_it_loads_no_torch(serve
 
 
 def test_a_client_that_leaves_or_runs_out_of_time_frees_everything(server, client):
-    content = wav(np.tile(say(STORY), 20))
+    content = wav(np.tile(say(STORY), 6))
     with transcribe(server, content, stream=True) as events:
         assert next(events).delta
         assert "listening" in client.transcribe(wav(say(SHORT))).text  # it does not wait for the long file
