@@ -14,7 +14,7 @@ from octavo.services.tune.search import Search
 
 # The settings that decide which kernels run. The rest of a configuration file is for `serve`.
 _KERNEL_SETTINGS = (
-    *("revision", "hf_overrides", "device", "dtype", "quantize", "kv_cache_dtype", "tensor_parallel"),
+    *("model", "revision", "hf_overrides", "device", "dtype", "quantize", "kv_cache_dtype", "tensor_parallel"),
     *("max_length", "max_sequences", "step_tokens", "memory_fraction", "kv_cache_tokens", "enforce_eager"),
     *("lora", "lora_folder", "lora_slots", "max_lora_rank", "model_impl"),
 )
