@@ -52,9 +52,11 @@ def in_workers(folder, sabotage="", capability=89):
     code = f"""
         import sys
         if any(word.startswith("octavo.worker") for word in sys.orig_argv):
-            import pytest
-            from support.card import stand_in
-            stand_in(patch := pytest.MonkeyPatch(), {capability})
+            from octavo.protocol.actor import importing
+            with importing():
+                import pytest
+                from support.card import stand_in
+                stand_in(patch := pytest.MonkeyPatch(), {capability})
     """
     (folder / "sitecustomize.py").write_text(textwrap.dedent(code) + textwrap.indent(textwrap.dedent(sabotage), "    "))
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parents[1])]), "TRITON_INTERPRET": "1"}

@@ -3,6 +3,7 @@
 That import reads all the models' source files, twice, to learn their names. `conftest.py` has saved the result.
 """
 
+import gc
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -29,3 +30,6 @@ class _Finder:
 
 if os.access(os.environ.get("TESTS_TRANSFORMERS_NAMES", ""), os.R_OK):
     sys.meta_path.insert(0, _Finder)
+# The dry runs and `support.observing` would spend a second each on collecting garbage while they import torch.
+if any(word.startswith("support.") for word in sys.orig_argv):
+    gc.set_threshold(200_000)
