@@ -7,6 +7,7 @@ memory's bandwidth is the weights and KV that Octavo reads in a second of decodi
 import argparse
 import asyncio
 import contextlib
+import os
 import socket
 import statistics
 import subprocess
@@ -105,12 +106,15 @@ async def our_server(model, quantize, cpu_kernels):
 
 
 @contextlib.asynccontextmanager
-async def llama_server(folder, weights, requests):
+async def llama_server(folder, weights, requests, cpu_kernels):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     context = "--parallel 1 --ctx-size 4608" if requests == 1 else f"--parallel {requests} --ctx-size 8192"
     flags = f"--port {port} --threads {THREADS} {context} --cache-ram 0 --log-disable".split()
-    process = subprocess.Popen([folder / "bin" / "llama-server", "--model", weights, *flags])
+    libraries = (folder / "avx2" if cpu_kernels == "avx2" else folder).resolve() / "bin"
+    assert any(libraries.glob("libggml-cpu.*")), f"build-llama-cpp has not made {libraries}"
+    environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
+    process = subprocess.Popen([folder / "bin" / "llama-server", "--model", weights, *flags], env=environment)
 
     async def is_ready():
         with contextlib.suppress(aiohttp.ClientError):
@@ -209,7 +213,7 @@ async def main(arguments):
         ) as ours:
             for workload in case.workloads:
                 peer = (
-                    llama_server(arguments.llama_cpp, weights, len(workload.requests(0)))
+                    llama_server(arguments.llama_cpp, weights, len(workload.requests(0)), arguments.cpu_kernels)
                     if weights
                     else translator(case.quantize)
                 )
@@ -226,7 +230,7 @@ if __name__ == "__main__":
         "--hybrid", type=Path, metavar="DIR", help="with --llama-cpp: a random 0.8B Qwen3.5, which is kept in DIR"
     )
     parser.add_argument("--case", action="append", choices=LLAMA_CPP_CASES, help="with --llama-cpp: only these")
-    parser.add_argument("--cpu-kernels", default="auto")
+    parser.add_argument("--cpu-kernels", default="auto", help="with avx2, llama-server has only AVX2 too")
     parser.add_argument("--rounds", type=int, default=5)
     if (given := parser.parse_args()).hybrid and not given.llama_cpp:
         parser.error("--hybrid needs --llama-cpp")
