@@ -57,6 +57,11 @@ class Qwen2MoeConfig(_QwenMoeConfig, kw_only=True):
     shared_expert_intermediate_size: Size = 5632
     qkv_bias: bool = True
 
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        # `transformers` saves a window that is not in use as 0.
+        return super().read(stored if stored.get("use_sliding_window") else stored | {"sliding_window": None})
+
     def slides_by_default(self, layer: int) -> bool:
         return layer % 2 == 0 and layer < self.max_window_layers
 
