@@ -1,4 +1,4 @@
-"""Adapters as users reach them, over an AWQ base."""
+"""Adapters as users reach them, over an AWQ base. In float32 its inputs are not rounded, so tokens equal PEFT's."""
 
 import asyncio
 import base64
@@ -42,7 +42,7 @@ def shelf(tmp_path_factory):
 @pytest.fixture(scope="module")
 def _server(shelf):
     flags = [flag for kind in ("dora", "query and value") for flag in ("--lora", f"{kind}={shelf.paths[kind]}")]
-    with Server(shelf.base, *flags, "--lora-folder", shelf.folder, "--lora-slots", 2) as server:
+    with Server(shelf.base, *flags, "--lora-folder", shelf.folder, "--lora-slots", 2, "--dtype", "float32") as server:
         yield server.ready()
 
 
@@ -62,7 +62,7 @@ def test_concurrent_requests_each_with_its_own_adapter_equal_peft_cold_and_warm(
 
     async def run():
         async with await octavo.serve_async(
-            shelf.base, lora=shelf.paths, tensor_parallel=ranks, device="cpu"
+            shelf.base, lora=shelf.paths, tensor_parallel=ranks, device="cpu", dtype="float32"
         ) as client:
             return [
                 await asyncio.gather(
@@ -187,7 +187,8 @@ def test_hundreds_of_adapters_pass_through_two_slots_and_a_full_store_drops_only
         (folder / "adapter_model.safetensors").read_bytes(),
     )
     store_gb = 301.5 * (len(weights) + len(json.dumps(config)) + 20) / 1e9
-    with octavo.serve(shelf.base, lora_slots=2, lora_cache_gb=1e-4, lora_store_gb=store_gb, device="cpu") as client:
+    limits = {"lora_slots": 2, "lora_cache_gb": 1e-4, "lora_store_gb": store_gb}
+    with octavo.serve(shelf.base, device="cpu", dtype="float32", **limits) as client:
 
         def variant(number):
             return config | {"revision": f"{number:020}"}, weights

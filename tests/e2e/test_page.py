@@ -399,7 +399,7 @@ def test_an_encoder_decoder_without_a_template_shows_its_beams_and_takes_an_adap
 
         with server.ready().sdk() as client:
             client.load_adapter("<b>tuned", adapter)
-            soon(tab, "select", "<b>tuned")
+            soon(tab, "select[name=model]", "<b>tuned")
             tab.get_by_label("Adapter").select_option("<b>tuned")
             choose(tab, {"Greedy": True})
             send(tab, "Good morning")

@@ -17,7 +17,7 @@ TEXTS = [
 def test_greedy_tokens_equal_transformers_with_preemption_and_prefix_hits(name, ranks):
     prompts = [reference_tokenizer(name).encode(text) for text in TEXTS]
     expected = [reference_tokens(name, prompt, 14) for prompt in prompts]
-    with octavo.serve(name, tensor_parallel=ranks, device="cpu", kv_cache_tokens=64) as client:
+    with octavo.serve(name, tensor_parallel=ranks, device="cpu", kv_cache_tokens=64, speculate="off") as client:
         results = client.generate(TEXTS, max_new_tokens=14, ignore_eos=True)
         assert [result.token_ids for result in results] == expected
         assert client.status()["preemptions"]

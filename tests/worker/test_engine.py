@@ -85,11 +85,11 @@ def test_a_step_that_runs_out_of_memory_is_survived(tiny, monkeypatch):
     engine = Engine.of(tiny, step_tokens=24)
     run, failures = engine.runner.executor.run, []
 
-    def short_of_memory(rows, *rest):
+    def short_of_memory(rows, *rest, **named):
         if len(rows.counts) > 2 and len(failures) < 3:
-            failures.append(run(rows, *rest))  # the failure comes after the slots and the cache were written
+            failures.append(run(rows, *rest, **named))  # it fails after the slots and the cache were written
             raise torch.OutOfMemoryError("out of memory")
-        return run(rows, *rest)
+        return run(rows, *rest, **named)
 
     monkeypatch.setattr(engine.runner.executor, "run", short_of_memory)
     outcomes = submit_staggered(engine, [(random_ids(20, seed), 12, {}) for seed in range(4)])

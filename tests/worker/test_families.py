@@ -40,7 +40,8 @@ def test_logits_and_beams_match_on_two_ranks_and_with_each_of_the_cpus_kernels(v
 def test_every_family_has_a_variant(folders):
     configs = [json.loads(Path(folder, "config.json").read_text()) for folder in folders.values()]
     configs += [transformers.AutoConfig.for_model(kind).to_dict() for kind, _, _ in HYBRID_VARIANTS.values()]
-    assert {config.get("text_config", config)["model_type"] for config in configs} == FAMILIES.keys()
+    # Whisper takes sound, and is compared in `speech/`.
+    assert {config.get("text_config", config)["model_type"] for config in configs} == FAMILIES.keys() - {"whisper"}
 
 
 @pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in VARIANTS.values()}))

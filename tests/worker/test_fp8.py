@@ -90,6 +90,7 @@ def test_fp8_weights_stay_near_the_floats_and_take_adapters(route, tiny, tmp_pat
     if route == "as on a card":
         monkeypatch.setattr(choice, "multiplies_in_fp8", lambda *_: True)
     settings = {"quantize": "fp8", "cpu_kernels": "auto" if route == "auto" else "torch", "lora_slots": 1}
+    settings["weight_cache_gb"] = 0  # its key does not cover the patch below
     narrow = Engine.of(tiny, **settings)
     monkeypatch.setattr(rounding, "_WIDE", 0)  # so that the adapter's layers are rounded
     engine = Engine.of(tiny, **settings)
@@ -110,9 +111,9 @@ def skipped_layers(config, monkeypatch, quantize="fp8", shard=None):
         source, shard or Shard(), Layout(META, torch.bfloat16), None, quantize, model_config.depth_and_width
     )
 
-    def watch(stored, rows, columns):
-        before, weight = len(rounded), read(loader, stored, rows, columns)
-        if len(rounded) == before and not stored.sensitive:
+    def watch(stored, rows, columns, is_head=False):
+        before, weight = len(rounded), read(loader, stored, rows, columns, is_head)
+        if len(rounded) == before and not (stored.sensitive or is_head):
             skipped[stored.name] += weight.numel()
         return weight
 

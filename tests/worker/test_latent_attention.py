@@ -24,7 +24,7 @@ from support.engine import Engine
 from support.latent_models import LATENT_SIZES
 from support.models import make_model, random_ids, reference_logprobs, reference_tokens, save_model
 from support.parity import assert_matches_reference
-from support.speculation import SAMPLING_PARAMS, acceptance, assert_same, run
+from support.speculation import LOOP, LOOPING, SAMPLING_PARAMS, acceptance, assert_same, run
 from support.triton_kernels import DEVICE
 
 # Between them they have every kernel: dense MLA, sparse MLA with a shared indexer, and sparse attention over groups.
@@ -87,9 +87,17 @@ def test_cached_prefixes_choices_and_preempted_requests_give_the_same_tokens(sav
 def test_speculation_changes_nothing_whether_drafts_are_accepted_or_not(saved, kind):
     """A rejected token may have ended a group of the indexer's keys, or been part of an n-gram."""
     folder, all_params = saved(kind), SAMPLING_PARAMS[2:4]
-    expected = run(Engine.of(folder, speculate="off"), all_params)
+    # The prompt's loop goes another way than the answer's, so lookup is first wrong and then right.
+    prompt, options = [*LOOP[:6], 9] * 3 + LOOP[:1], LOOPING | {"logprobs": 0, "first_token_id": LOOP[1]}
+
+    def loop(engine):
+        outcome = engine.generate(prompt, 30, **options)
+        return outcome.tokens, torch.tensor([step.logprob for step in outcome.scores])
+
+    expected, looped = run(plain := Engine.of(folder, speculate="off"), all_params), loop(plain)
     for proposer in ("ngram", saved("deepseek_v3")):
         assert_same(run(engine := Engine.of(folder, speculate=proposer), all_params), expected)
+        assert_same(loop(engine), looped)
         assert 0 < acceptance(engine) < 1
 
 

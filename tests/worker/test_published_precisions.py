@@ -117,12 +117,12 @@ def test_logits_and_beams_match_on_one_rank_and_on_two(layout, pairs, on_two_ran
     ("config", "bits"), [(MXFP4, 4.25), (NVFP4 | {"ignore": ["*.self_attn.*"]}, 4.5)], ids=["mxfp4", "nvfp4"]
 )
 def test_experts_stay_packed(config, bits, kernels, tmp_path):
-    make_model("mixtral", hidden_size=384, intermediate_size=512).config.save_pretrained(tmp_path)
+    make_model("mixtral", hidden_size=768, intermediate_size=512).config.save_pretrained(tmp_path)
     plain, packed = (
         Engine.of(tmp_path, random_weights=True, cpu_kernels=kernels, hf_overrides={"quantization_config": one})
         for one in (None, config)
     )
-    weights = 2 * 5 * 3 * 384 * 512
+    weights = 2 * 5 * 3 * 768 * 512
     assert 8 * (packed.weight_bytes - plain.weight_bytes) / weights + 32 == pytest.approx(bits, abs=0.09)
     assert len(packed.generate(random_ids(9), 3).tokens) == 3
 

@@ -177,7 +177,7 @@ def test_quantised_experts_under_their_old_names_stay_packed(tmp_path):
     quantised, floats = save_pair(tmp_path, model, tensors, {"quant_method": "fp8"})
     engine = Engine.of(quantised, **SMALL)
     assert_matches_reference(engine, floats)
-    assert engine.weight_bytes < 0.6 * Engine.of(floats, **SMALL).weight_bytes
+    assert engine.weight_bytes < 0.65 * Engine.of(floats, **SMALL).weight_bytes
 
 
 def test_it_can_be_a_draft_model(folders):

@@ -110,8 +110,8 @@ def test_a_later_start_uses_no_weights_of_the_checkpoint_and_answers_alike(name,
         monkeypatch.setattr(PanelLayout, method, None)
     monkeypatch.setattr("octavo.worker.loader.stored.QuantizedReader.read", lambda *_: None)
     monkeypatch.setattr("octavo.worker.loader.gguf.tensors.decode", None)
-    for table in ("ROUNDINGS", "HEAD_ROUNDINGS"):
-        monkeypatch.setattr(loader, table, dict.fromkeys(getattr(loader, table), Mock(side_effect=AssertionError)))
+    choose, fail = loader.choose_rounding, Mock(side_effect=AssertionError)
+    monkeypatch.setattr(loader, "choose_rounding", lambda *layer: choose(*layer) and fail)
     assert answer(model, **settings) == first
     assert "mapped" in caplog.text
     assert "WARNING" not in caplog.text

@@ -19,7 +19,8 @@ def floats(folders):
 
 @pytest.fixture(scope="session")
 def _server(folders):
-    with Server(folders[0], "--grpc-port", 0, "--hf-overrides", '{"max_position_embeddings": 16384}') as server:
+    longer = '{"max_position_embeddings": 16384}'
+    with Server(folders[0], "--grpc-port", 0, "--dtype", "float32", "--hf-overrides", longer) as server:
         yield server.ready()
 
 

@@ -210,7 +210,7 @@ def test_stop_ends_the_request_with_that_id_which_keeps_its_tokens(triton, serve
     dummies = {"input_ids": -77, "input_lengths": 0, "request_output_len": 0, "stop": True}
     triton.start_stream()
     triton.send("long", ENDLESS | {"streaming": streaming, "exclude_input_in_output": True})
-    wait_until(lambda: server.status()["kv_pages_in_use"] > 2)
+    wait_until(lambda: server.status()["kv_pages_in_use"] > 8)  # draft tokens take a few ahead of time
     triton.send("beside", BARE)
     assert triton.infer(dummies, request_id="long") == triton.infer(dummies, request_id="unknown") == {}
     triton.send("", dummies)
