@@ -211,7 +211,7 @@ async def main(arguments):
         async with our_server(
             str(weights) if case.same_file else case.model, case.quantize, arguments.cpu_kernels
         ) as ours:
-            for workload in case.workloads:
+            for workload in [one for one in case.workloads if arguments.workload in (None, one.name)]:
                 peer = (
                     llama_server(arguments.llama_cpp, weights, len(workload.requests(0)), arguments.cpu_kernels)
                     if weights
@@ -230,6 +230,7 @@ if __name__ == "__main__":
         "--hybrid", type=Path, metavar="DIR", help="with --llama-cpp: a random 0.8B Qwen3.5, which is kept in DIR"
     )
     parser.add_argument("--case", action="append", choices=LLAMA_CPP_CASES, help="with --llama-cpp: only these")
+    parser.add_argument("--workload", help="only the one of this name, such as cpu-single")
     parser.add_argument("--cpu-kernels", default="auto", help="with avx2, llama-server has only AVX2 too")
     parser.add_argument("--rounds", type=int, default=5)
     if (given := parser.parse_args()).hybrid and not given.llama_cpp:
