@@ -52,14 +52,19 @@ def round_to_int8(weight: Tensor, device: torch.device) -> Codes:
 
 
 def _least_squares_scales(grouped: Tensor, middle: int) -> Tensor:
-    """The best of a few scales for each group. Its sign gives the largest weight the side that has one more level."""
+    """The best of a few scales for each group. Its sign gives the largest weight the side that has one more level.
+
+    Each error counts by its weight's square, since a model suffers most where its few large weights are clipped.
+    """
     highest, lowest = grouped.amax(dim=2), grouped.amin(dim=2)
     peaks = torch.where(highest > -lowest, highest, lowest.clamp(max=-1e-30))
     units, best_fit, best_scales = grouped / -peaks[:, :, None], torch.zeros_like(peaks), torch.ones_like(peaks)
+    importance = units.square()
     for place in _PEAK_PLACES:
         codes = (units * (place * middle)).round_().clamp_(-middle, middle - 1)
-        products = torch.linalg.vecdot(codes, units)
-        scales = products / torch.linalg.vector_norm(codes, dim=2).square_()
+        weighted = codes * importance
+        products = torch.linalg.vecdot(weighted, units)
+        scales = products / torch.linalg.vecdot(weighted, codes)
         # The squared error is that of the weights themselves, less this.
         fit = products * scales
         best_scales, best_fit = torch.where(fit > best_fit, scales, best_scales), torch.fmax(fit, best_fit)

@@ -165,11 +165,12 @@ def test_rounding_to_int8_is_within_half_a_step_of_each_group(inputs):
     assert ((codes.weights() - weight).abs() <= 0.51 * steps).all()
 
 
-def test_rounding_to_int4_is_closer_than_q4_0():
+def test_rounding_to_int4_keeps_large_weights_closer_than_q4_0():
     weight = torch.randn(64, 512) * torch.logspace(-12, 8, 64)[:, None]
     weight[0], weight[1, :32] = 0, 3
-    errors = (round_to_int4(weight, CPU).weights() - weight).norm(dim=1)
+    errors = round_to_int4(weight, CPU).weights() - weight
     usual = slice(32, 48)  # Q4_0's float16 scales hold only these
     theirs = gguf.dequantize(gguf.quantize(weight[usual].numpy(), kind := gguf.GGMLQuantizationType.Q4_0), kind)
-    assert (errors[usual] < (torch.from_numpy(theirs) - weight[usual]).norm(dim=1)).all()
-    assert (errors <= 0.1 * weight.norm(dim=1) + 1e-25).all()
+    their_errors = torch.from_numpy(theirs) - weight[usual]
+    assert ((errors * weight)[usual].norm(dim=1) < (their_errors * weight[usual]).norm(dim=1)).all()
+    assert (errors.norm(dim=1) <= 0.1 * weight.norm(dim=1) + 1e-25).all()
