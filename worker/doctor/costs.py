@@ -34,6 +34,7 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.models.base import CausalLM, EncoderDecoder
 from octavo.worker.models.config import ModelConfig
+from octavo.worker.quantization.formats import read_quantization_config, wants_int8_dots
 from octavo.worker.startup.model_config import read_with_overrides
 
 _META = torch.device("meta")
@@ -50,15 +51,14 @@ def measure(question: Measure) -> Iterator[Rates | Costs]:
     stored, config = read_with_overrides(files.read_json("config.json"), settings.hf_overrides)
     device = choose_device(settings, 0)
     dtype = choose_dtype(settings, stored, device, config.overflows_float16)
-    library = choose_library(device, settings.cpu_kernels)
+    int8_dots = wants_int8_dots(settings, read_quantization_config(stored))
+    library = choose_library(device, settings.cpu_kernels, int8_dots)
     if device.type == "cuda":
         cards, in_fp8 = len(set(settings.cards)), settings.quantize == "fp8" and multiplies_in_fp8(device, dtype)
         yield Rates(device_name(device), *(cards * rate for rate in rates.card_rates(device, dtype, in_fp8)))
     else:
-        yield Rates(
-            device_name(device),
-            *rates.cpu_rates(library, dtype, settings.quantize if settings.dtype != "float32" else None),
-        )
+        rounding = (settings.quantize or "int8") if int8_dots else None
+        yield Rates(device_name(device), *rates.cpu_rates(library, dtype, rounding))
     if not config.is_native:
         raise OctavoError("the costs of a model on the `transformers` back end are not known")
     computed = torch.float32 if library else dtype
