@@ -30,7 +30,9 @@ _QKV_NAMES = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _EPS = 1e-5
 
 
-class BartConfig(ModelConfig, kw_only=True):
+class BartLikeConfig(ModelConfig, kw_only=True):
+    """For an encoder and a decoder whose sizes have BART's names, as Whisper's do."""
+
     architecture_suffix: ClassVar[str] = "ForConditionalGeneration"
 
     d_model: Size
@@ -40,9 +42,7 @@ class BartConfig(ModelConfig, kw_only=True):
     decoder_attention_heads: Size
     encoder_ffn_dim: Size
     decoder_ffn_dim: Size
-    max_position_embeddings: Size = 1024
     activation_function: str = "gelu"
-    scale_embedding: bool = False
     tie_word_embeddings: bool = True
 
     def check(self) -> None:
@@ -51,16 +51,21 @@ class BartConfig(ModelConfig, kw_only=True):
             raise StartupError("config.json: encoder_attention_heads and decoder_attention_heads must be the same")
 
     @property
-    def context(self) -> int:
-        return self.max_position_embeddings
-
-    @property
     def heads(self) -> tuple[int, int]:
         return self.decoder_attention_heads, self.decoder_attention_heads
 
     @property
     def encoder_activations(self) -> int:
         return 8 * self.d_model + 2 * self.encoder_ffn_dim
+
+
+class BartConfig(BartLikeConfig, kw_only=True):
+    max_position_embeddings: Size = 1024
+    scale_embedding: bool = False
+
+    @property
+    def context(self) -> int:
+        return self.max_position_embeddings
 
 
 def _mlp(config: BartConfig, loader: Loader, inner_size: int) -> MLP:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,8 +25,9 @@ from octavo.worker.layers import (
 from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Heads
+from octavo.worker.models.bart import BartLikeConfig
 from octavo.worker.models.base import EncoderLayer, SpeechModel
-from octavo.worker.models.config import ModelConfig, Size, activation_named, register
+from octavo.worker.models.config import Size, activation_named, register
 
 _QKV_NAMES = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _EPS = 1e-5
@@ -41,9 +41,7 @@ class _WhisperCheckpoint(Checkpoint):
         return torch.zeros(shape) if name.endswith("k_proj.bias") else super().view(name, shape)
 
 
-class WhisperConfig(ModelConfig, kw_only=True):
-    architecture_suffix: ClassVar[str] = "ForConditionalGeneration"
-
+class WhisperConfig(BartLikeConfig, kw_only=True):
     d_model: Size = 384
     num_mel_bins: Size = 80
     encoder_layers: Size = 4
@@ -54,13 +52,6 @@ class WhisperConfig(ModelConfig, kw_only=True):
     decoder_ffn_dim: Size = 1536
     max_source_positions: Size = 1500
     max_target_positions: Size = 448
-    activation_function: str = "gelu"
-    tie_word_embeddings: bool = True
-
-    def check(self) -> None:
-        activation_named(self.activation_function)
-        if self.encoder_attention_heads != self.decoder_attention_heads:
-            raise StartupError("config.json: encoder_attention_heads and decoder_attention_heads must be the same")
 
     def check_settings(self, settings: Settings) -> None:
         super().check_settings(settings)
@@ -73,14 +64,6 @@ class WhisperConfig(ModelConfig, kw_only=True):
     @property
     def context(self) -> int:
         return self.max_target_positions
-
-    @property
-    def heads(self) -> tuple[int, int]:
-        return self.decoder_attention_heads, self.decoder_attention_heads
-
-    @property
-    def encoder_activations(self) -> int:
-        return 8 * self.d_model + 2 * self.encoder_ffn_dim
 
     @property
     def audio_positions(self) -> int:
