@@ -47,6 +47,10 @@ class RunFolder:
     def address(self, actor: Literal["supervisor", "scheduler", "tokenizer"]) -> str:
         return f"ipc://{self.path / actor}"
 
+    def tokenizer_address(self, number: int) -> str:
+        """Where one of a model's tokenizers listens. The name is short, since a socket's path has a limit."""
+        return f"ipc://{self.path}/tok-{number}" if number else self.address("tokenizer")
+
     @property
     def settings_file(self) -> Path:
         return self.path / "settings.json"
@@ -102,8 +106,10 @@ class RunFolder:
         return self.path / f"ranks-{group}"
 
 
-def actor_name(role: Role, replica: int = 0, rank: int = 0) -> str:
-    return f"worker-{replica}-{rank}" if role == "worker" else role
+def actor_name(role: Role, replica: int = 0, rank: int = 0, number: int | None = None) -> str:
+    if role == "worker":
+        return f"worker-{replica}-{rank}"
+    return role if number is None else f"{role}-{number}"
 
 
 class Actor:
@@ -114,7 +120,10 @@ class Actor:
         self.rank: int = arguments.rank
         self.group: str = arguments.group
         self.listen_fd: int | None = arguments.listen_fd
-        self.name, self.folder = actor_name(role, self.replica, self.rank), RunFolder(arguments.folder)
+        # Which of the tokenizers or gateways it is.
+        self.number: int = arguments.number or 0
+        self.name = actor_name(role, self.replica, self.rank, arguments.number)
+        self.folder = RunFolder(arguments.folder)
         # This holds the other actors' sockets and the adapters. Parts that run as separate services share it.
         self.shared_folder = RunFolder(arguments.shared_folder or arguments.folder)
         self.deployment_folder = RunFolder(arguments.deployment_folder or arguments.folder)
@@ -126,7 +135,7 @@ class Actor:
         keys = read_keys(self.settings.cluster_key or "", "worker") if arguments.supervisor else None
         supervisor = f"tcp://{arguments.supervisor}" if keys else self.deployment_folder.address("supervisor")
         self.control = ClientSocket(supervisor, f"{self.name}/{self.group}", ActorList, keys)
-        self.info = ActorInfo(role, os.getpid(), "starting", host=socket.gethostname())
+        self.info = ActorInfo(role, os.getpid(), "starting", host=socket.gethostname(), number=arguments.number)
         if role == "worker":
             self.info.replica, self.info.rank = self.replica, self.rank
             self.info.fallbacks = arguments.fallbacks
@@ -206,6 +215,7 @@ def _parse_arguments(role: Role) -> argparse.Namespace:
     parser.add_argument("--deployment-folder", type=Path, help="the supervisor's folder, if the model has its own")
     parser.add_argument("--replica", type=int, default=0)
     parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--number", type=int, help="which tokenizer or gateway it is, from 0, if there are several")
     parser.add_argument("--group", default="", help="a token that only ranks which were started together share")
     parser.add_argument("--parent", type=int, help="exit when this process, the parent, does")
     parser.add_argument("--listen-fd", type=int, help="an inherited socket to accept HTTP on, or the other ranks")
@@ -221,7 +231,7 @@ def run_actor(role: Role, main: Callable[[Actor], None]) -> NoReturn:
     if arguments.parent:
         _die_with(arguments.parent)
     faulthandler.register(signal.SIGALRM, chain=True)  # shows where a loop was stuck, and then lets it die
-    name, folder = actor_name(role, arguments.replica, arguments.rank), RunFolder(arguments.folder)
+    name, folder = actor_name(role, arguments.replica, arguments.rank, arguments.number), RunFolder(arguments.folder)
     try:
         actor = Actor(role, arguments)
         configure_logging(name, actor.settings)

@@ -74,6 +74,8 @@ LOGGED_NAMES = 1000
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128
 REPLICAS = 256
+# Each gateway has a socket to each tokenizer of each model.
+TOKENIZERS = GATEWAYS = 256
 # In one deployment, loaded or not.
 MODELS = 128
 # Besides token ids. Each is checked on the gateway's loop.

@@ -37,6 +37,7 @@ _common = _topic("Common settings")
 _model = _topic("Model and generation")
 _device = _topic("Devices and kernels")
 _batch = _topic("Batching and queueing")
+_front = _topic("Scaling the front end")
 _http = _topic("HTTP, gRPC and access")
 _lora = _topic("LoRA adapters")
 _run = _topic("Logs, stopping and recovery")
@@ -137,6 +138,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_prompt_tokens: Annotated[Count | None, _batch("The most tokens in a prompt, if fewer than that allows.")] = None
     max_waiting: Annotated[Count, _batch("The most requests queued; more are refused.")] = 4096
     request_timeout_s: Annotated[Seconds | None, _batch("The longest that any request may take.")] = None
+
+    tokenizers: Annotated[int, Meta(ge=1, le=limits.TOKENIZERS), _front("Tokenizer processes, for each model.")] = 1
+    gateways: Annotated[int, Meta(ge=1, le=limits.GATEWAYS), _front("Gateway processes, which share the ports.")] = 1
 
     api_key_file: Annotated[Text | None, _http("A file that holds the API key, to keep it out of `ps`.")] = None
     tls_cert: Annotated[Text | None, _http("A PEM certificate chain, for HTTPS and gRPC.")] = None

@@ -30,6 +30,8 @@ class ActorInfo(msgspec.Struct, omit_defaults=True):
     fallbacks: list[Fallback] = []
     # The model that it serves, unless the deployment has just one.
     model: str | None = None
+    # Which tokenizer or gateway it is, from 0, where there are several.
+    number: int | None = None
 
 
 class Report(Message):

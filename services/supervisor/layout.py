@@ -25,7 +25,7 @@ from octavo.services.supervisor.commits import wait_for_commits
 from octavo.services.supervisor.host import ports
 from octavo.services.supervisor.host.signals import Signals
 from octavo.services.supervisor.processes.children import Child, LocalChild
-from octavo.services.supervisor.processes.units import Unit
+from octavo.services.supervisor.processes.units import Spawn, Unit
 
 if TYPE_CHECKING:
     from octavo.services.supervisor.ray.cluster import RayCluster
@@ -94,17 +94,17 @@ class Layout:
             self._restore_fault = str(error)
 
     def gateway_units(self) -> list[Unit]:
-        spawn = partial(self._spawn_actor, "gateway", self.folder)
-        return [Unit(self.settings, self.folder, spawn)] if "gateway" in self.settings.parts else []
+        count = self.settings.gateways if "gateway" in self.settings.parts else 0
+        return [Unit(self.settings, self.folder, spawn) for spawn in self._actor_spawns("gateway", self.folder, count)]
 
     def model_units(self, settings: Settings, folder: RunFolder) -> list[Unit]:
-        spawns = []
+        spawns: list[Spawn] = []
         for part in settings.parts:
             if part == "replica":
                 numbers = range(settings.replicas) if settings.replica is None else [settings.replica]
                 spawns += [partial(self._spawn_replica, folder, number, settings.tensor_parallel) for number in numbers]
             elif part != "gateway":
-                spawns.append(partial(self._spawn_actor, part, folder))
+                spawns += self._actor_spawns(part, folder, settings.tokenizers if part == "tokenizer" else 1)
         return [Unit(settings, folder, spawn) for spawn in spawns]
 
     def close_port(self) -> None:
@@ -142,8 +142,12 @@ class Layout:
             record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
             self.settings = replace(settings, grpc_port=int(record.grpc_address.rpartition(":")[2]))
 
-    def _spawn_actor(self, role: Role, folder: RunFolder, group: str, _: list[Fallback]) -> list[Child]:
-        return [self._child(role, folder)(group, listener=self._listener if role == "gateway" else None)]
+    def _actor_spawns(self, role: Role, folder: RunFolder, count: int) -> list[Spawn]:
+        def spawn(number: int | None, group: str, _: list[Fallback]) -> list[Child]:
+            listener = self._listener if role == "gateway" else None
+            return [self._child(role, folder)(group, listener=listener, number=number)]
+
+        return [partial(spawn, number if count > 1 else None) for number in range(count)]
 
     def _spawn_replica(
         self, folder: RunFolder, replica: int, ranks: int, group: str, fallbacks: list[Fallback]

@@ -109,8 +109,8 @@ def main(actor: Actor) -> None:
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    clients = ServerSocket(actor.shared_folder.address("tokenizer"), accepted)
-    scheduler = ClientSocket(actor.shared_folder.address("scheduler"), actor.name, FromScheduler)
+    clients = ServerSocket(actor.shared_folder.tokenizer_address(actor.number), accepted)
+    scheduler = ClientSocket(actor.shared_folder.address("scheduler"), actor.info.role, FromScheduler)
     poller = Poller(clients, scheduler, actor.control, encoders.wake_fd)
     while True:
         actor.poll_supervisor(poller)

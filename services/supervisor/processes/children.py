@@ -43,13 +43,13 @@ class Failure(NamedTuple):
 class Child(abc.ABC):
     """An actor's process, on this host or another."""
 
-    def __init__(self, role: Role, group: str, place: tuple[int, int] | None) -> None:
-        """`place` is a worker's replica and rank."""
-        self.name = actor_name(role, *place or ())
+    def __init__(self, role: Role, group: str, place: tuple[int, int] | None, number: int | None = None) -> None:
+        """`place` is a worker's replica and rank, and `number` says which of several tokenizers or gateways it is."""
+        self.name = actor_name(role, *place or (0, 0), number)
         self.greeting = f"{self.name}/{group}"
         self._label = f"{self.name} (replica {place[0]}, rank {place[1]})" if place else self.name
         # Its pid is 0 until there is a process.
-        self.info = ActorInfo(role, 0, "starting")
+        self.info = ActorInfo(role, 0, "starting", number=number)
         self.info.replica, self.info.rank = place or (None, None)
         self.memory: MemoryUse | None = None
         # When contact was lost, on the monotonic clock. It is None while the child is in contact or yet to start.
@@ -87,8 +87,9 @@ class LocalChild(Child):
         listener: socket.socket | None = None,
         flags: Sequence[str] = (),
         fallbacks: Sequence[Fallback] = (),
+        number: int | None = None,
     ) -> None:
-        super().__init__(role, group, place)
+        super().__init__(role, group, place, number)
         self._cause_file, self._work_file = folder.cause_file(self.name), folder.work_file(self.name)
         self._attempt_file = folder.attempt_file(self.name)
         for path in (self._cause_file, self._work_file, self._attempt_file):
@@ -98,6 +99,7 @@ class LocalChild(Child):
         command = [sys.executable, "-P", "-m", module, str(folder.path), f"--parent={os.getpid()}"]
         command += [f"--group={group}", *([f"--shared-folder={shared_folder.path}"] if shared_folder != folder else [])]
         command += [f"--replica={place[0]}", f"--rank={place[1]}"] if place else []
+        command += [] if number is None else [f"--number={number}"]
         command += [f"--listen-fd={listener.fileno()}"] if listener else []
         command += [f"--fallbacks={msgspec.json.encode(list(fallbacks)).decode()}"] if fallbacks else []
         self.process = subprocess.Popen(
