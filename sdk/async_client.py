@@ -13,12 +13,12 @@ from octavo.protocol.actor import RunFolder
 from octavo.protocol.client import keywords as arguments
 from octavo.protocol.client import pooling_keywords as pooling
 from octavo.protocol.client import speech
-from octavo.protocol.client.connection import RequestGroup
 from octavo.protocol.client.images.local import with_local_images
 from octavo.protocol.client.keywords import Keywords, Prompt, ScoreKeywords
 from octavo.protocol.client.model import STATUS_TIMEOUT_S, ModelClient
 from octavo.protocol.client.models import ModelSet, describe_model
 from octavo.protocol.client.pooling_keywords import ClassifyKeywords, EmbedKeywords, Input, RerankKeywords
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.client.speech import Audio, TranscribeKeywords, Transcript
 from octavo.protocol.client.uploads import Weights, stage_weights, staged
 from octavo.protocol.config import deployments

@@ -1,37 +1,26 @@
-"""A client's connection to a tokenizer, and the groups of requests that share it on one event loop."""
+"""A client's connection to a tokenizer, which the requests on one event loop share."""
 
 import asyncio
 import contextlib
 import itertools
 import math
-import secrets
-from array import array
-from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import zmq
-from msgspec.structs import replace
 
-from octavo.protocol.client.deltas import EarlyParts, echo_deltas
-from octavo.protocol.client.images.local import with_local_images
-from octavo.protocol.client.long_prompts import without_middle
 from octavo.protocol.client.socket_driver import SocketDriver
-from octavo.protocol.errors import STOPPING, ErrorInfo, RequestError, UnavailableError, check_integer
-from octavo.protocol.logs import TRACE, Trace, loggable_reason
+from octavo.protocol.errors import ErrorInfo, RequestError, UnavailableError
 from octavo.protocol.messages.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.messages.control import AskStatus, Status
 from octavo.protocol.messages.pooling import Pool, Pooled
 from octavo.protocol.messages.requests import (
     Abort,
-    Accepted,
-    Chat,
     CountFailures,
-    Delta,
     Detokenize,
     Detokenized,
-    EarlyLogprobs,
-    Echoed,
     Encoding,
     Failed,
     Finished,
@@ -50,14 +39,31 @@ from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import ClientSocket, Lost
 
-# Enough to keep the engine full. A longer list of prompts is fed in, and its images are read, as answers come back.
-_MAX_OPEN_PROMPTS, _MAX_OPEN_IMAGE_PROMPTS = 1024, 128
 _Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
 _checker = codec.Decoder(_Request | Transcribe)
 
-Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
 T = TypeVar("T")
 _ENDINGS = {Finished, Pooled, Transcribed, Failed, Status, AdapterNames, Tokenized, Detokenized}
+
+
+class Receiver(Protocol):
+    """Where the updates of some requests go."""
+
+    open_ids: set[int]
+
+    def deliver(self, update: Update, from_tokenizer: bool = False) -> None: ...
+
+
+@dataclass
+class _Answer:
+    """Receives the one update that answers a question."""
+
+    future: asyncio.Future[Update]
+    open_ids: set[int] = field(default_factory=set)
+
+    def deliver(self, update: Update, from_tokenizer: bool = False) -> None:
+        if not self.future.done():
+            self.future.set_result(update)
 
 
 class Connection:
@@ -78,7 +84,7 @@ class Connection:
             raise UnavailableError(f"cannot open a connection: {error}. Close the clients not in use") from None
         self._driver = SocketDriver(self._socket, self._receive)
         self._ids = itertools.count()
-        self._groups: dict[int, RequestGroup] = {}
+        self._groups: dict[int, Receiver] = {}
         self._served = asyncio.Event()
         self._uncounted_failures: Counter[str] = Counter()
 
@@ -127,11 +133,16 @@ class Connection:
         return (await self._ask(Detokenize(0, token_ids, skip_special_tokens), Detokenized)).text
 
     async def _ask(self, request: _Request, expected: type[T]) -> T:
-        with RequestGroup(self) as group:
-            self.open(group, request)
-            [answer] = await group.receive()
-        assert isinstance(answer, expected)
-        return answer
+        answer = _Answer(self.loop.create_future())
+        request_id = self.open(answer, request)
+        try:
+            update = await answer.future
+        finally:
+            self.abort(request_id)
+        if isinstance(update, Failed):
+            raise update.error.exception()
+        assert isinstance(update, expected)
+        return update
 
     def close(self, reason: str = "the client was closed") -> None:
         if not self._closed_because:
@@ -139,7 +150,7 @@ class Connection:
             self._driver.close()
             self._lose(reason)
 
-    def open(self, group: "RequestGroup", request: _Request) -> int:
+    def open(self, group: Receiver, request: _Request) -> int:
         """Gives the request its id and sends it. Its updates go to `group`."""
         self.require_serving()
         request.id = request_id = next(self._ids)
@@ -211,189 +222,3 @@ class Connection:
         error = ErrorInfo("unavailable", reason)
         self._route([Failed(request_id, error) for request_id in self._groups], from_tokenizer=False)
         self._on_change()
-
-
-class RequestGroup:
-    """The requests of one API call, and the updates that they receive. Read those with `async for`.
-
-    Leaving the block aborts the open requests. If the call has several `prompts`, an error gives the prompt's index.
-    """
-
-    def __init__(self, connection: Connection, prompts: int = 1, reply_id: str = "") -> None:
-        self._trace = TRACE.get(Trace(""))
-        self._trace.request_id = self._trace.request_id or secrets.token_hex(16)
-        self._trace.reply_id, self._call_id = reply_id, secrets.randbits(63)
-        self.open_ids: set[int] = set()
-        self._connection = connection
-        self._updates: list[Update] = []
-        self._early: defaultdict[int, EarlyParts] = defaultdict(EarlyParts)
-        self._several = prompts > 1
-        self.indices: dict[int, int] = {}  # each request's position in the call, by its id
-        self._failure: ErrorInfo | None = None
-        self._streams = self._waiting = False
-        self._unread_tokens = self._accepted = 0
-        # Set while the reader waits for an update.
-        self._arrival: asyncio.Future[None] | None = None
-        self._last_options: Options | None = None
-        self._shared_id: int | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._abort()
-        self._unshare()
-
-    def _unshare(self) -> None:
-        if self._shared_id is not None:
-            self._connection.unshare(self._shared_id)
-        self._last_options = self._shared_id = None
-
-    def _abort(self, error: ErrorInfo | None = None) -> None:
-        while self.open_ids:
-            self._connection.abort(self.open_ids.pop(), error)
-
-    @property
-    def info(self) -> ModelInfo:
-        return self._connection.require_serving()
-
-    @property
-    def over(self) -> bool:
-        return not (self.open_ids or self._updates or self._failure)
-
-    def submit(self, prompt: Prompt, options: Options, stream: bool, upload: Upload | None = None) -> int:
-        """Sends one prompt. Consecutive prompts with the same `options` object share it, so do not modify it."""
-        if self._connection.draining:
-            raise UnavailableError(STOPPING)
-        if options is not self._last_options:
-            self._unshare()
-            check_integer(options.seed or 0, "seed")
-            for token_id in options.logit_bias:
-                check_integer(token_id, "logit_bias")
-        elif self._shared_id is None:
-            self._shared_id = self._connection.share(options)
-        sent = options if self._shared_id is None else Options()
-        kept, omitted_tokens = without_middle(prompt, self.info.max_length)
-        request = Generate(0, kept, sent, stream, upload, self._trace.request_id, shared_options=self._shared_id)
-        request.reply_id, request.omitted_tokens, request.call_id = self._trace.reply_id, omitted_tokens, self._call_id
-        self._streams = stream
-        request_id = self._connection.open(self, request)
-        self._last_options = options
-        self.indices[request_id] = len(self.indices)
-        return request_id
-
-    def submit_whole(self, request: Pool | Transcribe) -> None:
-        request.label, request.reply_id = self._trace.request_id, self._trace.reply_id
-        self.indices[self._connection.open(self, request)] = 0
-
-    async def submit_all(
-        self, prompts: Iterable[Prompt], options: Options, stream: bool, upload: Upload | None = None
-    ) -> None:
-        """Sends each prompt, yielding to other tasks between time slices. It stops early if one has failed."""
-        time_slice = TimeSlice()
-        for prompt in prompts:
-            self.submit(prompt, options, stream, upload)
-            await self.pause(time_slice)
-            if self._failure:
-                return
-
-    async def pause(self, time_slice: TimeSlice) -> None:
-        """Renews the time slice. Tokens that arrive meanwhile do not count as unread."""
-        self._waiting = True
-        try:
-            await time_slice.renew()
-        finally:
-            self._waiting = False
-
-    def deliver(self, update: Update, from_tokenizer: bool = False) -> None:
-        if self._failure:
-            return
-        if type(update) is Delta:
-            if self._streams:
-                if not self._waiting:  # a reader that is waiting for its turn has not fallen behind
-                    self._count_unread(update)
-            elif update.id in self._early:
-                self._early[update.id].complete(update)
-            self._updates.append(update)
-        elif isinstance(update, Failed):
-            self._fail(update, counted=from_tokenizer)
-        elif isinstance(update, Echoed) and self._streams:
-            self._updates += echo_deltas(update)
-        elif isinstance(update, Echoed | EarlyLogprobs):
-            self._early[update.id].add(update)
-            return
-        else:
-            self._accepted += type(update) is Accepted
-            self._early.pop(update.id, None)
-            self._updates.append(update)
-        if arrival := self._arrival:
-            self._arrival = None
-            if not arrival.cancelled():
-                arrival.set_result(None)
-
-    def _fail(self, failed: Failed, counted: bool) -> None:
-        error = failed.error
-        if error.field in ("prompt", "continuation") and self._several:
-            error = replace(error, field=f"{error.field}[{self.indices[failed.id]}]")
-        if failed.id in self.indices:
-            self._trace.fail(error.kind, loggable_reason(error), counted)
-        self._failure = error
-
-    def _count_unread(self, delta: Delta) -> None:
-        entries = delta.logprobs.latest
-        self._unread_tokens += len(delta.token_ids) * (1 + len(entries[0].top) if entries else 1)
-        if self._unread_tokens > (limit := self._connection.max_unread_tokens):
-            error = ErrorInfo("overloaded", f"the client left over {limit} tokens unread (--max-unread-tokens)")
-            self._abort(error)
-            self._fail(Failed(delta.id, error), counted=True)
-
-    async def gather(
-        self, prompts: Sequence[Prompt], options: Options | list[Options], upload: Upload | None = None
-    ) -> list[tuple[list[Delta], Finished]]:
-        """Submits any number of prompts, with options for all or for each, and returns their whole choices in order."""
-        window = min(_MAX_OPEN_PROMPTS, self.info.max_waiting)
-        each = options if isinstance(options, list) else itertools.repeat(options)
-        unsent = deque(zip(prompts, each, strict=False))
-        deltas: dict[int, list[Delta]] = {}
-        endings: dict[int, Finished] = {}
-        while unsent or not self.over:
-            while unsent and len(self.open_ids) < window and not self._failure:
-                prompt, own_options = unsent.popleft()
-                if isinstance(prompt := await with_local_images(prompt, self.info), Chat) and prompt.images:
-                    window = min(window, _MAX_OPEN_IMAGE_PROMPTS)
-                deltas[self.submit(prompt, own_options, False, upload)] = []
-            for update in await self.receive():
-                if isinstance(update, Delta):
-                    deltas[update.id].append(update)
-                elif isinstance(update, Finished):
-                    endings[update.id] = update
-        return [(sorted(own, key=lambda delta: delta.choice), endings[key]) for key, own in deltas.items()]
-
-    async def wait_until_accepted(self) -> None:
-        """Waits until every request has passed its checks, and raises if one is refused."""
-        while self._accepted < len(self.indices):
-            await self._wait()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    def __anext__(self) -> Awaitable[list[Update]]:
-        if not (self._updates or self.open_ids or self._failure):
-            raise StopAsyncIteration
-        return self.receive()
-
-    async def _wait(self) -> None:
-        if self._failure:
-            raise self._failure.exception()
-        self._arrival, self._waiting = self._connection.loop.create_future(), True
-        try:
-            await self._arrival
-        finally:
-            self._waiting = False
-
-    async def receive(self) -> list[Update]:
-        """Returns all that has come since the last call. A failure is raised once all before it has been read."""
-        while not self._updates:
-            await self._wait()
-        updates, self._updates, self._unread_tokens = self._updates, [], 0
-        return updates

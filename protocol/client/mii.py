@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from octavo.protocol.client.connection import Connection, RequestGroup
+from octavo.protocol.client.connection import Connection
 from octavo.protocol.client.keywords import refuse_unknown
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.config.settings import MiiSettings
 from octavo.protocol.conversion import parse, without_nulls
 from octavo.protocol.errors import TRUNCATION_HINT, RequestError, ServingError

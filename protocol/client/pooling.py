@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from octavo.protocol import limits
-from octavo.protocol.client.connection import Connection, RequestGroup
+from octavo.protocol.client.connection import Connection
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.errors import STOPPING, RequestError, UnavailableError
 from octavo.protocol.messages.adapters import Upload
 from octavo.protocol.messages.pooling import Pool, Pooled, PooledRows, PoolingOptions, Task, TokenIds, wrong_task

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO, TypedDict
 
 import msgspec
 
-from octavo.protocol.client.connection import Connection, RequestGroup
+from octavo.protocol.client.connection import Connection
 from octavo.protocol.client.keywords import plain, refuse_unknown
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.conversion import parse, without_nulls
 from octavo.protocol.errors import STOPPING, RequestError, UnavailableError, check_integer
 from octavo.protocol.messages.pooling import wrong_task

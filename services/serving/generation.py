@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from octavo.protocol import limits
-from octavo.protocol.client.connection import Prompt, RequestGroup
+from octavo.protocol.client.request_group import Prompt, RequestGroup
 from octavo.protocol.client.uploads import staged
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.adapters import Upload

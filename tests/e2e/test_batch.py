@@ -15,7 +15,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.config import deployments
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.requests import Delta

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.errors import RequestError, ServingError, field_names
 from octavo.services.gateway.http import sse
 from octavo.services.gateway.http.apis import STATE, Api, is_healthy, named_model

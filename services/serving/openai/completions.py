@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.errors import RequestError, ServingError
 from octavo.protocol.messages.requests import Delta
 from octavo.protocol.time_slices import TimeSlice

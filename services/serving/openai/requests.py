@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 
 from octavo.protocol import limits
-from octavo.protocol.client.connection import Prompt
+from octavo.protocol.client.request_group import Prompt
 from octavo.protocol.conversion import convert, parse
 from octavo.protocol.errors import RequestError
 from octavo.protocol.messages.adapters import Upload

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 import msgspec
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.client.speech import SpeechFields, Transcript
 from octavo.protocol.errors import RequestError, blame_field
 from octavo.protocol.messages.pooling import wrong_task

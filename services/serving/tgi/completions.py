@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.errors import ServingError
 from octavo.protocol.time_slices import TimeSlice
 from octavo.services.serving.generation import GenerationRequest, generate

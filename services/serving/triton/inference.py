@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
-from octavo.protocol.client.connection import RequestGroup
+from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.client.uploads import stage_weights, staged
 from octavo.protocol.errors import TRUNCATION_HINT, ErrorInfo, RequestError, ServingError
 from octavo.protocol.messages.adapters import Upload
