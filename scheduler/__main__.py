@@ -21,6 +21,7 @@ def main(actor: Actor) -> None:
     if settings.cluster_listen and settings.cluster_key:
         socket.open_to_hosts(settings.cluster_listen, read_keys(settings.cluster_key, "scheduler"))
     server = SchedulerServer(settings.max_waiting, settings.recovery_timeout_s)
+    adapters = server.serve_adapters(settings, store)
     poller = Poller(socket, actor.control)
     actor.report_ready()
     while True:
@@ -37,6 +38,7 @@ def main(actor: Actor) -> None:
                     socket.send(receiver, reply)
         for peer, message in server.flush():
             socket.send(peer, message)
+        adapters.tidy(server.now_s)
         poller.wait(0 if server.has_backlog else math.inf)
 
 

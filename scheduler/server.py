@@ -11,8 +11,16 @@ from collections import defaultdict
 import msgspec
 
 from octavo.protocol import limits
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ErrorInfo
-from octavo.protocol.messages.adapters import AdapterFetched, FetchAdapter
+from octavo.protocol.messages.adapters import (
+    AdapterFetched,
+    HoldAdapter,
+    ListAdapters,
+    LoadAdapter,
+    ReleaseAdapter,
+    UnloadAdapter,
+)
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListReceiver
@@ -21,8 +29,10 @@ from octavo.protocol.messages.images import Array, ShareImage
 from octavo.protocol.messages.requests import Abort, Accepted
 from octavo.protocol.messages.sequences import Ended, Expect, FinishSequence, Submit
 from octavo.protocol.messages.steps import Join, Joined, Refusal, StepFailed, StepResult
+from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer
+from octavo.scheduler.adapters.service import AdapterMessage, AdapterService
 from octavo.scheduler.encoder_only import EncoderOnlyScheduler
 from octavo.scheduler.membership import Membership
 from octavo.scheduler.replica.replica import Replica
@@ -36,7 +46,7 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 
 log = logging.getLogger(__name__)
 
-FromTokenizer = Submit | Abort | FinishSequence | AskStatus | FetchAdapter | Expect | TokenBytes | ShareImage
+FromTokenizer = Submit | Abort | FinishSequence | AskStatus | AdapterMessage | Expect | TokenBytes | ShareImage
 Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled
 
 _ADAPTED_TOWER = ErrorInfo(
@@ -60,14 +70,21 @@ class SchedulerServer:
         self._lists: defaultdict[Peer, ListReceiver] = defaultdict(ListReceiver)
         self._shared_images: defaultdict[Peer, dict[bytes, dict[str, Array]]] = defaultdict(dict)
         self._by_rank: dict[Peer, Scheduler] = {}
-        # By digest, the tokenizers that wait to hear whether an adapter is usable.
-        self._adapter_checks: dict[str, set[Peer]] = {}
+        self._adapters: AdapterService | None = None
+        # The digests of the adapters that are not yet known to be usable.
+        self._adapter_checks: set[str] = set()
         self._text_only_adapters: set[str] = set()
         self._token_bytes: TokenBytes | None = None
         self._arrivals, self._replica_numbers, self._ids = itertools.count(), itertools.count(), itertools.count()
         # Every replica's scheduler counts its preemptions and draft tokens here, so that the totals outlast it.
         self._totals = Load()
         self._last_loss_s = 0.0
+
+    def serve_adapters(self, settings: Settings, store: AdapterStore) -> AdapterService:
+        """Takes charge of adapters' names and files, and starts to load those of `--lora`."""
+        self._adapters = AdapterService(settings, store, self._out.send, self._check_adapter)
+        self._adapters.preload.start()
+        return self._adapters
 
     def handle(self, peer: Peer, message: Message) -> None:
         match message:
@@ -92,9 +109,8 @@ class SchedulerServer:
             case AskStatus():
                 self._out.send_event(peer, status := Status(message.id, self.load(), self._membership.actors))
                 status.add_actors(self.actors)
-            case FetchAdapter():
-                self._adapter_checks.setdefault(message.digest, set()).add(peer)
-                self._check_adapter(message.digest)
+            case HoldAdapter() | ReleaseAdapter() | LoadAdapter() | UnloadAdapter() | ListAdapters() if self._adapters:
+                self._adapters.handle(peer, message)
             case AdapterFetched() if scheduler := self._by_rank.get(peer):
                 if answer := self._router.wake(scheduler).replica.adapters.note(message):
                     self._settle_adapter(answer)
@@ -104,8 +120,7 @@ class SchedulerServer:
                 self._router.wake(scheduler).note_grammar(message)
             case Hello(name="tokenizer"):
                 self._tokenizers.add(peer)
-                if self.capacity:
-                    self._out.send(peer, self.capacity)
+                self._announce({peer})
             case Expect():
                 self._membership.expected = message
                 self._review_members()
@@ -145,15 +160,30 @@ class SchedulerServer:
         wait = f"{self._recovery_timeout_s:g} s (--recovery-timeout-s)"
         return ErrorInfo("unavailable", f"there has been no replica that can run this request for {wait}")
 
+    @property
+    def _is_preloading(self) -> bool:
+        return bool(self._adapters and self._adapters.preload.unfinished)
+
+    def _announce(self, tokenizers: set[Peer]) -> None:
+        """Tells tokenizers the capacity. That makes them ready, so it waits for the adapters of `--lora`."""
+        if self.capacity and not self._is_preloading:
+            for tokenizer in tokenizers:
+                self._out.send(tokenizer, self.capacity)
+
     def _check_adapter(self, digest: str) -> None:
         """Has a replica load an adapter, to learn whether it is usable. With no replica, it waits for one to join."""
+        self._adapter_checks.add(digest)
         able = (one for one in self._router.schedulers.values() if one.replica.capacity.adapter_slots)
         if (scheduler := next(able, None)) and self._router.wake(scheduler).replica.adapters.fetch(digest):
             self._settle_adapter(AdapterFetched(digest, 0))
 
     def _settle_adapter(self, answer: AdapterFetched) -> None:
-        for tokenizer in self._adapter_checks.pop(answer.digest, set()) & self._tokenizers:
-            self._out.send(tokenizer, answer)
+        self._adapter_checks.discard(answer.digest)
+        if self._adapters:
+            was_preloading = self._is_preloading
+            self._adapters.registry.settle(answer)
+            if was_preloading:
+                self._announce(self._tokenizers)
         groups = itertools.chain.from_iterable(self._requests.values())
         if answer.changes_tower:
             self._text_only_adapters.add(answer.digest)
@@ -274,8 +304,7 @@ class SchedulerServer:
         capacities = (one.replica.capacity for one in self._router.schedulers.values())
         roomiest = max(capacities, key=lambda one: (one.adapter_slots > 0, bool(one.images), one.max_length, one.pages))
         self.capacity = msgspec.structs.replace(roomiest, replicas=len(self._router.schedulers))
-        for tokenizer in self._tokenizers:
-            self._out.send(tokenizer, self.capacity)
+        self._announce(self._tokenizers)
         for digest in list(self._adapter_checks):
             self._check_adapter(digest)
 
@@ -289,6 +318,8 @@ class SchedulerServer:
             for digest in list(self._adapter_checks):
                 self._check_adapter(digest)
         self._tokenizers.discard(peer)
+        if self._adapters:
+            self._adapters.lose(peer, self.now_s)
         self._lists.pop(peer, None)
         self._shared_images.pop(peer, None)
         for group in [groups[0] for (owner, _), groups in self._requests.items() if owner == peer]:

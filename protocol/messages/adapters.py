@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.transport.codec import Message
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32,64}\Z")]
@@ -35,14 +36,41 @@ class ListAdapters(Message):
     id: int
 
 
+# A tokenizer passes these on to the scheduler, under ids of its own.
+AdapterCommand = LoadAdapter | UnloadAdapter | ListAdapters
+
+
 class AdapterNames(Message):
     id: int
     # Only for `ListAdapters`.
     names: list[str] = []
 
 
+class HoldAdapter(Message):
+    """Asks the scheduler for a request's adapter, whose files then stay until `ReleaseAdapter`."""
+
+    id: int
+    name: str
+    upload: Upload | None = None
+    # For a request that began on another tokenizer: the adapter that it had there, whatever the name means now.
+    digest: str | None = None
+
+
+class ReleaseAdapter(Message):
+    id: int
+
+
+class AdapterAnswer(Message):
+    """The scheduler's one answer to a `HoldAdapter` or an `AdapterCommand`."""
+
+    id: int
+    error: ErrorInfo | None = None
+    digest: str | None = None
+    names: list[str] = []
+
+
 class FetchAdapter(Message):
-    """Loads an adapter into host memory. The tokenizer sends it to have one checked, and the scheduler relays it."""
+    """Loads an adapter into a rank's host memory, which also checks it."""
 
     digest: Hex
 

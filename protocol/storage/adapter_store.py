@@ -1,6 +1,6 @@
 """Adapters on disk, each in a folder named for its content.
 
-A client stages an adapter's files under a name of its own. Only the tokenizer moves them into place or removes them,
+A client stages an adapter's files under a name of its own. Only the scheduler moves them into place or removes them,
 so no client can lose files to another's unload.
 """
 
@@ -80,6 +80,17 @@ class AdapterStore:
         """Removes staged files, unless they were kept. Renaming them first settles a race with `keep`."""
         with contextlib.suppress(OSError):
             shutil.rmtree(self._staging(upload.staging).rename(self.root / f"discarded-{upload.staging}"))
+
+    def set_aside(self, digest: str) -> Path:
+        """Takes an adapter out of the store at once, and returns the folder that is left to delete."""
+        aside = self.root / f"removed-{secrets.token_hex(16)}"
+        with contextlib.suppress(OSError):
+            self.folder(digest).rename(aside)
+        return aside
+
+    def leftovers(self) -> list[Path]:
+        """The folders that were set aside and never deleted."""
+        return list(self.root.glob("removed-*"))
 
     def remove(self, digest: str) -> None:
         shutil.rmtree(self.folder(digest), ignore_errors=True)

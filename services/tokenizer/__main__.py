@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from octavo.protocol import host
 from octavo.protocol.actor import Actor, importing, run_actor
@@ -15,7 +16,6 @@ from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.messages.pooling import Pool
 from octavo.protocol.messages.requests import Chat, Failed, Options, Transcribe, Updates
 from octavo.protocol.pooling.reader import read_pooling
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.storage.speech_models import speech_tasks
 from octavo.protocol.time_slices import TimeSlice
@@ -70,7 +70,7 @@ def deliver(send: Callable[[Message], None], message: Message) -> None:
             send(Updates([Failed(updates[0].id, too_large)]))
 
 
-def _load(settings: Settings, encoders: EncodingPool, store: AdapterStore) -> tuple[Tokenizer, object]:
+def _load(settings: Settings, encoders: EncodingPool, folder: Path) -> tuple[Tokenizer, object]:
     """Also returns the types of message that it takes from clients."""
     files = ModelFiles(settings.model, settings.revision)
     if pooling := read_pooling(settings, files):
@@ -79,19 +79,19 @@ def _load(settings: Settings, encoders: EncodingPool, store: AdapterStore) -> tu
         from octavo.services.tokenizer.pooling.tokenizer import PoolingTokenizer
 
         processor = PoolingProcessor.load(settings, files, load_vocabulary(settings, files), pooling)
-        return PoolingTokenizer(processor, encoders, store), FromClient | Pool
+        return PoolingTokenizer(processor, encoders), FromClient | Pool
     if tasks := speech_tasks(settings, files):
         from octavo.services.tokenizer.speech.processor import SpeechProcessor
         from octavo.services.tokenizer.speech.tokenizer import SpeechTokenizer
 
-        return SpeechTokenizer(SpeechProcessor.load(settings, files, tasks), encoders, store), FromClient | Transcribe
+        return SpeechTokenizer(SpeechProcessor.load(settings, files, tasks), encoders, folder), FromClient | Transcribe
     defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
     if vocabulary and vocabulary.chat_template:
         with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
             Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
     digest, images = files.config_digest(settings.hf_overrides), read_setup(settings, files, vocabulary)
     model = InputProcessor(settings, vocabulary, defaults, digest, files.commit, has_image_processor=bool(images))
-    return ImageTokenizer(model, encoders, store, images) if images else Tokenizer(model, encoders, store), FromClient
+    return ImageTokenizer(model, encoders, images) if images else Tokenizer(model, encoders), FromClient
 
 
 def main(actor: Actor) -> None:
@@ -104,7 +104,7 @@ def main(actor: Actor) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     encoders = EncodingPool()
     with importing():
-        tokenizer, accepted = _load(actor.settings, encoders, AdapterStore(actor.shared_folder.path))
+        tokenizer, accepted = _load(actor.settings, encoders, actor.shared_folder.path)
     host.return_freed_memory()
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 

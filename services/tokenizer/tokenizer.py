@@ -8,7 +8,14 @@ from functools import partial
 from typing import TypeVar
 
 from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, RequestError, UnavailableError
-from octavo.protocol.messages.adapters import AdapterFetched, ListAdapters, LoadAdapter, UnloadAdapter
+from octavo.protocol.messages.adapters import (
+    AdapterAnswer,
+    AdapterCommand,
+    HoldAdapter,
+    ListAdapters,
+    LoadAdapter,
+    UnloadAdapter,
+)
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListSender
@@ -42,11 +49,9 @@ from octavo.protocol.messages.sequences import (
     Started,
     Tokens,
 )
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer, Welcome
-from octavo.services.tokenizer.adapters.commands import Command, Preload, run_command
-from octavo.services.tokenizer.adapters.registry import AdapterRegistry
+from octavo.services.tokenizer.adapters import AdapterClient
 from octavo.services.tokenizer.deadlines import Deadlines, expired
 from octavo.services.tokenizer.grammar.compiler_pool import CompilerPool
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
@@ -60,8 +65,8 @@ from octavo.services.tokenizer.params.validation import validate_options
 
 T = TypeVar("T")
 _Reply = Callable[[Update], None]
-FromClient = Generate | ShareOptions | Tokenize | Detokenize | Abort | CountFailures | AskStatus | Command
-FromScheduler = Capacity | Events | AdapterFetched
+FromClient = Generate | ShareOptions | Tokenize | Detokenize | Abort | CountFailures | AskStatus | AdapterCommand
+FromScheduler = Capacity | Events | AdapterAnswer
 
 
 @dataclass(slots=True, eq=False)
@@ -86,12 +91,11 @@ class RequestState:
     accepted: Accepted | None = None
     choices: list[Choice] = field(default_factory=list)
     truncated_tokens: int = 0
-    adapter_digest: str | None = None
     echo: Echo | None = None
 
 
 class Tokenizer:
-    def __init__(self, model: InputProcessor, encoders: EncodingPool, store: AdapterStore) -> None:
+    def __init__(self, model: InputProcessor, encoders: EncodingPool) -> None:
         self.capacity: Capacity | None = None
         self._deadlines, self._backlog = Deadlines(), Backlog()
         # The main loop keeps these four up to date.
@@ -110,13 +114,12 @@ class Tokenizer:
         self._to_scheduler: list[Message] = []
         self._uninformed: set[Peer] = set()
         self._updates: defaultdict[_Client, list[Update]] = defaultdict(list)
-        self._adapters = AdapterRegistry(self._settings, store, lambda message: self._to_scheduler.append(message))
+        self._adapters = AdapterClient(lambda message: self._to_scheduler.append(message))
         self._compilers, self._token_bytes_sent = CompilerPool(model.vocabulary), False
-        self._preload = Preload(self._settings.lora, self._adapters)
 
     @property
     def ready(self) -> bool:
-        return self.capacity is not None and not self._preload.unfinished
+        return self.capacity is not None
 
     @property
     def idle(self) -> bool:
@@ -156,7 +159,7 @@ class Tokenizer:
             case LoadAdapter() | UnloadAdapter() | ListAdapters() | Tokenize() | Detokenize() if not self.ready:
                 self._updates[client].append(Failed(message.id, ErrorInfo("unavailable", "the model is not ready")))
             case LoadAdapter() | UnloadAdapter() | ListAdapters():
-                run_command(self._adapters, message, partial(self._tell, client))
+                self._adapters.relay(next(self._ids), message, partial(self._tell, client))
             case Tokenize() | Detokenize() if self.capacity:
                 self._tokenize(message, self._model.prompts(self.capacity), partial(self._tell, client))
             case Lost():
@@ -173,8 +176,7 @@ class Tokenizer:
             case Capacity():
                 self.capacity = message
                 self._uninformed = set(self._clients)
-                self._preload.start()
-            case AdapterFetched():
+            case AdapterAnswer():
                 self._adapters.settle(message)
             case Welcome():
                 self._to_scheduler.append(Expect(self._model.config_digest, self._settings.names_adapters))
@@ -194,12 +196,11 @@ class Tokenizer:
         if self._backlog:
             self._backlog.work(self._handle_event)
         self._send_coalesced()
-        self._adapters.restore_deleted_files(self.now_s)
         for own_id, timeout_s in self._deadlines.passed(self.now_s):
             self._abort(entry := self._open[own_id], error := expired(timeout_s))
             self._updates[entry.client].append(Failed(entry.request.id, error))
         to_clients: list[tuple[Peer, Message]] = []
-        if self.capacity and self.ready and self._uninformed:
+        if self.capacity and self._uninformed:
             info = self._model.info(self.capacity)
             to_clients += [(peer, info) for peer in self._uninformed]
             self._uninformed.clear()
@@ -251,12 +252,11 @@ class Tokenizer:
         if options.stop_strings and self._model.vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
         names_base = options.adapter in self._settings.model_names and not entry.request.upload
+        self._preparing += 1
         if options.adapter is not None and not names_base:
             entry.stats.adapter = options.adapter
-            entry.adapter_digest = self._adapters.take(options.adapter, entry.request.upload)
-        self._preparing += 1
-        if entry.adapter_digest:
-            self._adapters.when_ready(entry.adapter_digest, partial(self._encode, entry, self._model.prompts(capacity)))
+            hold = HoldAdapter(entry.id, options.adapter, entry.request.upload)
+            self._adapters.hold(hold, partial(self._encode, entry, self._model.prompts(capacity)))
         else:
             self._encode(entry, self._model.prompts(capacity))
 
@@ -296,7 +296,7 @@ class Tokenizer:
 
     def _submit(self, entry: RequestState, prepared: Prepared, grammar: str = "") -> None:
         submit, entry.choices, entry.accepted, _ = prepared
-        submit.adapter, submit.grammar, submit.call_id = entry.adapter_digest, grammar, entry.request.call_id
+        submit.adapter, submit.grammar, submit.call_id = self._adapters.digest(entry.id), grammar, entry.request.call_id
         entry.finished = Finished(entry.request.id, prepared.accepted.prompt_tokens, 0, submit.sampling.seed, [])
         if grammar and not self._token_bytes_sent:
             self._to_scheduler.append(self._compilers.token_bytes)
@@ -385,8 +385,7 @@ class Tokenizer:
         self._deadlines.remove(entry.id)
         self._backlog.discard(entry.id)
         entry.stats.close(outcome, entry.finished.prompt_tokens if entry.finished else 0, self.now_s)
-        if entry.adapter_digest:
-            self._adapters.release(entry.adapter_digest)
+        self._adapters.release(entry.id)
 
     def _tell(self, client: _Client, update: Update) -> None:
         """Queues an update for a client, unless the session that asked for it has ended."""

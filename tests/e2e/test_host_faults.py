@@ -39,12 +39,12 @@ def test_after_the_run_folder_is_deleted_actors_restart_with_their_adapters_and_
         os.kill(worker, signal.SIGKILL)
         wait_until(lambda: server.record)
         assert server.name in command("ps").stdout
-        for next_to_die in ("tokenizer", None):
+        for next_to_die in ("scheduler", None):
             server.wait_until_whole()
             assert [server.tokens([1, 2], 8, model=name) for name in (tiny, "first", "second")] == expected
             if next_to_die:
                 os.kill(*server.pids(next_to_die), signal.SIGKILL)
-                wait_until(lambda: "tokenizer is back" in server.log)
+                wait_until(lambda: "scheduler is back" in server.log)
         with server.sdk() as client:
             assert sorted(client.adapters()) == ["first", "second"]
         assert command("stop", server.name).returncode == 0

@@ -101,35 +101,41 @@ class Pooling(Engine):
             started = InstantPoolingRunner(capacity := fake_pooling_capacity(settings, files, config), 0), capacity
         super().__init__(*started or start_pooling(settings, self.run_folder.name), max_waiting=settings.max_waiting)
         self.encoders, self.updates = EncodingPool(), []
-        self.tokenizer = PoolingTokenizer(processor, self.encoders, AdapterStore(Path(self.run_folder.name)))
+        self.tokenizer = PoolingTokenizer(processor, self.encoders)
+        self.scheduler.serve_adapters(settings, AdapterStore(Path(self.run_folder.name)))
         self.tokenizer.handle_client(CLIENT, Hello("client", 0))
         self.scheduler.handle(CLIENT, Hello("tokenizer", 0))
-        self._early = []
-        self._early = self.flush()
+        self._for_worker = []
+        self._for_worker = self.flush()
 
     def flush(self):
         """Passes messages between the tokenizer and the scheduler until both are quiet. Returns the worker's."""
-        to_worker, self._early, is_busy = self._early, [], True
-        while is_busy:
-            while self.encoders.pending:
-                wait([self.encoders.wake_fd])
-                self.encoders.collect()
-            to_scheduler, to_client = self.tokenizer.flush()
-            for _, message in to_client:
-                if isinstance(message, ModelInfo):
-                    self.info = message
-                else:
-                    self.updates += message.updates
-            for message in to_scheduler:
-                self.scheduler.handle(CLIENT, message)
-            is_busy = False
-            for peer, message in self.scheduler.flush():
-                if peer == CLIENT:
-                    self.tokenizer.handle_scheduler(message)
-                    is_busy = True
-                elif type(message).__name__ != "Joined":
-                    to_worker.append((peer, message))
+        while self.exchange():
+            pass
+        to_worker, self._for_worker = self._for_worker, []
         return to_worker
+
+    def exchange(self):
+        """Passes messages once each way, and returns whether the tokenizer got any."""
+        while self.encoders.pending:
+            wait([self.encoders.wake_fd])
+            self.encoders.collect()
+        to_scheduler, to_client = self.tokenizer.flush()
+        for _, message in to_client:
+            if isinstance(message, ModelInfo):
+                self.info = message
+            else:
+                self.updates += message.updates
+        for message in to_scheduler:
+            self.scheduler.handle(CLIENT, message)
+        is_busy = False
+        for peer, message in self.scheduler.flush():
+            if peer == CLIENT:
+                self.tokenizer.handle_scheduler(message)
+                is_busy = True
+            elif type(message).__name__ != "Joined":
+                self._for_worker.append((peer, message))
+        return is_busy
 
     def send(self, task, inputs, query=None, upload=None, **options):
         """Returns the request's id."""

@@ -5,7 +5,6 @@ from functools import partial
 
 from octavo.protocol.errors import TRUNCATION_HINT, ErrorInfo, RequestError
 from octavo.protocol.messages.requests import Chat, Detokenize, Failed, Options, Tokenize, Update
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Lost, Peer
 from octavo.services.tokenizer.images.loader import ImageLoader, Job
@@ -20,8 +19,8 @@ from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
 
 
 class ImageTokenizer(Tokenizer):
-    def __init__(self, model: InputProcessor, encoders: EncodingPool, store: AdapterStore, setup: Setup) -> None:
-        super().__init__(model, encoders, store)
+    def __init__(self, model: InputProcessor, encoders: EncodingPool, setup: Setup) -> None:
+        super().__init__(model, encoders)
         self._family, self._loader = setup.family, ImageLoader(ProcessorPool(setup), encoders)
         # Both are by the tokenizer's ids. An encoder is kept until its request is submitted.
         self._jobs: dict[int, Job] = {}

@@ -4,6 +4,7 @@ The scheduler is given only a few steps' worth of inputs at a time, which the op
 of thousands of inputs neither fills its queue nor keeps a later one waiting.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,12 +13,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, UnavailableError
+from octavo.protocol.messages.adapters import HoldAdapter
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.pooling import Pool, Pooled, PooledRows, wrong_task
 from octavo.protocol.messages.requests import Abort, Failed, Generate
 from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.sequences import Ended, Event, PooledRow, Started, Submit
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Lost, Peer
 from octavo.services.tokenizer.deadlines import Deadlines, expired
@@ -43,7 +44,8 @@ class _Request:
     peer: Peer
     request: Pool
     stats: PoolingStats
-    adapter_digest: str | None = None
+    # It is random, since the scheduler must not take it for a call of another tokenizer's.
+    call_id: int = field(default_factory=partial(secrets.randbits, 63))
     # These are set once all of its inputs are encoded.
     rows: Rows | None = None
     token_counts: list[int] = field(default_factory=list)
@@ -54,8 +56,8 @@ class _Request:
 
 
 class PoolingTokenizer(Tokenizer):
-    def __init__(self, model: PoolingProcessor, encoders: EncodingPool, store: AdapterStore) -> None:
-        super().__init__(model, encoders, store)
+    def __init__(self, model: PoolingProcessor, encoders: EncodingPool) -> None:
+        super().__init__(model, encoders)
         self._processor, self._time_limits = model, Deadlines()
         # By the tokenizer's id, by the client's, and by that of each input in flight.
         self._requests: dict[int, _Request] = {}
@@ -132,8 +134,8 @@ class PoolingTokenizer(Tokenizer):
             begin(None)
         else:
             entry.stats.adapter = options.adapter
-            entry.adapter_digest = self._adapters.take(options.adapter, request.upload)
-            self._adapters.when_ready(entry.adapter_digest, lambda error: self._try(entry, partial(begin, error)))
+            hold = HoldAdapter(entry.id, options.adapter, request.upload)
+            self._adapters.hold(hold, lambda error: self._try(entry, partial(begin, error)))
 
     def _encode_more(self, entry: _Request, encoder: InputEncoder, capacity: Capacity) -> None:
         def go_on(result: Callable[[], None]) -> None:
@@ -157,7 +159,7 @@ class PoolingTokenizer(Tokenizer):
         assert self.capacity
         capacity, options, sharers = self.capacity, entry.request.options, len(self._requests)
         steps = (capacity.steps_in_flight + _SPARE_STEPS) * capacity.replicas
-        scope = cache_scope(options.cache_salt)
+        scope, adapter = cache_scope(options.cache_salt), self._adapters.digest(entry.id)
         while entry.unsent:
             if entry.in_flight:
                 has_share = entry.tokens_in_flight * sharers < steps * capacity.step_tokens
@@ -167,7 +169,7 @@ class PoolingTokenizer(Tokenizer):
                 self._extra_inputs += 1
             index, (token_ids, params) = len(entry.token_counts) - len(entry.unsent), entry.unsent.popleft()
             submit = Submit(next(self._ids), token_ids, 1, 1, _NO_SAMPLING, scope, pooling=params)
-            submit.adapter, submit.priority, submit.call_id = entry.adapter_digest, options.priority, entry.id
+            submit.adapter, submit.priority, submit.call_id = adapter, options.priority, entry.call_id
             self._to_scheduler.append(submit)
             entry.in_flight[submit.id], self._by_input[submit.id] = index, entry
             entry.tokens_in_flight += entry.token_counts[index]
@@ -211,5 +213,4 @@ class PoolingTokenizer(Tokenizer):
             del self._by_input[input_id]
             self._to_scheduler.append(Abort(input_id))
         entry.stats.close(outcome, sum(entry.token_counts), self.now_s)
-        if entry.adapter_digest:
-            self._adapters.release(entry.adapter_digest)
+        self._adapters.release(entry.id)

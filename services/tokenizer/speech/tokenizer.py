@@ -14,7 +14,6 @@ from octavo.protocol.errors import ErrorInfo, OverloadedError, RequestError
 from octavo.protocol.messages.pooling import wrong_task
 from octavo.protocol.messages.requests import Accepted, Finished, Transcribe
 from octavo.protocol.messages.sequences import Ended, Event, PromptScores, Started, Tokens
-from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.storage.audio_uploads import is_upload
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
@@ -28,9 +27,9 @@ _DECODING_THREADS = 2
 
 
 class SpeechTokenizer(Tokenizer):
-    def __init__(self, model: SpeechProcessor, encoders: EncodingPool, store: AdapterStore) -> None:
-        super().__init__(model, encoders, store)
-        self._processor, self._folder = model, store.root.parent
+    def __init__(self, model: SpeechProcessor, encoders: EncodingPool, folder: Path) -> None:
+        super().__init__(model, encoders)
+        self._processor, self._folder = model, folder
         self._decoders = ThreadPoolExecutor(_DECODING_THREADS)
         # These are by the tokenizer's ids. A file that has its turn is being read, or has a window in the scheduler.
         self._files: dict[int, Transcription] = {}
@@ -89,7 +88,8 @@ class SpeechTokenizer(Tokenizer):
         """Submits the file's window if it has one, and otherwise ends its turn."""
         if (file := self._files[entry.id]).window:
             submit = file.submit(entry.id)
-            submit.adapter, entry.finished = entry.adapter_digest, entry.finished or Finished(entry.id, 0, 0, 0, [])
+            submit.adapter = self._adapters.digest(entry.id)
+            entry.finished = entry.finished or Finished(entry.id, 0, 0, 0, [])
             self._to_scheduler.append(self._lists.deduplicate(submit))
         elif file.is_done:
             self._forget(entry, "length" if file.was_cut else "stop")

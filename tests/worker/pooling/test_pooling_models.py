@@ -178,7 +178,9 @@ def test_inputs_with_and_without_an_adapter_share_a_step(tmp_path):
     ours = Pooling(folder, lora_slots=1, pooling="cls")
     upload = AdapterStore(tmp_path / ours.run_folder.name).stage_model(str(tmp_path / "adapter"))
     ours.embed(["x"], adapter="mine", upload=upload)
-    tuned, plain = ours.send("embed", TEXTS, adapter="mine"), ours.send("embed", TEXTS)
+    tuned = ours.send("embed", TEXTS, adapter="mine")
+    ours.exchange()  # the scheduler says which adapter that is
+    plain = ours.send("embed", TEXTS)
     assert_close(ours.rows(tuned), adapted(**inputs).last_hidden_state[:, 0].detach())
     with adapted.disable_adapter():
         assert_close(ours.rows(plain), adapted(**inputs).last_hidden_state[:, 0].detach())

@@ -1,4 +1,4 @@
-"""Adapters' names on disk, beside their files, so that a new tokenizer knows what the last one did."""
+"""Adapters' names on disk, beside their files, so that a new scheduler knows what the last one did."""
 
 import hashlib
 import logging
@@ -28,7 +28,7 @@ class NameJournal:
             (temporary := self._folder / "draft").write_bytes(msgspec.json.encode((name, value)))
             temporary.rename(self._path(kind, name))
         except OSError as error:
-            log.warning("the adapter %r will not survive a restart of the tokenizer: %s", name, error)
+            log.warning("the adapter %r will not survive a restart of the scheduler: %s", name, error)
 
     def erase(self, kind: Kind, name: str) -> None:
         self._path(kind, name).unlink(missing_ok=True)

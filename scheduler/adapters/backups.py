@@ -20,7 +20,7 @@ class Backups:
     def __init__(self, store: AdapterStore) -> None:
         self._store = store
         self._held: dict[str, tuple[bytes, BinaryIO]] = {}
-        # One thread, so that no copy holds up a stream, and no file is closed while it is being copied.
+        # One thread, so that no copy holds up a step, and no file is closed while it is being copied.
         self._thread = ThreadPoolExecutor(1)
         self._copies: list[Future[None]] = []
         self._reported = False

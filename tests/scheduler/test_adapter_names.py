@@ -1,14 +1,14 @@
-"""The tokenizer's names for adapters, with loads, requests and answers in any order."""
+"""The scheduler's names for adapters, with loads, requests and answers in any order."""
 
 import random
 
 import pytest
 
 from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import ErrorInfo, ServingError
+from octavo.protocol.errors import ServingError
 from octavo.protocol.messages.adapters import AdapterFetched
 from octavo.protocol.storage.adapter_store import AdapterStore
-from octavo.services.tokenizer.adapters.registry import AdapterRegistry
+from octavo.scheduler.adapters.registry import AdapterRegistry
 
 
 class World:
@@ -56,28 +56,28 @@ class World:
 
     def answer(self):
         if self.fetches:
-            fetch = self.fetches.pop(self.pick.randrange(len(self.fetches)))
-            self.adapters.settle(AdapterFetched(fetch.digest, 1, self.pick.choice([None, None, "corrupt"])))
+            digest = self.fetches.pop(self.pick.randrange(len(self.fetches)))
+            self.adapters.settle(AdapterFetched(digest, 1, self.pick.choice([None, None, "corrupt"])))
 
-    def lose_the_scheduler(self):
-        self.fetches.clear()
-        self.adapters.fail_waiting(ErrorInfo("unavailable", "gone"))
+    def files(self):
+        self.adapters.deleter.submit(int).result()
+        return list(self.store.root.glob("*"))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_everything_is_answered_once_the_store_keeps_its_bound_and_every_file_goes(seed, tmp_path):
     world, refusals = World(seed, tmp_path), 0
-    actions = [world.load, world.unload, world.request, world.end_request, world.answer, world.lose_the_scheduler]
-    for action in world.pick.choices([*actions, world.restart], [3, 3, 4, 5, 5, 0.2, 0.3], k=200):
+    actions = [world.load, world.unload, world.request, world.end_request, world.answer]
+    for action in world.pick.choices([*actions, world.restart], [3, 3, 4, 5, 5, 0.3], k=200):
         try:
             action()
         except ServingError:
             refusals += 1
-        assert len(list(tmp_path.glob("adapters/*"))) <= 3
+        assert len(world.files()) <= 3
     while world.fetches or world.held:
         world.answer()
         world.end_request()
     for name in world.adapters.names:
         world.adapters.unload(name)
-    assert (world.owed, list(tmp_path.glob("adapters/*"))) == (0, [])
+    assert (world.owed, world.files()) == (0, [])
     assert 0 < refusals < 120

@@ -1,35 +1,14 @@
-"""Loading, unloading and listing adapters: for clients, and for `--lora` at start-up."""
+"""The adapters of `--lora`."""
 
-from collections.abc import Callable
 from functools import partial
 
 from octavo.protocol.errors import ErrorInfo, ServingError, StartupError
-from octavo.protocol.messages.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
-from octavo.protocol.messages.requests import Failed, Update
-from octavo.services.tokenizer.adapters.registry import AdapterRegistry
-
-Command = LoadAdapter | UnloadAdapter | ListAdapters
-
-
-def run_command(adapters: AdapterRegistry, command: Command, reply: Callable[[Update], None]) -> None:
-    def answer(error: ErrorInfo | None) -> None:
-        reply(Failed(command.id, error) if error else AdapterNames(command.id))
-
-    try:
-        match command:
-            case LoadAdapter():
-                adapters.load(command.name, command.upload, command.replace, answer)
-            case UnloadAdapter():
-                adapters.unload(command.name)
-                answer(None)
-            case ListAdapters():
-                reply(AdapterNames(command.id, adapters.names))
-    except ServingError as error:
-        answer(error.info())
+from octavo.protocol.messages.adapters import Upload
+from octavo.scheduler.adapters.registry import AdapterRegistry
 
 
 class Preload:
-    """Loads the adapters of `--lora`. It copies them at once, and has them checked when there are workers."""
+    """Copies them at once, and has them checked when there are workers."""
 
     def __init__(self, paths: dict[str, str], adapters: AdapterRegistry) -> None:
         self._adapters = adapters

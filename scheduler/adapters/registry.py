@@ -1,25 +1,26 @@
 """Adapters by name. An adapter's files stay in the store for as long as a name or a request needs them."""
 
 import logging
+import shutil
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from octavo.protocol import limits
 from octavo.protocol.config.settings import Settings
-from octavo.protocol.errors import ErrorInfo, RequestError, UnknownModelError
-from octavo.protocol.messages.adapters import AdapterFetched, FetchAdapter, Upload
+from octavo.protocol.errors import ErrorInfo, RequestError, UnavailableError, UnknownModelError
+from octavo.protocol.messages.adapters import AdapterFetched, Upload
+from octavo.protocol.storage.adapter_names import Kind, NameJournal
 from octavo.protocol.storage.adapter_store import AdapterStore
-from octavo.protocol.transport.codec import Message
-from octavo.services.tokenizer.adapters.backups import Backups
-from octavo.services.tokenizer.adapters.journal import Kind, NameJournal
+from octavo.scheduler.adapters.backups import Backups
 
 log = logging.getLogger(__name__)
 
 Callback = Callable[[ErrorInfo | None], None]
 
 _OFF = "adapters are off. Start the deployment with --lora, --lora-folder or --lora-slots"
-_RESTORE_EVERY_S = 1.0
 
 
 @dataclass
@@ -31,9 +32,9 @@ class _Stored:
 
 
 class AdapterRegistry:
-    def __init__(self, settings: Settings, store: AdapterStore, to_scheduler: Callable[[Message], None]) -> None:
+    def __init__(self, settings: Settings, store: AdapterStore, check: Callable[[str], None]) -> None:
         self.store = store
-        self._settings, self._to_scheduler = settings, to_scheduler
+        self._settings, self._check = settings, check
         self._stored: dict[str, _Stored] = {}
         self._stored_bytes = 0
         # Digests by name. Adapters that came with requests are evicted when the store is full, least recently used
@@ -43,7 +44,8 @@ class AdapterRegistry:
         # Adapters that came with a request and are still being checked. Other requests may already name them.
         self._arriving: dict[str, str] = {}
         self.journal = NameJournal(store.root.parent)
-        self._backups, self._restore_at_s = Backups(store), 0.0
+        # Freeing gigabytes would hold up the steps, so a thread does it.
+        self._backups, self.deleter = Backups(store), ThreadPoolExecutor(1)
         self._restore()
 
     @property
@@ -90,13 +92,19 @@ class AdapterRegistry:
         served = self._settings.public_model_name
         raise UnknownModelError(f"{name[:200]!r} is not served here: the model is {served!r}, and {advice}", "adapter")
 
+    def retake(self, digest: str) -> str:
+        """As `take`, for a request that resumes, and so must have the very weights that it began with."""
+        if digest not in self._stored:
+            raise UnavailableError("the request's tokenizer was lost, and its adapter has since been unloaded")
+        return self._acquire(digest)
+
     def when_ready(self, digest: str, callback: Callback) -> None:
         if (waiting := self._stored[digest].waiting) is None:
             callback(None)
             return
-        if not waiting:
-            self._to_scheduler(FetchAdapter(digest))
         waiting.append(callback)
+        if len(waiting) == 1:
+            self._check(digest)
 
     def release(self, digest: str) -> None:
         stored = self._stored[digest]
@@ -104,31 +112,24 @@ class AdapterRegistry:
         if not stored.references:
             self._stored_bytes -= self._stored.pop(digest).size_bytes
             self._backups.forget(digest)
-            self.store.remove(digest)
+            self._delete(self.store.set_aside(digest))
 
     def settle(self, answer: AdapterFetched) -> None:
         fault = answer.fault or ""
         error = ErrorInfo("unavailable", fault) if answer.unavailable else ErrorInfo("invalid", fault, "weights")
-        self._settle(answer.digest, error if fault else None)
+        if (stored := self._stored.get(answer.digest)) and (waiting := stored.waiting):
+            stored.waiting = [] if fault else None
+            for callback in waiting:
+                callback(error if fault else None)
 
-    def restore_deleted_files(self, now_s: float) -> None:
-        if now_s < self._restore_at_s:
-            return
-        self._restore_at_s = now_s + _RESTORE_EVERY_S
+    def restore_deleted_files(self) -> None:
         if self._backups.restore():
             for kind, names in self._names().items():
                 for name, digest in names.items():
                     self.journal.write(kind, name, digest)
 
-    def fail_waiting(self, error: ErrorInfo) -> None:
-        for digest in list(self._stored):
-            self._settle(digest, error)
-
-    def _settle(self, digest: str, error: ErrorInfo | None) -> None:
-        if (stored := self._stored.get(digest)) and (waiting := stored.waiting):
-            stored.waiting = [] if error else None
-            for callback in waiting:
-                callback(error)
+    def _delete(self, folder: Path) -> None:
+        self.deleter.submit(shutil.rmtree, folder, ignore_errors=True)
 
     def _receive(self, name: str, upload: Upload) -> str:
         def bind(error: ErrorInfo | None) -> None:
@@ -172,7 +173,7 @@ class AdapterRegistry:
             while self._sent and kept_bytes + size_bytes <= max_bytes < self._stored_bytes + size_bytes:
                 self._unbind(next(iter(self._sent)))
         if self._stored_bytes + size_bytes > max_bytes:
-            self.store.remove(upload.digest)
+            self._delete(self.store.set_aside(upload.digest))
             sizes = f"{size_bytes} bytes, beside {self._stored_bytes} in use"
             raise RequestError(f"have {sizes}, and the limit is {max_bytes:.0f} (--lora-store-gb)", "weights")
         self._stored[upload.digest] = _Stored(size_bytes)
@@ -208,4 +209,6 @@ class AdapterRegistry:
                     names[name] = self._acquire(digest)
                     self._backups.hold(digest)
         for digest in set(self.store.digests()) - self._stored.keys():
-            self.store.remove(digest)
+            self.store.set_aside(digest)
+        for folder in self.store.leftovers():
+            self._delete(folder)
