@@ -1,21 +1,21 @@
-"""A client's connection to a tokenizer, which the requests on one event loop share."""
+"""A client's connection to all of a model's tokenizers, which the requests on one event loop share."""
 
 import asyncio
 import contextlib
 import itertools
 import math
+import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-import zmq
-
-from octavo.protocol.client.socket_driver import SocketDriver
-from octavo.protocol.errors import ErrorInfo, RequestError, UnavailableError
+from octavo.protocol.client.link import TokenizerLink
+from octavo.protocol.client.open_request import OpenRequest, Receiver, Request, SharedOptions
+from octavo.protocol.errors import STOPPING, ErrorInfo, RequestError, UnavailableError
 from octavo.protocol.messages.adapters import AdapterNames, ListAdapters, LoadAdapter, UnloadAdapter, Upload
 from octavo.protocol.messages.control import AskStatus, Status
-from octavo.protocol.messages.pooling import Pool, Pooled
+from octavo.protocol.messages.pooling import Pooled
 from octavo.protocol.messages.requests import (
     Abort,
     CountFailures,
@@ -24,34 +24,23 @@ from octavo.protocol.messages.requests import (
     Encoding,
     Failed,
     Finished,
-    Generate,
     ModelInfo,
     Options,
-    ShareOptions,
     Tokenize,
     Tokenized,
     Transcribe,
     Update,
-    Updates,
 )
 from octavo.protocol.messages.speech import Transcribed
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport import codec
-from octavo.protocol.transport.sockets import ClientSocket, Lost
 
-_Request = Generate | Pool | Tokenize | Detokenize | AskStatus | LoadAdapter | UnloadAdapter | ListAdapters
-_checker = codec.Decoder(_Request | Transcribe)
+_checker = codec.Decoder(Request | Transcribe)
 
 T = TypeVar("T")
 _ENDINGS = {Finished, Pooled, Transcribed, Failed, Status, AdapterNames, Tokenized, Detokenized}
-
-
-class Receiver(Protocol):
-    """Where the updates of some requests go."""
-
-    open_ids: set[int]
-
-    def deliver(self, update: Update, from_tokenizer: bool = False) -> None: ...
+# Once one tokenizer has answered, the others get this long, so that a first large call does not go to one alone.
+_OTHERS_WAIT_S = 0.05
 
 
 @dataclass
@@ -67,9 +56,9 @@ class _Answer:
 
 
 class Connection:
-    """One socket to a tokenizer, which any number of requests share."""
+    """Gives each request to the tokenizer on which this client has the fewest open. It serves while any one does."""
 
-    def __init__(self, address: str, name: str, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, addresses: Sequence[str], name: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.info: ModelInfo | None = None
         # How many tokens of a stream may lie unread before it is ended.
         self.max_unread_tokens = math.inf
@@ -78,36 +67,51 @@ class Connection:
         self._closed_because = ""
         self._on_change = on_change
         self.loop = asyncio.get_running_loop()
-        try:
-            self._socket = ClientSocket(address, name, ModelInfo | Updates)
-        except zmq.ZMQError as error:
-            raise UnavailableError(f"cannot open a connection: {error}. Close the clients not in use") from None
-        self._driver = SocketDriver(self._socket, self._receive)
         self._ids = itertools.count()
-        self._groups: dict[int, Receiver] = {}
+        self._requests: dict[int, OpenRequest] = {}
         self._served = asyncio.Event()
         self._uncounted_failures: Counter[str] = Counter()
+        self._links: list[TokenizerLink] = []
+        with contextlib.ExitStack() as undo:
+            for address in addresses:
+                self._links.append(link := TokenizerLink(address, name, self._route, self._note_info, self._note_loss))
+                undo.callback(link.close)
+            undo.pop_all()
+        # Ties go round, from a place of each client's own.
+        self._turn = secrets.randbelow(len(addresses))
+
+    @property
+    def tokenizers(self) -> int:
+        return len(self._links)
 
     async def wait_until_serving(self, timeout_s: float) -> bool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._served.wait()
-        return self._served.is_set()
+        return self.info is not None
 
     def require_serving(self) -> ModelInfo:
         if asyncio.get_running_loop() is not self.loop:
             raise UnavailableError("a client works only on the event loop that made it; connect again on this one")
         if self.info is None:
-            trouble = "the model is still loading" if self._socket.up else self._socket.trouble
-            raise UnavailableError(self._closed_because or f"the deployment is not serving: {trouble}")
+            raise UnavailableError(self._closed_because or f"the deployment is not serving: {self._links[0].trouble}")
         return self.info
 
     @property
     def idle(self) -> bool:
-        return not self._groups
+        return not self._requests
 
-    async def status(self, with_metrics: bool = False) -> Status:
-        return await self._ask(AskStatus(0, with_metrics), Status)
+    @property
+    def serving(self) -> list[int]:
+        """The numbers of the tokenizers that are serving."""
+        return [number for number, link in enumerate(self._links) if link.info]
+
+    async def status(self, with_metrics: bool = False, tokenizer: int | None = None) -> Status:
+        """Asks the tokenizer with that number, or any. The metrics are that one's own."""
+        link = None if tokenizer is None else self._links[tokenizer]
+        if link and not link.info:
+            raise UnavailableError(f"tokenizer {tokenizer} is not serving: {link.trouble}")
+        return await self._ask(AskStatus(0, with_metrics), Status, link)
 
     async def load_adapter(self, name: str, upload: Upload, replace: bool) -> None:
         await self._ask(LoadAdapter(0, name, upload, replace), AdapterNames)
@@ -132,9 +136,9 @@ class Connection:
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return (await self._ask(Detokenize(0, token_ids, skip_special_tokens), Detokenized)).text
 
-    async def _ask(self, request: _Request, expected: type[T]) -> T:
+    async def _ask(self, request: Request, expected: type[T], link: TokenizerLink | None = None) -> T:
         answer = _Answer(self.loop.create_future())
-        request_id = self.open(answer, request)
+        request_id = self.open(answer, request, link=link)
         try:
             update = await answer.future
         finally:
@@ -147,78 +151,111 @@ class Connection:
     def close(self, reason: str = "the client was closed") -> None:
         if not self._closed_because:
             self._closed_because = reason
-            self._driver.close()
-            self._lose(reason)
+            for link in self._links:
+                link.close()
+            self._note_loss(list(self._requests.values()), reason)
 
-    def open(self, group: Receiver, request: _Request) -> int:
-        """Gives the request its id and sends it. Its updates go to `group`."""
+    def open(
+        self,
+        receiver: Receiver,
+        message: Request,
+        shared: SharedOptions | None = None,
+        link: TokenizerLink | None = None,
+    ) -> int:
+        """Gives the request its id and sends it. Its updates go to `receiver`."""
         self.require_serving()
-        request.id = request_id = next(self._ids)
+        message.id = request_id = next(self._ids)
+        request = OpenRequest(message, receiver, shared)
         try:
-            frame = codec.encode(request)
+            frame = codec.encode(message)
             _checker.decode(frame)  # the tokenizer drops what it cannot decode, and could not tell us
         except codec.FrameError as error:
             raise RequestError(f"the request cannot be sent: {error}") from None
-        self._groups[request_id] = group
-        group.open_ids.add(request_id)
-        self._socket.send_frame(frame)
-        self._driver.poke()
+        (link or self._choose()).open(request, frame)
+        self._requests[request_id] = request
+        receiver.open_ids.add(request_id)
+        if shared:
+            shared.users += 1
         return request_id
 
-    def share(self, options: Options) -> int:
-        """Sends options once, and returns the id by which requests can refer to them until `unshare`."""
-        self.require_serving()
-        self._socket.send(ShareOptions(shared_id := next(self._ids), options))
-        return shared_id
+    def share(self, options: Options) -> SharedOptions:
+        """Lets requests refer to options, which may be far larger than a prompt. Call `unshare` after the last."""
+        return SharedOptions(next(self._ids), options)
 
-    def unshare(self, shared_id: int) -> None:
-        if self.info:
-            self._socket.send(ShareOptions(shared_id, None))
-            self._driver.poke()
+    def unshare(self, shared: SharedOptions) -> None:
+        shared.users -= 1
+        if not shared.users:
+            for link in self._links:
+                link.unshare(shared)
 
     def abort(self, request_id: int, error: ErrorInfo | None = None) -> None:
-        if self._groups.pop(request_id, None):
-            self._socket.send(Abort(request_id, error))
-            self._driver.poke()
+        if request := self._requests.get(request_id):
+            for link in self._links:
+                if link.requests.pop(request_id, None):
+                    link.send(Abort(request_id, error))
+            self._forget(request)
 
     def count_failure(self, kind: str) -> None:
-        """Adds a failure that the tokenizer did not see to its totals, as soon as it is serving."""
+        """Adds a failure that no tokenizer saw to the totals of one, as soon as one is serving."""
         self._uncounted_failures[kind] += 1
         self._send_failure_counts()
 
     def _send_failure_counts(self) -> None:
         if self.info and self._uncounted_failures:
-            self._socket.send(CountFailures(dict(self._uncounted_failures)))
+            self._choose().send(CountFailures(dict(self._uncounted_failures)))
             self._uncounted_failures.clear()
-            self._driver.poke()
 
-    def _receive(self) -> None:
-        time_slice = TimeSlice()
-        for message in self._socket.receive():
-            if isinstance(message, Updates):
-                self._route(message.updates, from_tokenizer=True)
-                if time_slice.spent:
-                    return  # the driver calls again, once other tasks have run
-            elif isinstance(message, ModelInfo):
-                self.info = message
-                self._served.set()
-                self._send_failure_counts()
-                self._on_change()
-            elif isinstance(message, Lost):
-                self._lose(f"the deployment stopped or failed: {message.reason}")
+    def _choose(self) -> TokenizerLink:
+        """A frozen tokenizer ends no request, so it soon has the most, and gets no more."""
+        if len(links := self._links) == 1:
+            return links[0]
+        self._turn = turn = (self._turn + 1) % len(links)
+        return min(links[turn:] + links[:turn], key=lambda link: (not link.info, link.draining, len(link.requests)))
 
-    def _route(self, updates: list[Update], from_tokenizer: bool) -> None:
-        groups = self._groups
+    def _route(self, link: TokenizerLink, updates: list[Update]) -> None:
+        requests = link.requests
         for update in updates:
-            if group := groups.get(update.id):
+            if request := requests.get(update.id):
                 if type(update) in _ENDINGS:
-                    del groups[update.id]
-                    group.open_ids.remove(update.id)
-                group.deliver(update, from_tokenizer)
+                    del requests[update.id]
+                    if isinstance(update, Failed) and self._try_another(request, link, update.error):
+                        continue
+                    self._forget(request)
+                request.receiver.deliver(update, True)
 
-    def _lose(self, reason: str) -> None:
-        self.info = None
-        self._served.clear()
-        error = ErrorInfo("unavailable", reason)
-        self._route([Failed(request_id, error) for request_id in self._groups], from_tokenizer=False)
+    def _try_another(self, request: OpenRequest, link: TokenizerLink, error: ErrorInfo) -> bool:
+        """Moves a request that a stopping tokenizer has refused, unless all are stopping."""
+        if error.reason != STOPPING:
+            return False
+        link.draining = True
+        if (other := self._choose()).draining or not other.info:
+            return False
+        other.open(request, codec.encode(request.message))
+        return True
+
+    def _forget(self, request: OpenRequest) -> None:
+        del self._requests[request.id]
+        request.receiver.open_ids.discard(request.id)
+        if request.shared:
+            self.unshare(request.shared)
+
+    def _fail(self, request: OpenRequest, error: ErrorInfo) -> None:
+        self._forget(request)
+        request.receiver.deliver(Failed(request.id, error))
+
+    def _note_info(self, info: ModelInfo) -> None:
+        if len(self.serving) == len(self._links):
+            self._served.set()
+        elif self.info is None:
+            self.loop.call_later(_OTHERS_WAIT_S, lambda: self.info and self._served.set())
+        self.info = info
+        self._send_failure_counts()
+        self._on_change()
+
+    def _note_loss(self, requests: list[OpenRequest], reason: str) -> None:
+        if not self.serving:
+            self.info = None
+            self._served.clear()
+        for request in requests:
+            self._fail(request, ErrorInfo("unavailable", reason))
         self._on_change()

@@ -37,7 +37,7 @@ class ClientContext:
 
 
 class ModelClient:
-    """A base model and its LoRA adapters, behind a connection to the model's own tokenizer. Use it inside `hold`."""
+    """A base model and its LoRA adapters, behind a connection to the model's own tokenizers. Use it inside `hold`."""
 
     def __init__(self, entry: ModelEntry, context: ClientContext) -> None:
         self.name, self.entry, self._context = entry.name, entry, context
@@ -54,10 +54,11 @@ class ModelClient:
 
     @property
     def connection(self) -> Connection:
-        """The connection to the tokenizer. It is opened on first use, and anew each time that the model loads."""
+        """The connection to the tokenizers. It is opened on first use, and anew each time that the model loads."""
         if self._connection is None:
             context, self._is_new = self._context, True
-            self._connection = Connection(self._folder.address("tokenizer"), context.name, self._note_change)
+            addresses = [self._folder.tokenizer_address(number) for number in range(self.settings.tokenizers)]
+            self._connection = Connection(addresses, context.name, self._note_change)
             self._connection.max_unread_tokens, self._connection.draining = context.max_unread_tokens, context.draining
             if reason := context.closed_because or self._why_no_processes():
                 self._connection.close(reason)

@@ -14,6 +14,7 @@ from octavo.protocol.client.connection import Connection
 from octavo.protocol.client.deltas import EarlyParts, echo_deltas
 from octavo.protocol.client.images.local import with_local_images
 from octavo.protocol.client.long_prompts import without_middle
+from octavo.protocol.client.open_request import SharedOptions
 from octavo.protocol.errors import STOPPING, ErrorInfo, UnavailableError, check_integer
 from octavo.protocol.logs import TRACE, Trace, loggable_reason
 from octavo.protocol.messages.adapters import Upload
@@ -34,7 +35,7 @@ from octavo.protocol.messages.requests import (
 )
 from octavo.protocol.time_slices import TimeSlice
 
-# Enough to keep the engine full. A longer list of prompts is fed in, and its images are read, as answers come back.
+# Enough to keep a tokenizer full. A longer list of prompts is fed in, and its images are read, as answers come back.
 _MAX_OPEN_PROMPTS, _MAX_OPEN_IMAGE_PROMPTS = 1024, 128
 
 Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
@@ -62,7 +63,7 @@ class RequestGroup:
         # Set while the reader waits for an update.
         self._arrival: asyncio.Future[None] | None = None
         self._last_options: Options | None = None
-        self._shared_id: int | None = None
+        self._shared: SharedOptions | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -72,9 +73,9 @@ class RequestGroup:
         self._unshare()
 
     def _unshare(self) -> None:
-        if self._shared_id is not None:
-            self._connection.unshare(self._shared_id)
-        self._last_options = self._shared_id = None
+        if self._shared is not None:
+            self._connection.unshare(self._shared)
+        self._last_options = self._shared = None
 
     def _abort(self, error: ErrorInfo | None = None) -> None:
         while self.open_ids:
@@ -97,14 +98,14 @@ class RequestGroup:
             check_integer(options.seed or 0, "seed")
             for token_id in options.logit_bias:
                 check_integer(token_id, "logit_bias")
-        elif self._shared_id is None:
-            self._shared_id = self._connection.share(options)
-        sent = options if self._shared_id is None else Options()
+        elif self._shared is None:
+            self._shared = self._connection.share(options)
+        sent, shared_id = (Options(), self._shared.id) if self._shared else (options, None)
         kept, omitted_tokens = without_middle(prompt, self.info.max_length)
-        request = Generate(0, kept, sent, stream, upload, self._trace.request_id, shared_options=self._shared_id)
+        request = Generate(0, kept, sent, stream, upload, self._trace.request_id, shared_options=shared_id)
         request.reply_id, request.omitted_tokens, request.call_id = self._trace.reply_id, omitted_tokens, self._call_id
         self._streams = stream
-        request_id = self._connection.open(self, request)
+        request_id = self._connection.open(self, request, self._shared)
         self._last_options = options
         self.indices[request_id] = len(self.indices)
         return request_id
@@ -178,7 +179,7 @@ class RequestGroup:
         self, prompts: Sequence[Prompt], options: Options | list[Options], upload: Upload | None = None
     ) -> list[tuple[list[Delta], Finished]]:
         """Submits any number of prompts, with options for all or for each, and returns their whole choices in order."""
-        window = min(_MAX_OPEN_PROMPTS, self.info.max_waiting)
+        window = min(_MAX_OPEN_PROMPTS * self._connection.tokenizers, self.info.max_waiting)
         each = options if isinstance(options, list) else itertools.repeat(options)
         unsent = deque(zip(prompts, each, strict=False))
         deltas: dict[int, list[Delta]] = {}

@@ -19,7 +19,7 @@ from support.servers import Server
 
 def embed(server, inputs, meanwhile=None):
     async def call():
-        connection = Connection(RunFolder(Path(server.record.folder)).address("tokenizer"), "test")
+        connection = Connection([RunFolder(Path(server.record.folder)).tokenizer_address(0)], "test")
         assert await connection.wait_until_serving(60)
         answer = asyncio.create_task(pool(connection, "embed", inputs, PoolingOptions()))
         if meanwhile:
