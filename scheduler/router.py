@@ -100,7 +100,7 @@ def _movable(source: Scheduler, target: Scheduler) -> Iterator[SequenceGroup]:
     replica = target.replica
     seqs, pages = replica.free_slots, replica.admissible_pages
     for group in itertools.islice(source.waiting, min((len(source.waiting) + 1) // 2, max(seqs, LOOKAHEAD))):
-        if source.replica.grammars.is_compiling(group):
+        if source.replica.is_preparing(group):
             continue  # it would have to start over, and could be passed back and forth for ever
         needed = pages_to_start(group, replica.capacity)
         if len(group.seqs) <= seqs and needed <= pages and replica.could_ever_hold(group):

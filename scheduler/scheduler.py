@@ -35,7 +35,7 @@ _NO_SCORES: list[Scores] = []
 class Scheduler:
     def __init__(self, replica: Replica, ranks: list[Peer], out: SendQueue, end: EndGroup, totals: Load) -> None:
         self.replica, self.ranks, self._out, self._end, self._totals = replica, ranks, out, end, totals
-        self.waiting = WaitingQueue(replica.capacity, replica.calls)
+        self.waiting = WaitingQueue(replica.capacity, replica.calls, replica.offloader)
         self.mask_throttle = MaskThrottle()
         self._fair_share = FairShare(replica, self.waiting, self._preempt_for_room)
         self._in_flight: deque[tuple[int, SchedulerOutput]] = deque()
@@ -133,6 +133,9 @@ class Scheduler:
         if not is_ready or num_seqs > replica.free_slots:
             return
         prefix = replica.kv_cache.find_prefix(group, num_seqs)
+        if not replica.has_stored_pages_for(group, prefix):
+            group.overtaken = 0  # it waits for a copy, and nobody else should
+            return
         if not replica.encoding.has_room(prefix.uncached_encoder_tokens):
             group.overtaken = 0  # it waits only for other long inputs, so short ones need not wait for it
         is_short_enough = not keep_tokens or prefix.uncached_tokens <= output.budget_tokens - keep_tokens
@@ -145,6 +148,8 @@ class Scheduler:
         step_has_room = not _is_full(output) and replica.encoding.fits(encoder_tokens, output)
         if not (step_has_room and replica.is_ready_for(group, prefix)):
             return
+        if replica.offloader and not group.has_started:
+            replica.offloader.count(group, prefix, self._totals)
         self.waiting.remove(group)
         if left_out := len(group.seqs) - len(prefix.starts):
             self.waiting.add(group.split(left_out))
@@ -194,6 +199,7 @@ class Scheduler:
         while len(self._in_flight) < replica.capacity.steps_in_flight:
             preemptions, output = self._totals.preemptions, self.schedule()
             self.left_some_waiting = len(self.waiting) > len(replica.grammars.unfinished)
+            self._send_offloading()
             if not output.is_empty:
                 step = output.to_step(next(replica.ids), replica.freed_slots)
                 step.state_updates = replica.kv_cache.take_state_updates()
@@ -203,10 +209,15 @@ class Scheduler:
                 replica.freed_slots.clear()
             elif self._totals.preemptions == preemptions:  # otherwise the preempted may fit again, with no result due
                 break
+        self._send_offloading()
         for messages in (replica.adapters.messages, replica.grammars.messages):
             for message in messages:
                 self._broadcast(message)
             messages.clear()
+
+    def _send_offloading(self) -> None:
+        for message in self.replica.offloader.take_messages() if self.replica.offloader else ():
+            self._broadcast(message)
 
     def _broadcast(self, message: Message) -> None:
         for rank in self.ranks:
@@ -233,7 +244,10 @@ class Scheduler:
         gains = codec.unpack(reply.counts).tolist()
         if output.may_draft or 0 in gains[: output.decode_rows]:
             settle_drafts(self.replica, output, reply, gains, self._totals)
+        gainers = (offloader := self.replica.offloader) and offloader.gainers(output, gains)
         self._append_tokens(output, gains, reply)
+        if offloader and gainers:
+            offloader.write_gains(gainers)
 
     def _append_tokens(self, output: SchedulerOutput, gains: list[int], result: StepResult) -> None:
         tokens, cursor, scores = codec.unpack(result.tokens).tolist(), 0, result.scores

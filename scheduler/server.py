@@ -26,6 +26,7 @@ from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListReceiver
 from octavo.protocol.messages.grammars import GrammarCompiled, TokenBytes
 from octavo.protocol.messages.images import Array, ShareImage
+from octavo.protocol.messages.offload import MissingPages
 from octavo.protocol.messages.requests import Abort, Accepted
 from octavo.protocol.messages.sequences import Ended, Expect, FinishSequence, Submit
 from octavo.protocol.messages.steps import Join, Joined, Refusal, StepFailed, StepResult
@@ -47,7 +48,7 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 log = logging.getLogger(__name__)
 
 FromTokenizer = Submit | Abort | FinishSequence | AskStatus | AdapterMessage | Expect | TokenBytes | ShareImage
-Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled
+Inbound = FromTokenizer | Join | StepResult | StepFailed | AdapterFetched | GrammarCompiled | MissingPages
 
 _ADAPTED_TOWER = ErrorInfo(
     "invalid",
@@ -118,6 +119,9 @@ class SchedulerServer:
                 self._token_bytes = message
             case GrammarCompiled() if scheduler := self._by_rank.get(peer):
                 self._router.wake(scheduler).note_grammar(message)
+            case MissingPages() if (scheduler := self._by_rank.get(peer)) and scheduler.replica.offloader:
+                self._router.wake(scheduler)
+                scheduler.replica.offloader.note(message)
             case Hello(name="tokenizer"):
                 self._tokenizers.add(peer)
                 self._announce({peer})

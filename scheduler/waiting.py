@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator
 
 from octavo.protocol.messages.capacity import Capacity
+from octavo.scheduler.kv_cache.offload.offloader import Offloader
 from octavo.scheduler.replica.client_calls import ClientCalls
 from octavo.scheduler.sequence.sequence import BY_ARRIVAL, SequenceGroup
 
@@ -16,10 +17,10 @@ JUMPS = 3
 
 
 class WaitingQueue:
-    def __init__(self, capacity: Capacity, calls: ClientCalls) -> None:
+    def __init__(self, capacity: Capacity, calls: ClientCalls, offloader: Offloader | None) -> None:
         self.seqs = self.tokens = 0
         self.first_of_each_call: list[SequenceGroup] = []
-        self._capacity, self._calls = capacity, calls
+        self._capacity, self._calls, self._offloader = capacity, calls, offloader
         self._in_order: list[SequenceGroup] = []
         self._oldest_first: list[SequenceGroup] = []
         # For each group, its sort key, and the sequences, tokens and pages that were counted for it.
@@ -47,6 +48,8 @@ class WaitingQueue:
             if len(waiting) > 1:
                 self._remove_from(self.first_of_each_call, waiting[1])
             bisect.insort(self.first_of_each_call, group, key=self._key)
+        if self._offloader:
+            self._offloader.expect(group)
 
     def remove(self, group: SequenceGroup) -> None:
         if group is self._oldest_first[0]:
@@ -60,6 +63,8 @@ class WaitingQueue:
                 bisect.insort(self.first_of_each_call, waiting[1], key=self._key)
         self._remove_from(waiting, group)
         del self._keys[group], self._sizes[group]
+        if self._offloader:
+            self._offloader.forget(group)
 
     def _remove_from(self, groups: list[SequenceGroup], group: SequenceGroup) -> None:
         del groups[0 if groups[0] is group else bisect.bisect_left(groups, self._keys[group], key=self._key)]

@@ -55,6 +55,15 @@ class ImageCapacity(msgspec.Struct, frozen=True):
         return math.ceil(placeholders * (self.token_cost + placeholders * self.pair_cost)) or 1
 
 
+class OffloadCapacity(msgspec.Struct, frozen=True):
+    """Where a replica keeps pages beyond the device."""
+
+    host_pages: int
+    has_folder: bool
+    # A shorter prefix is computed sooner than the ranks can be asked for it.
+    fewest_tokens: int = 1
+
+
 class Capacity(Message):
     """What a replica can hold. Workers tell the scheduler, which tells the tokenizers."""
 
@@ -100,6 +109,7 @@ class Capacity(Message):
     why_no_images: str = ""
     # For a speech model, the encoder's positions in a window of sound. `max_length` then bounds the decoder alone.
     audio_positions: int = 0
+    offload: OffloadCapacity | None = None
 
     @property
     def is_encoder_only(self) -> bool:

@@ -69,6 +69,9 @@ class Load(msgspec.Struct):
     replicas: int = 0
     guessed_tokens: int = 0
     accepted_tokens: int = 0
+    # With offloading: prompt tokens that the device lacked, and those of them that host memory or the folder had.
+    offload_queried_tokens: int = 0
+    offload_hit_tokens: int = 0
 
 
 class Status(Message):

@@ -3,20 +3,21 @@
 A sequence has a page table in each self-attention group. Where a request has several sequences, the prompt's full
 pages are in shared tables, which the first sequence keeps, and each sequence's own tables begin where those end.
 What depends on the kind of a group is in `self_attention.py` and `cross_attention.py`, and recurrent layers' states are
-in `recurrent.py`.
+in `recurrent.py`. `offload/` keeps pages beyond the device.
 """
 
 from array import array
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from octavo.protocol.messages.capacity import Capacity, CrossAttentionSpec
+from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.steps import StateUpdate
 from octavo.scheduler.kv_cache.cross_attention import CrossAttention
 from octavo.scheduler.kv_cache.page_pool import PagePool, References
 from octavo.scheduler.kv_cache.recurrent import RecurrentStates
-from octavo.scheduler.kv_cache.self_attention import KIND_BY_SPEC, FullAttention
+from octavo.scheduler.kv_cache.self_attention import FullAttention, self_attention_kinds
 from octavo.scheduler.sequence.page_table import PageTable
 from octavo.scheduler.sequence.sequence import UNLIMITED, Sequence, SequenceGroup
 
@@ -39,6 +40,18 @@ class Prefix:
     checkpoints: list[int | None] = field(default_factory=list)
 
 
+class Offloading(Protocol):
+    """What the manager needs of `offload/offloader.py`."""
+
+    def stored_tokens(self, group: SequenceGroup) -> int: ...
+
+    def write_all(self, seq: Sequence) -> None: ...
+
+    def invalidate(self, keys: list[bytes]) -> None: ...
+
+    def reset(self) -> None: ...
+
+
 class KVCacheManager:
     """`holder_of` gives the account in which a group's pages are counted.
 
@@ -48,11 +61,7 @@ class KVCacheManager:
     def __init__(self, capacity: Capacity, holder_of: Callable[[SequenceGroup], References]) -> None:
         self._capacity, self._page_tokens, self._holder_of = capacity, capacity.page_tokens, holder_of
         self.pool = PagePool(capacity.pages, capacity.spares_memory, capacity.state_pages)
-        self._kinds = [
-            KIND_BY_SPEC[type(spec)](index, capacity, self.pool)
-            for index, spec in enumerate(capacity.kv_cache_groups)
-            if not isinstance(spec, CrossAttentionSpec)
-        ]
+        self._kinds = self_attention_kinds(capacity, self.pool)
         self.tables_per_seq = len(self._kinds)
         self._states = RecurrentStates(capacity, self.pool) if capacity.state_pages else None
         # All of these must have a prefix for a sequence to resume from it.
@@ -63,6 +72,7 @@ class KVCacheManager:
         self._advanced: dict[SequenceGroup, None] = {}
         # Sequences whose prompts get their pages chunk by chunk, with their lengths.
         self._partly_allocated: dict[Sequence, int] = {}
+        self.offloader: Offloading | None = None
 
     @property
     def spare_pages(self) -> int:
@@ -71,15 +81,17 @@ class KVCacheManager:
 
     def cached_tokens(self, group: SequenceGroup) -> int:
         """How much of a waiting group's input need not be computed here."""
+        if self.offloader:
+            return self.offloader.stored_tokens(group)
         if group.encoder_input:
             return group.encoder_tokens if self.cross_attention.find(group) else 0
-        return self._longest_prefix(group.seqs[0], 0, UNLIMITED)
+        return self.longest_prefix(group.seqs[0], 0, UNLIMITED)
 
     def find_prefix(self, group: SequenceGroup, num_seqs: int) -> Prefix:
         """Looks up the group's first `num_seqs` sequences. The answer holds until the cache next changes."""
         first = group.seqs[0]
         if num_seqs == 1:
-            hit = self._longest_prefix(first, 0, UNLIMITED)
+            hit = self.longest_prefix(first, 0, UNLIMITED)
             prefix = Prefix([hit], [self._find_tables(first, 0, UNLIMITED, hit, hit)], [])
         else:
             prefix = self._find_shared_prefix(group, group.seqs[:num_seqs])
@@ -108,12 +120,12 @@ class KVCacheManager:
         shared, most = self._capacity.shared_pages(group.prompt_tokens), UNLIMITED
         shared_tokens = shared * self._page_tokens
         while True:
-            hits = [self._longest_prefix(seqs[0], 0, most)] * len(seqs)
+            hits = [self.longest_prefix(seqs[0], 0, most)] * len(seqs)
             if hits[0] < shared_tokens:
                 break
             for place, seq in enumerate(seqs[1:], 1):
                 if hits[0] > shared_tokens or group.reusable_tokens(seq, self._page_tokens) > shared_tokens:
-                    hits[place] = self._longest_prefix(seq, shared, most)
+                    hits[place] = self.longest_prefix(seq, shared, most)
             if (most := min(hits)) >= shared_tokens and hits == _slowest(group, hits):
                 break
         fork = shared_tokens if self._states else group.fork_position(self._page_tokens)
@@ -123,7 +135,7 @@ class KVCacheManager:
         tables[0] += self._find_tables(seqs[0], 0, shared, hits[0], min(starts))
         return Prefix(starts, tables, [])
 
-    def _longest_prefix(self, seq: Sequence, known_pages: int, most_tokens: int, caches: _Caches = ()) -> int:
+    def longest_prefix(self, seq: Sequence, known_pages: int, most_tokens: int, caches: _Caches = ()) -> int:
         """The longest that suits every cache. Each may shorten it, and then the others are asked again."""
         caches, tokens = caches or self._caches, min(seq.group.reusable_tokens(seq, self._page_tokens), most_tokens)
         keys, agreed, turn = seq.group.page_keys(seq, self._capacity.pages_for(tokens), self._page_tokens), 0, 0
@@ -160,7 +172,7 @@ class KVCacheManager:
             self.pool.hold_state(state, holder)
         # An allocation may evict, so none comes before every hit is held.
         if self._states:
-            known_tokens = self._longest_prefix(group.seqs[0], 0, UNLIMITED, self._kinds)
+            known_tokens = self.longest_prefix(group.seqs[0], 0, UNLIMITED, self._kinds)
             self._states.start(group, prefix.checkpoints, known_tokens, holder)
         if group.encoder_input:
             self.cross_attention.allocate(group, prefix.encoder_pages, holder)
@@ -286,6 +298,8 @@ class KVCacheManager:
         """Releases pages in the order of their positions, so that all tables are evicted from the end together."""
         tables: list[PageTable] = []
         for seq in seqs:
+            if self.offloader:
+                self.offloader.write_all(seq)
             tables += seq.tables
             seq.tables = []
             self._partly_allocated.pop(seq, None)
@@ -301,12 +315,17 @@ class KVCacheManager:
         """Takes all that a sequence has read or written out of the prefix cache."""
         group = seq.group
         pages = min(len(seq.tokens), group.public_tokens) // self._page_tokens
+        keys = list(self.cross_attention.keys(group))
         for cache in self._caches:
-            self.pool.unpublish(cache.keys(group.page_keys(seq, pages, self._page_tokens), 0, pages))
-        self.pool.unpublish(self.cross_attention.keys(group))
+            keys += cache.keys(group.page_keys(seq, pages, self._page_tokens), 0, pages)
+        self.pool.unpublish(keys)
+        if self.offloader:
+            self.offloader.invalidate(keys)
 
     def reset_prefix_cache(self) -> None:
         self.pool.unpublish(list(self.pool.cached))
+        if self.offloader:
+            self.offloader.reset()
 
     def pages_of(self, seqs: list[Sequence]) -> set[int]:
         """The pages that these sequences hold. A group's first counts as holding those that all of them share."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from octavo.protocol.messages.steps import SCRATCH_PAGE
 
@@ -42,6 +42,9 @@ class PagePool:
         # Each recurrent state's pages, by the first. And how many pages of idle states `_idle` does not list.
         self.states: dict[int, list[int]] = {}
         self._state_pages, self._unlisted_idle = state_pages, 0
+        # For offloading. They are called while the page, or the state that it stands for, is still whole.
+        self.on_evict: Callable[[bytes, int], None] | None = None
+        self.on_unpublish: Callable[[bytes], None] | None = None
 
     @property
     def available(self) -> int:
@@ -58,6 +61,8 @@ class PagePool:
                 page = self._blank.pop()
             else:
                 page, _ = self._idle.popitem(False)
+                if self.on_evict:
+                    self.on_evict(self._keys[page], page)
                 del self.cached[self._keys.pop(page)]
                 if page in self.states:
                     self._drop_idle_state(page)
@@ -68,7 +73,10 @@ class PagePool:
     def allocate_state(self, holder: References) -> int:
         size = self._state_pages
         while len(self._blank) < size or (self._spares_memory and self._has_enough_idle(size)):
-            self.unpublish([self._keys[next(iter(self._idle))]])
+            key = self._keys[oldest := next(iter(self._idle))]
+            if self.on_evict:
+                self.on_evict(key, oldest)
+            self.unpublish([key])
         first = self._blank[-1]
         self.states[first] = self._blank[-size:][::-1]
         del self._blank[-size:]
@@ -153,6 +161,8 @@ class PagePool:
         for key in keys:
             if (page := self.cached.pop(key, None)) is not None:
                 del self._keys[page]
+                if self.on_unpublish:
+                    self.on_unpublish(key)
                 if page in self._idle:
                     del self._idle[page]
                     if page in self.states:

@@ -1,6 +1,6 @@
 """What differs between the kinds of self-attention: which pages a sequence needs, and which prefixes can be resumed."""
 
-from octavo.protocol.messages.capacity import Capacity, FullAttentionSpec, SlidingWindowSpec
+from octavo.protocol.messages.capacity import Capacity, CrossAttentionSpec, FullAttentionSpec, SlidingWindowSpec
 from octavo.scheduler.kv_cache.page_pool import PagePool
 
 
@@ -60,4 +60,12 @@ class SlidingWindow(FullAttention):
         return tokens
 
 
-KIND_BY_SPEC: dict[type, type[FullAttention]] = {FullAttentionSpec: FullAttention, SlidingWindowSpec: SlidingWindow}
+_KIND_BY_SPEC: dict[type, type[FullAttention]] = {FullAttentionSpec: FullAttention, SlidingWindowSpec: SlidingWindow}
+
+
+def self_attention_kinds(capacity: Capacity, pool: PagePool) -> list[FullAttention]:
+    return [
+        _KIND_BY_SPEC[type(spec)](index, capacity, pool)
+        for index, spec in enumerate(capacity.kv_cache_groups)
+        if not isinstance(spec, CrossAttentionSpec)
+    ]

@@ -7,6 +7,7 @@ from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.steps import EncoderInput
 from octavo.protocol.transport import codec
 from octavo.scheduler.kv_cache.manager import KVCacheManager, Prefix
+from octavo.scheduler.kv_cache.offload.offloader import Offloader
 from octavo.scheduler.recovery import runs_alone
 from octavo.scheduler.replica.adapters import AdapterCache
 from octavo.scheduler.replica.chunked_encoding import ChunkedEncoding
@@ -25,6 +26,7 @@ class Replica:
         self.index, self.capacity, self.ids = index, capacity, ids
         self.calls = ClientCalls(capacity)
         self.kv_cache = KVCacheManager(capacity, self.calls.pages_of)
+        self.offloader = Offloader(capacity, self.kv_cache, ranks, ids) if capacity.offload else None
         self.adapters = AdapterCache(capacity, ranks)
         self.grammars = GrammarCompilations()
         self.encoding = ChunkedEncoding(capacity.step_tokens, self.kv_cache.cross_attention)
@@ -56,10 +58,19 @@ class Replica:
         return fits and (group.adapter is None or self.capacity.adapter_slots > 0)
 
     def is_ready_for(self, group: SequenceGroup, prefix: Prefix) -> bool:
-        """Whether all but slots and pages is to hand. Ask it last: it sends for a missing grammar or adapter."""
+        """Whether all but slots and pages is to hand. Ask it last, since it sends for what is missing."""
         if not (self.grammars.is_ready(group) and self.encoding.has_room(prefix.uncached_encoder_tokens)):
             return False
-        return group.adapter is None or self.adapters.can_hold(group.adapter)
+        has_adapter = group.adapter is None or self.adapters.can_hold(group.adapter)
+        return self.has_stored_pages_for(group, prefix) and has_adapter
+
+    def has_stored_pages_for(self, group: SequenceGroup, prefix: Prefix) -> bool:
+        """Whether the device has all that the group will get from host memory or the folder. It sends for the rest."""
+        return not self.offloader or self.offloader.is_ready(group, prefix, self.admissible_pages)
+
+    def is_preparing(self, group: SequenceGroup) -> bool:
+        """Whether the ranks are at work on a waiting group's grammar or pages."""
+        return self.grammars.is_compiling(group) or bool(self.offloader and self.offloader.is_pending(group))
 
     def pages_lacking_to_decode(self) -> int:
         """How many pages more than are spare the next step's decoding can need."""
