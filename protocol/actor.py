@@ -44,7 +44,7 @@ class RunFolder:
 
     path: Path
 
-    def address(self, actor: Literal["supervisor", "scheduler", "tokenizer"]) -> str:
+    def address(self, actor: Literal["supervisor", "scheduler", "tokenizer", "gateways"]) -> str:
         return f"ipc://{self.path / actor}"
 
     def tokenizer_address(self, number: int) -> str:

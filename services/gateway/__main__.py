@@ -20,11 +20,12 @@ from octavo.protocol.config.models import each_model
 from octavo.protocol.errors import STOPPING, StartupError
 from octavo.services.gateway.application import make_application
 from octavo.services.gateway.http.apis import GatewayState
+from octavo.services.gateway.hub import HubClient
 from octavo.services.gateway.monitoring import open_files
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security import auth
 from octavo.services.serving.models import ModelRegistry, ServedModel
-from octavo.services.serving.responses.store import MemoryStore
+from octavo.services.serving.responses.store import MemoryStore, ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,12 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _response_store(actor: Actor) -> ResponseStore:
+    if (settings := actor.settings).gateways > 1:
+        return HubClient(actor)
+    return MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
+
+
 async def _start_grpc(port: int, state: GatewayState, key: auth.ApiKey, tracker: RequestTracker) -> Any:
     try:
         from octavo.services.gateway.triton import grpc_server
@@ -82,8 +89,7 @@ async def serve(actor: Actor) -> None:
     registry = ModelRegistry(
         ServedModel, actor.folder.path, shared_folder, actor.name, lambda: control.poke(), settings.max_unread_tokens
     )
-    responses = MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
-    state = GatewayState(actor, registry, responses)
+    state = GatewayState(actor, registry, _response_store(actor))
     app = make_application(state, key, tracker := RequestTracker(registry), on_loopback)
 
     def poll() -> None:

@@ -18,6 +18,7 @@ from octavo.protocol.messages.control import ActorInfo, ActorList, CloseHttp, Re
 from octavo.protocol.messages.models import CLIENT, ModelCommand, ModelEntry
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer, Poller, ServerSocket
+from octavo.services.supervisor.gateway_hub import GatewayHub
 from octavo.services.supervisor.host.signals import Signals
 from octavo.services.supervisor.host.systemd import Notifier
 from octavo.services.supervisor.layout import Layout
@@ -54,6 +55,8 @@ class Supervisor:
             cleanup.callback(server.close)
             if layout.ray:
                 layout.ray.admit_ranks(server)
+            if "gateway" in self._settings.parts and self._settings.gateways > 1:
+                cleanup.callback(GatewayHub(self._settings, layout.folder).close)
             self._manager = ModelManager(layout)
             cleanup.callback(lambda: stop_children(self._children))
             self._list_models()

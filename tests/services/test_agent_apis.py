@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
+from octavo.protocol.messages.gateways import Record
 from octavo.services.serving.agents.arguments import INVALID_KEY, MemberStream
-from octavo.services.serving.responses.store import MemoryStore, Record
+from octavo.services.serving.responses.store import MemoryStore
 from octavo.services.serving.responses.stored import StoredResponses
 
 TEXTS = st.text('"\\[]{},:1 é\n', max_size=6)

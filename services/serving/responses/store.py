@@ -1,111 +1,47 @@
-"""Where stored responses are kept: the interface, and a store in the gateway's memory."""
+"""Where stored responses are kept: the interface, and a store in the gateway's own memory."""
 
 import asyncio
-import itertools
-import time
-from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+import math
+from typing import Protocol
 
-# About what Python needs for a record, for a piece that none held before, and for each use of a piece.
-_RECORD_BYTES, _PIECE_BYTES, _USE_BYTES = 2048, 200, 8
-
-
-class Record(NamedTuple):
-    """One response, in pieces of JSON. It holds its own turn alone, and names the response that it follows."""
-
-    previous_id: str | None
-    input: tuple[bytes, ...]
-    output: tuple[bytes, ...]
-    # The response's other fields, by name.
-    fields: dict[str, bytes]
-
-    def pieces(self) -> Iterator[bytes]:
-        return itertools.chain(self.input, self.output, self.fields.values())
+from octavo.protocol.messages.gateways import Record
+from octavo.services.serving.responses.records import Records
 
 
 class ResponseStore(Protocol):
     async def put(self, key: str, record: Record) -> bool:
         """Keeps a record under a new key, and returns whether it could."""
 
-    async def get(self, key: str) -> Record | None:
-        """Finds a record, and renews its lifetime."""
+    async def get(self, key: str, with_input: bool = True, with_fields: bool = True) -> Record | None:
+        """Finds a record, and renews its lifetime. A part that is not asked for is empty."""
 
     async def delete(self, key: str) -> bool:
         """Forgets a record, and returns whether there was one."""
 
 
-@dataclass(slots=True)
-class _Shared:
-    piece: bytes
-    uses: int = 0
-
-
 class MemoryStore:
-    """Forgets a record that is unused for `lifetime_s`, and the least recently used ones when it is full.
-
-    Equal pieces are held once, since most agents send their whole history and all their tools with every turn.
-    """
-
     def __init__(self, max_bytes: int, lifetime_s: float) -> None:
-        self.size_bytes = 0
-        self._max_bytes, self._lifetime_s = max_bytes, lifetime_s
-        # Each record has the time at which it expires, and the first to expire comes first.
-        self._records: OrderedDict[str, tuple[Record, float]] = OrderedDict()
-        self._pieces: dict[bytes, _Shared] = {}
+        self._records = Records(max_bytes, lifetime_s)
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def size_bytes(self) -> int:
+        return self._records.size_bytes
+
     async def put(self, key: str, record: Record) -> bool:
-        if _RECORD_BYTES + sum(len(piece) + _PIECE_BYTES + _USE_BYTES for piece in record.pieces()) > self._max_bytes:
-            return False
-        own_input, output = tuple(map(self._share, record.input)), tuple(map(self._share, record.output))
-        fields = {name: self._share(piece) for name, piece in record.fields.items()}
-        self._records[key] = Record(record.previous_id, own_input, output, fields), time.monotonic() + self._lifetime_s
-        self.size_bytes += _RECORD_BYTES
-        while self.size_bytes > self._max_bytes:
-            self._forget(next(iter(self._records)))
+        is_kept = self._records.put(key, record)
         self._expire()
-        return True
-
-    async def get(self, key: str) -> Record | None:
-        if key not in self._records:
-            return None
-        record, _ = self._records.pop(key)
-        self._records[key] = record, time.monotonic() + self._lifetime_s
-        return record
-
-    async def delete(self, key: str) -> bool:
-        if is_kept := key in self._records:
-            self._forget(key)
         return is_kept
 
-    def _share(self, piece: bytes) -> bytes:
-        if (shared := self._pieces.get(piece)) is None:
-            shared = self._pieces[piece] = _Shared(piece)
-            self.size_bytes += len(piece) + _PIECE_BYTES
-        shared.uses += 1
-        self.size_bytes += _USE_BYTES
-        return shared.piece
+    async def get(self, key: str, with_input: bool = True, with_fields: bool = True) -> Record | None:
+        return self._records.get(key, with_input, with_fields)
 
-    def _forget(self, key: str) -> None:
-        record, _ = self._records.pop(key)
-        self.size_bytes -= _RECORD_BYTES
-        for piece in record.pieces():
-            shared = self._pieces[piece]
-            shared.uses -= 1
-            self.size_bytes -= _USE_BYTES
-            if not shared.uses:
-                del self._pieces[piece]
-                self.size_bytes -= len(piece) + _PIECE_BYTES
+    async def delete(self, key: str) -> bool:
+        return self._records.delete(key)
 
     def _expire(self) -> None:
-        """Forgets the oldest record if it is due, and sets a timer for the next, so that an idle server does so too."""
+        """Sets a timer for the next record that is due, so that an idle server forgets it too."""
         if self._timer:
             self._timer.cancel()
-        for key, (_, expires_s) in itertools.islice(self._records.items(), 1):
-            wait_s = expires_s - time.monotonic()
-            self._timer = asyncio.get_running_loop().call_later(max(wait_s, 0), self._expire)
-            if wait_s <= 0:
-                self._forget(key)
-                return
+        if (wait_s := self._records.expire()) < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(wait_s, self._expire)

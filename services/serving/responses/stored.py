@@ -8,13 +8,16 @@ import msgspec
 
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError
+from octavo.protocol.messages.gateways import Record
 from octavo.protocol.time_slices import TimeSlice
 from octavo.services.serving.errors import MissingError
 from octavo.services.serving.json_encoding import Json
 from octavo.services.serving.json_parsing import check_values
-from octavo.services.serving.responses.store import Record, ResponseStore
+from octavo.services.serving.responses.store import ResponseStore
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,9})", re.ASCII)
+# Longer than any response's id. A key may travel to the supervisor, so it is kept short and valid.
+_ID_CHARS = 64
 _GONE = "is not stored. It may have expired or been deleted, or been made with store false or another cache_salt"
 
 
@@ -39,7 +42,7 @@ class StoredResponses:
         return await self._store.put(self._key(response["id"]), record)
 
     async def retrieve(self, response_id: str) -> Json:
-        if (record := await self._store.get(self._key(response_id))) is None:
+        if (record := await self._get(response_id, with_fields=True)) is None:
             raise MissingError(f"the response {_GONE}", 404, "response_not_found")
         fields = {name: msgspec.Raw(piece) for name, piece in record.fields.items()}
         return fields | {"output": list(map(msgspec.Raw, record.output))}
@@ -54,9 +57,10 @@ class StoredResponses:
         records, field = [], "previous_response_id"
         response_id: str | None = last_id
         while response_id is not None:
-            if (record := await self._store.get(self._key(response_id))) is None:
+            if (record := await self._get(response_id, with_input=True)) is None:
                 reason = _GONE if response_id == last_id else f"follows the response {response_id}, which {_GONE}"
                 raise MissingError(reason, 400, "previous_response_not_found", field)
+            self._count(sum(map(len, record.pieces())), field)
             records.append(record)
             response_id = record.previous_id
             await self._time_slice.renew()
@@ -67,13 +71,17 @@ class StoredResponses:
     async def item(self, given_id: object, path: str) -> Json:
         """The output item that an `item_reference` names."""
         if isinstance(given_id, str) and (found := _ITEM_ID.fullmatch(given_id)):
-            record, index = await self._store.get(self._key(f"resp_{found[1]}")), int(found[2])
+            record, index = await self._get(f"resp_{found[1]}"), int(found[2])
             if record and index < len(record.output):
+                self._count(len(record.output[index]), path)
                 return await self._decode(record.output[index], path)
         raise MissingError(_GONE, 400, "item_not_found", path)
 
+    async def _get(self, response_id: str, with_input: bool = False, with_fields: bool = False) -> Record | None:
+        return await self._store.get(self._key(response_id), with_input, with_fields)
+
     def _key(self, response_id: str) -> str:
-        return f"{self._scope}/{response_id}"
+        return f"{self._scope}/{response_id[:_ID_CHARS].encode(errors='replace').decode()}"
 
     async def _encode(self, items: list[Json]) -> tuple[bytes, ...]:
         pieces = []
@@ -82,11 +90,14 @@ class StoredResponses:
             await self._time_slice.renew()
         return tuple(pieces)
 
-    async def _decode(self, piece: bytes, path: str) -> Json:
-        """Reads a stored item. Together they are held to the limits of a body."""
-        self._read_bytes += len(piece)
+    def _count(self, size_bytes: int, path: str) -> None:
+        """Holds the items that one request reads to the size of a body."""
+        self._read_bytes += size_bytes
         if self._read_bytes > limits.IMAGE_BODY_BYTES:
             raise RequestError(f"takes the stored items past their limit of {limits.IMAGE_BODY_BYTES} bytes", path)
+
+    async def _decode(self, piece: bytes, path: str) -> Json:
+        """Reads a stored item. Together they are held to a body's limit of values."""
         await self._time_slice.renew()
         item = msgspec.json.decode(piece, type=Json)
         self._read_values = await check_values({path: item}, self._read_values)

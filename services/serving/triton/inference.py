@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from weakref import WeakValueDictionary
 
 from octavo.protocol.client.request_group import RequestGroup
 from octavo.protocol.client.uploads import stage_weights, staged
@@ -16,6 +15,7 @@ from octavo.protocol.messages.requests import Failed
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.time_slices import TimeSlice
 from octavo.services.serving.models import ServedModel
+from octavo.services.serving.triton import stops
 from octavo.services.serving.triton.inputs import InferRequest, Inputs
 from octavo.services.serving.triton.models import SCORES
 from octavo.services.serving.triton.responses import Outputs, ResponseBuilder
@@ -28,9 +28,7 @@ Send = Callable[[list[Outputs], bool], Awaitable[None]]
 _INLINE_ELEMENTS = 1 << 16
 # A gRPC write costs far more than a token does. A slow one means that writes are queueing, so the request backs off.
 _SLOW_WRITE_S, _RESTS_PER_WRITE, _LONGEST_REST_S = 0.008, 8, 0.2
-# The requests that a `stop` input can find, by model and id. An entry lasts while a request holds its set.
-_stoppable: WeakValueDictionary[tuple[str, str], set["_Inference"]] = WeakValueDictionary()
-# The task ids of each request whose LoRA weights have not reached the tokenizer yet.
+# The task ids of each request whose LoRA weights may not have reached the scheduler yet.
 _uploading: dict[asyncio.Event, set[int]] = {}
 
 
@@ -73,14 +71,12 @@ class _Inference:
         if self._inputs.asks_to_stop:
             if not self._call.id:
                 raise RequestError("needs the id of the request to stop", "stop")
-            for other in _stoppable.get((self._served.name, self._call.id), ()):
-                other.stop()
+            stops.stop_requests(self._served.name, self._call.id)
             return None
         try:
             async with contextlib.AsyncExitStack() as stack:
                 if self._can_be_stopped:
-                    (same_id := _stoppable.setdefault((self._served.name, self._call.id), set())).add(self)
-                    stack.callback(same_id.remove, self)
+                    stack.enter_context(stops.stoppable(self._served.name, self._call.id, self.stop))
                 rows = await self._submit(stack, streamed=send is not None)
                 return await self._gather(rows, send)
         except ServingError as error:
@@ -107,6 +103,9 @@ class _Inference:
                 # A stopped request answers with the tokens that it has, so those must come as they are made.
                 self._group.submit(row.prompt, row.options, row.streams or self._can_be_stopped, upload)
                 await self._group.pause(time_slice)
+            if any(uploads):  # a later request may go to another tokenizer, and must not overtake these weights
+                with contextlib.suppress(ServingError):  # `_gather` meets the same error
+                    await self._group.wait_until_accepted()
         return rows
 
     @contextlib.contextmanager
