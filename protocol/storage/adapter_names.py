@@ -1,7 +1,12 @@
-"""Adapters' names on disk, beside their files, so that a new scheduler knows what the last one did."""
+"""Adapters' names on disk, beside their files, so that a new scheduler knows what the last one did.
 
+Only the scheduler writes them. Gateways read them too, to learn the adapters of a model that is not running.
+"""
+
+import contextlib
 import hashlib
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -19,8 +24,19 @@ class NameJournal:
 
     def read(self, kind: Kind) -> dict[str, str]:
         """Reads the entries of one kind, in the order in which they were written."""
-        paths = sorted(self._folder.glob(f"*.{kind}"), key=lambda path: path.stat().st_mtime_ns)
-        return dict(msgspec.json.decode(path.read_bytes(), type=tuple[str, str]) for path in paths)
+        entries = []
+        for path in self._folder.glob(f"*.{kind}"):
+            with contextlib.suppress(FileNotFoundError):
+                entries.append((path.stat().st_mtime_ns, msgspec.json.decode(path.read_bytes(), type=tuple[str, str])))
+        return dict(entry for _, entry in sorted(entries))
+
+    def names(self, preloads: Collection[str]) -> list[str]:
+        """The names that a new scheduler would serve, given those of `--lora`."""
+        done = self.read("preloaded")
+        return list(self.read("loaded") | {name: "" for name in preloads if name not in done} | self.read("sent"))
+
+    def has(self, name: str) -> bool:
+        return self._path("loaded", name).exists() or self._path("sent", name).exists()
 
     def write(self, kind: Kind, name: str, value: str) -> None:
         try:
@@ -34,4 +50,4 @@ class NameJournal:
         self._path(kind, name).unlink(missing_ok=True)
 
     def _path(self, kind: Kind, name: str) -> Path:
-        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.{kind}"
+        return self._folder / f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:32]}.{kind}"

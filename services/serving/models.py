@@ -16,6 +16,7 @@ from octavo.protocol.messages.models import ModelEntry
 from octavo.protocol.messages.pooling import PoolingInfo
 from octavo.protocol.messages.requests import ModelInfo
 from octavo.protocol.messages.speech import SpeechInfo
+from octavo.protocol.storage.adapter_names import NameJournal
 
 # It is read at start-up, since the package may be upgraded under a running server.
 OCTAVO_VERSION = importlib.metadata.version("octavo")
@@ -34,7 +35,7 @@ def generates(info: ModelInfo) -> bool:
 class ServedModel(ModelClient):
     def __init__(self, entry: ModelEntry, context: ClientContext) -> None:
         super().__init__(entry, context)
-        self.known_adapters = list(self.settings.lora)
+        self._journal = NameJournal(self.store.root.parent)
         # The failures, by kind, that came while it had no tokenizer to count them.
         self.failures: Counter[str] = Counter()
 
@@ -56,13 +57,17 @@ class ServedModel(ModelClient):
         return bool(status.load.replicas) and not (status.draining or self._context.draining)
 
     async def adapters(self) -> list[str]:
-        """The names of its adapters, or the last that were known if it cannot say. This does not load the model."""
-        if self.settings.adapter_slots:
-            with contextlib.suppress(UnavailableError, TimeoutError):
-                async with asyncio.timeout(_ADAPTERS_TIMEOUT_S):
-                    await self.wait_for_handshake()
-                    self.known_adapters = await self.connection.adapters()
-        return self.known_adapters
+        """The names of its adapters, as the run folder has them if it cannot say. This does not load the model."""
+        if not self.settings.adapter_slots:
+            return []
+        with contextlib.suppress(UnavailableError, TimeoutError):
+            async with asyncio.timeout(_ADAPTERS_TIMEOUT_S):
+                await self.wait_for_handshake()
+                return await self.connection.adapters()
+        return await asyncio.to_thread(self._journal.names, self.settings.lora)
+
+    def may_have_adapter(self, name: str) -> bool:
+        return bool(self.settings.adapter_slots) and (name in self.settings.lora or self._journal.has(name))
 
 
 class ModelRegistry(ModelSet[ServedModel]):
@@ -108,8 +113,8 @@ class ModelRegistry(ModelSet[ServedModel]):
             return (found[0], name) if is_whole else found
         if self.is_single:
             return self.default, name
-        # The models that had it before are asked first, so that a request seldom waits for all.
-        owners = await _owners([one for one in self.models if name in one.known_adapters], name)
+        # The models that seem to have it are asked first, so that a request seldom waits for all.
+        owners = await _owners([one for one in self.models if one.may_have_adapter(name)], name)
         owners = owners or await _owners(self.models, name)
         if len(owners) > 1:
             choices = " or ".join(repr(f"{owner.name}:{name}") for owner in owners)
