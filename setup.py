@@ -30,6 +30,8 @@ EXTRAS = {
     "grpc": ["grpcio>=1.70", "protobuf>=5"],
     # Decodes HEIC, in which iPhones store photos.
     "heif": ["pillow-heif>=1.1"],
+    # Sends traces, over gRPC or HTTP.
+    "otel": [f"opentelemetry-{name}>=1.36" for name in ("sdk", "exporter-otlp-proto-grpc", "exporter-otlp-proto-http")],
     "plot": ["matplotlib>=3.9"],
     "ray": ["ray>=2.40"],
     "test": [

@@ -13,7 +13,7 @@ RUN echo '#include <Python.h>' | gcc -x c -shared -fPIC -o /dev/null - \
 # torch has a layer of its own, so that a change to Octavo does not fetch it again.
 COPY constraints.txt /tmp/
 RUN pip install --no-cache-dir --requirement /tmp/constraints.txt
-RUN --mount=target=/source,rw pip install --no-cache-dir --constraint /tmp/constraints.txt "/source[audio,grpc,sentencepiece]"
+RUN --mount=target=/source,rw pip install --no-cache-dir --constraint /tmp/constraints.txt "/source[audio,grpc,otel,sentencepiece]"
 
 RUN useradd --uid 10001 --create-home octavo && install -d -o octavo -g octavo /cache
 USER 10001

@@ -4,7 +4,7 @@ import os
 import queue
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from functools import partial
 from typing import TypeVar
 
@@ -23,12 +23,12 @@ class Background:
 
     def start(self, threads: Executor, work: Callable[[], T], callback: Callable[[Callable[[], T]], None]) -> None:
         """Runs `work` on a thread. `collect` calls `callback` with a function that returns the result or raises."""
+        threads.submit(work).add_done_callback(lambda future: self.call_soon(partial(callback, future.result)))
 
-        def hand_back(future: Future[T]) -> None:
-            self._finished.put(partial(callback, future.result))
-            os.write(self._wake_writer, b".")
-
-        threads.submit(work).add_done_callback(hand_back)
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Has `collect` call it. This is safe on any thread, and in a signal's handler."""
+        self._finished.put(callback)
+        os.write(self._wake_writer, b".")
 
     def collect(self) -> None:
         """Runs finished work's callbacks for one time slice. `wake_fd` stays readable if any are left."""

@@ -71,6 +71,8 @@ SHORTEST_TIMEOUT_S, LONGEST_TIMEOUT_S = 0.001, 1e7
 NAME_CHARS = 128
 # How many names of ignored fields and tools a gateway logs.
 LOGGED_NAMES = 1000
+# In each label of `vllm:lora_requests_info`.
+METRIC_ADAPTERS = 64
 # Ranks start before the model's own limit, its number of heads, is known.
 RANKS = 128
 REPLICAS = 256

@@ -29,6 +29,8 @@ class Trace:
     counted: bool = False
     # The base model that it went to.
     model: str = ""
+    # OpenTelemetry's, if tracing is on.
+    trace_id: str = ""
 
     def fail(self, kind: str, reason: str, counted: bool = False) -> None:
         if not self.error_kind:

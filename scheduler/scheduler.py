@@ -10,6 +10,7 @@ from octavo.protocol import limits
 from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.control import Load
 from octavo.protocol.messages.grammars import GrammarCompiled
+from octavo.protocol.messages.metrics import Histogram
 from octavo.protocol.messages.sequences import PromptScores, Scores, Started, Tokens
 from octavo.protocol.messages.steps import ChunkScores, StepFailed, StepResult
 from octavo.protocol.transport import codec
@@ -33,7 +34,10 @@ _NO_SCORES: list[Scores] = []
 
 
 class Scheduler:
-    def __init__(self, replica: Replica, ranks: list[Peer], out: SendQueue, end: EndGroup, totals: Load) -> None:
+    def __init__(
+        self, replica: Replica, ranks: list[Peer], out: SendQueue, end: EndGroup, totals: Load, step_tokens: Histogram
+    ) -> None:
+        self._step_tokens = step_tokens
         self.replica, self.ranks, self._out, self._end, self._totals = replica, ranks, out, end, totals
         self.waiting = WaitingQueue(replica.capacity, replica.calls, replica.offloader)
         self.mask_throttle = MaskThrottle()
@@ -205,6 +209,7 @@ class Scheduler:
                 step.state_updates = replica.kv_cache.take_state_updates()
                 step.kept_images = replica.images.take_kept()
                 self._broadcast(step)
+                self._step_tokens.add(replica.capacity.step_tokens - output.budget_tokens)
                 self._in_flight.append((step.id, output))
                 replica.freed_slots.clear()
             elif self._totals.preemptions == preemptions:  # otherwise the preempted may fit again, with no result due

@@ -26,6 +26,7 @@ from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListReceiver
 from octavo.protocol.messages.grammars import GrammarCompiled, TokenBytes
 from octavo.protocol.messages.images import Array, ShareImage
+from octavo.protocol.messages.metrics import STEP_TOKENS, empty_histogram
 from octavo.protocol.messages.offload import MissingPages
 from octavo.protocol.messages.requests import Abort, Accepted
 from octavo.protocol.messages.sequences import Ended, Expect, FinishSequence, Submit
@@ -78,7 +79,7 @@ class SchedulerServer:
         self._token_bytes: TokenBytes | None = None
         self._arrivals, self._replica_numbers, self._ids = itertools.count(), itertools.count(), itertools.count()
         # Every replica's scheduler counts its preemptions and draft tokens here, so that the totals outlast it.
-        self._totals = Load()
+        self._totals, self._step_tokens = Load(), empty_histogram(STEP_TOKENS)
         self._last_loss_s = 0.0
 
     def serve_adapters(self, settings: Settings, store: AdapterStore) -> AdapterService:
@@ -110,6 +111,7 @@ class SchedulerServer:
             case AskStatus():
                 self._out.send_event(peer, status := Status(message.id, self.load(), self._membership.actors))
                 status.add_actors(self.actors)
+                status.step_tokens = self._step_tokens
             case HoldAdapter() | ReleaseAdapter() | LoadAdapter() | UnloadAdapter() | ListAdapters() if self._adapters:
                 self._adapters.handle(peer, message)
             case AdapterFetched() if scheduler := self._by_rank.get(peer):
@@ -301,7 +303,7 @@ class SchedulerServer:
             return
         replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids)
         kind = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
-        self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals))
+        self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals, self._step_tokens))
         for rank in ranks:
             self._by_rank[rank] = scheduler
             self._out.send(rank, Joined())

@@ -34,6 +34,7 @@ from octavo.protocol.messages.requests import (
     Update,
 )
 from octavo.protocol.time_slices import TimeSlice
+from octavo.protocol.tracing import current_span
 
 # Enough to keep a tokenizer full. A longer list of prompts is fed in, and its images are read, as answers come back.
 _MAX_OPEN_PROMPTS, _MAX_OPEN_IMAGE_PROMPTS = 1024, 128
@@ -51,6 +52,7 @@ class RequestGroup:
         self._trace = TRACE.get(Trace(""))
         self._trace.request_id = self._trace.request_id or secrets.token_hex(16)
         self._trace.reply_id, self._call_id = reply_id, secrets.randbits(63)
+        self._parent_span = current_span()
         self.open_ids: set[int] = set()
         self._connection = connection
         self._updates: list[Update] = []
@@ -104,7 +106,7 @@ class RequestGroup:
         kept, omitted_tokens = without_middle(prompt, self.info.max_length)
         request = Generate(0, kept, sent, stream, upload, self._trace.request_id, shared_options=shared_id)
         request.reply_id, request.omitted_tokens, request.call_id = self._trace.reply_id, omitted_tokens, self._call_id
-        self._streams = stream
+        self._streams, request.parent_span = stream, self._parent_span
         request_id = self._connection.open(self, request, self._shared)
         self._last_options = options
         self.indices[request_id] = len(self.indices)
@@ -112,6 +114,7 @@ class RequestGroup:
 
     def submit_whole(self, request: Pool | Transcribe) -> None:
         request.label, request.reply_id = self._trace.request_id, self._trace.reply_id
+        request.parent_span = self._parent_span
         self.indices[self._connection.open(self, request)] = 0
 
     async def submit_all(

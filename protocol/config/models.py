@@ -12,6 +12,7 @@ from octavo.protocol.errors import StartupError
 # All models share these, so no model's table may hold one.
 DEPLOYMENT_SETTINGS = (
     *("host", "port", "name", "memory_fraction", "log_format", "stall_timeout_s", "models", "gateways"),
+    *("otlp_traces_endpoint", "otlp_service_name"),
     *(name for name in FIELDS if TOPICS[name] in (TOPICS["tls_cert"], TOPICS["join"])),
 )
 # Outside a table, these describe the first model alone.

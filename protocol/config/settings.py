@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from octavo.protocol import limits
 from octavo.protocol.config.aliases import likely_setting
+from octavo.protocol.config.otlp import split_endpoint
 from octavo.protocol.conversion import convert
 from octavo.protocol.errors import StartupError, blame_field
 
@@ -168,6 +169,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     log_format: Annotated[Literal["text", "json"], _run("text or json.")] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _run("debug, info, warning or error.")] = "info"
     log_requests: Annotated[bool | None, _run("Log each request's ids, times and error, and never its text.")] = None
+    otlp_traces_endpoint: Annotated[Text | None, _run("An OpenTelemetry collector, as in grpc://host:4317.")] = None
+    otlp_service_name: Annotated[Text | None, _run("The spans' service. By default OTEL_SERVICE_NAME, or octavo.")] = (
+        None
+    )
     drain_timeout_s: Annotated[float, Meta(ge=0, le=1e7), _run("How long a stop waits for open requests.")] = 30.0
     handshake_timeout_s: Annotated[Seconds, _run("How long a new process has to make contact.")] = 120.0
     stall_timeout_s: Annotated[float, Meta(ge=0.1, le=1e6), _run("How long a process or host may be frozen.")] = 10.0
@@ -201,6 +206,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError(f"device: names {cards} cards, and tensor_parallel times replicas is {ranks}")
         self._check_cluster()
         self._check_access()
+        if self.otlp_traces_endpoint:
+            split_endpoint(self.otlp_traces_endpoint)
+        elif self.otlp_service_name:
+            raise ValueError("otlp_service_name: would have no effect without otlp_traces_endpoint")
         if self.max_sequences and self.step_tokens and self.step_tokens < self.max_sequences:
             raise ValueError("step_tokens: must be at least max_sequences, so that each sequence moves in each step")
         if self.max_prompt_tokens and self.max_length and self.max_prompt_tokens > self.max_length:

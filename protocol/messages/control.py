@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from octavo.protocol.config.gpu_paths import Fallback, GpuPath
-from octavo.protocol.messages.metrics import RequestMetrics
+from octavo.protocol.messages.metrics import Histogram, RequestMetrics
 from octavo.protocol.messages.models import MemoryUse, ModelEntry
 from octavo.protocol.transport.codec import Message
 
@@ -80,6 +80,8 @@ class Status(Message):
     actors: list[ActorInfo] = []
     draining: bool = False
     metrics: RequestMetrics | None = None
+    # The scheduler's count of steps, by their tokens.
+    step_tokens: Histogram | None = None
 
     def add_actors(self, better_known: Iterable[ActorInfo]) -> None:
         """Merges in the actors that one supervisor knows. Each hop does this, since supervisors may differ."""

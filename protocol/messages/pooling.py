@@ -6,6 +6,7 @@ import msgspec
 
 from octavo.protocol.messages.adapters import Upload
 from octavo.protocol.messages.speech import SpeechInfo, SpeechTask
+from octavo.protocol.tracing import ParentSpan
 from octavo.protocol.transport.codec import Message
 
 # "embed" gives a vector for each input, "classify" a score for each label, and "score" one number for each pair.
@@ -78,6 +79,7 @@ class Pool(Message):
     upload: Upload | None = None
     label: str = ""
     reply_id: str = ""
+    parent_span: ParentSpan | None = None
 
 
 class PooledRows(Message):

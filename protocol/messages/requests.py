@@ -11,6 +11,7 @@ from octavo.protocol.messages.logprobs import Logprobs
 from octavo.protocol.messages.pooling import Pooled, PooledRows, PoolingInfo
 from octavo.protocol.messages.sampling import RequestFields
 from octavo.protocol.messages.speech import SpeechInfo, SpeechTask, Transcribed, TranscriptPart
+from octavo.protocol.tracing import ParentSpan
 from octavo.protocol.transport.codec import Message
 
 FinishReason = Literal["eos", "stop_token", "stop_sequence", "stop_string", "length", "tool_calls"]
@@ -106,6 +107,7 @@ class Generate(Message):
     omitted_tokens: int = 0
     # The same for all prompts of one HTTP request or SDK call, so that the scheduler can count them together.
     call_id: int | None = None
+    parent_span: ParentSpan | None = None
 
 
 class Transcribe(Generate):
@@ -311,6 +313,7 @@ class ModelInfo(Message):
     max_sequences: int = 0
     step_tokens: int = 0
     cache_tokens: int = 0
+    page_tokens: int = 16
     # The hub's commit, unless the model is a folder.
     commit: str | None = None
     device_type: str = "cpu"

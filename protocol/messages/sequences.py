@@ -111,6 +111,12 @@ class Started(Message):
     cached_tokens: int
 
 
+class Prefilled(Message):
+    """A beam search has begun to decode. Its tokens cannot tell that, since they come only once they are settled."""
+
+    id: int
+
+
 class PromptScores(Message):
     id: int
     logprobs: list[float]
@@ -133,7 +139,7 @@ class Ended(Message):
     error: ErrorInfo | None = None
 
 
-Event = Accepted | Started | Tokens | PackedTokens | PromptScores | PooledRow | Ended | Status
+Event = Accepted | Started | Prefilled | Tokens | PackedTokens | PromptScores | PooledRow | Ended | Status
 
 
 class Events(Message):

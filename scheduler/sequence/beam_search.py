@@ -14,7 +14,7 @@ from msgspec import Raw, msgpack
 
 from octavo.protocol.messages.logprobs import BATCH_SCORES
 from octavo.protocol.messages.requests import FinishReason
-from octavo.protocol.messages.sequences import BeamRules, PackedTokens, Scores, Submit, Tokens
+from octavo.protocol.messages.sequences import BeamRules, PackedTokens, Prefilled, Scores, Submit, Tokens
 from octavo.protocol.messages.steps import PICK, Admission, StepResult
 from octavo.protocol.transport.sockets import Peer
 from octavo.scheduler.send_queue import SendQueue
@@ -99,7 +99,9 @@ class BeamSearchGroup(SequenceGroup):
         """The first beam's row advances the whole search."""
         if seq.choice:
             return "running"
-        (search := self._search).advance(result, row)
+        if not (search := self._search).beams[0].output:
+            out.send_event(self.owner, Prefilled(self.id))
+        search.advance(result, row)
         if search.is_broken:
             return "not_finite"
         if search.is_over:

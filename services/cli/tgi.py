@@ -47,6 +47,8 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], Any, str | None]] = {
     "payload-limit": (int, 2_000_000, None),
     **dict.fromkeys(("quantize", "kv-cache-dtype", "rope-scaling", "lora-adapters"), (str, None, None)),
     **dict.fromkeys(("tokenizer-config-path", "huggingface-hub-cache", "weights-cache-override"), (str, None, None)),
+    "otlp-endpoint": (str, None, "otlp_traces_endpoint"),
+    "otlp-service-name": (str, None, None),
     "speculate": (int, None, None),
     "rope-factor": (float, None, None),
 }
@@ -59,7 +61,6 @@ _IGNORED = {
     "validation-workers": "one process encodes, on several threads",
     "prometheus-port": "/metrics is on the main port",
     **dict.fromkeys(("shard-uds-path", "master-addr", "master-port"), "ranks meet through a private folder"),
-    **dict.fromkeys(("otlp-endpoint", "otlp-service-name"), "no traces are sent"),
     **dict.fromkeys(("watermark-gamma", "watermark-delta"), "watermarks are refused"),
     **dict.fromkeys(("ngrok-authtoken", "ngrok-edge"), "no tunnel is opened"),
     "usage-stats": "no statistics are sent",
@@ -130,6 +131,11 @@ def translate(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     settings["tgi"]["payload_limit"] = min(given.payload_limit, limits.BODY_BYTES)
     settings["cors_origin"] = given.cors_allow_origin or [*filter(None, [_variable("cors-allow-origin")])]
     settings["log_format"] = "json" if given.json_output else "text"
+    if given.otlp_endpoint:
+        named = given.otlp_service_name or os.environ.get("OTEL_SERVICE_NAME")
+        settings["otlp_service_name"] = named or "text-generation-inference.router"
+    elif given.otlp_service_name:
+        print("note: --otlp-service-name has no meaning without --otlp-endpoint", file=sys.stderr)
     if given.hostname == _variable("hostname") and not re.fullmatch(r"localhost|[\d.]+|.*:.*", given.hostname):
         settings["host"] = "0.0.0.0"  # shells and containers set HOSTNAME to a name, which TGI ignores too
     settings |= {"tensor_parallel": _ranks(given)} | _model_settings(given)

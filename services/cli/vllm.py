@@ -76,6 +76,11 @@ def _speculation(config: dict[str, Any]) -> list[str]:
     return [f"--speculate={'ngram' if method == 'ngram' else config['model']}"]
 
 
+def _detailed_traces(_: list[str]) -> list[str]:
+    print("note: --collect-detailed-traces has no meaning here: each phase always has a span", file=sys.stderr)
+    return []
+
+
 def _count(value: str) -> str:
     """Expands a suffix, as in 8k."""
     try:
@@ -98,6 +103,7 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
     "--allowed-origins": lambda values: [f"--cors-origin={origin}" for origin in json.loads(values[0])],
     "--allowed-media-domains": lambda values: [f"--allowed-media-domain={host}" for host in values],
     "--speculative-config": lambda values: _speculation(json.loads(values[0])),
+    "--collect-detailed-traces": _detailed_traces,
 }
 _TAKE_SEVERAL = ("--served-model-name", "--lora-modules", "--allowed-media-domains")
 

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from octavo.services.gateway.monitoring.tracker import RequestTracker, send_time
 from octavo.services.gateway.security import auth
 from octavo.services.serving.models import ModelRegistry, ServedModel
 from octavo.services.serving.responses.store import MemoryStore, ResponseStore
+from octavo.services.tracing import importing_extra
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +78,19 @@ async def _start_grpc(port: int, state: GatewayState, key: auth.ApiKey, tracker:
     return await grpc_server.start(port, state, key, tracker)
 
 
+def _start_tracing(actor: Actor, tracker: RequestTracker) -> Callable[[], None]:
+    """Returns the function that sends the last spans."""
+    if not actor.settings.otlp_traces_endpoint:
+        return lambda: None
+    with importing_extra():
+        from octavo.services.tracing.exporter import Exporter
+        from octavo.services.tracing.server_spans import ServerSpans
+
+        exporter = Exporter(actor)
+    tracker.spans = ServerSpans(exporter.tracer)
+    return exporter.close
+
+
 async def serve(actor: Actor) -> None:
     settings, loop = actor.settings, asyncio.get_running_loop()
     listening, stopping = asyncio.Event(), asyncio.Event()
@@ -91,6 +106,7 @@ async def serve(actor: Actor) -> None:
     )
     state = GatewayState(actor, registry, _response_store(actor))
     app = make_application(state, key, tracker := RequestTracker(registry), on_loopback)
+    flush_spans = _start_tracing(actor, tracker)
 
     def poll() -> None:
         actor.poll_supervisor()
@@ -124,6 +140,7 @@ async def serve(actor: Actor) -> None:
     if http:
         http.close()
     await asyncio.gather(runner.cleanup(), *([grpc.stop(_SHUTDOWN_S)] if grpc else []))
+    flush_spans()
 
 
 def main(actor: Actor) -> None:

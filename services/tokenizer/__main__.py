@@ -28,6 +28,7 @@ from octavo.services.tokenizer.inputs.processor import InputProcessor
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.params.defaults import read_defaults
 from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Tokenizer
+from octavo.services.tokenizer.tracing import trace_requests
 from octavo.services.tokenizer.vocabulary import load_vocabulary
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,8 @@ def main(actor: Actor) -> None:
     encoders = EncodingPool()
     with importing():
         tokenizer, accepted = _load(actor.settings, encoders, actor.shared_folder.path)
+        if actor.settings.otlp_traces_endpoint:
+            trace_requests(actor, tokenizer, encoders)
     host.return_freed_memory()
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 

@@ -45,6 +45,7 @@ from octavo.protocol.messages.sequences import (
     Events,
     Expect,
     FinishSequence,
+    Prefilled,
     PromptScores,
     Started,
     Tokens,
@@ -60,7 +61,7 @@ from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.outputs.backlog import Backlog
 from octavo.services.tokenizer.outputs.choices import Choice
 from octavo.services.tokenizer.outputs.echo import Echo
-from octavo.services.tokenizer.outputs.stats import RequestStats
+from octavo.services.tokenizer.outputs.stats import RequestStats, Spans
 from octavo.services.tokenizer.params.validation import validate_options
 
 T = TypeVar("T")
@@ -97,6 +98,7 @@ class RequestState:
 class Tokenizer:
     def __init__(self, model: InputProcessor, encoders: EncodingPool) -> None:
         self.capacity: Capacity | None = None
+        self.spans: Spans | None = None
         self._deadlines, self._backlog = Deadlines(), Backlog()
         # The main loop keeps these four up to date.
         self.actors: list[ActorInfo] = []
@@ -137,7 +139,7 @@ class Tokenizer:
         client = self._clients[peer]
         match message:
             case Generate() if message.id not in client.requests:
-                stats = RequestStats(self._metrics, message, self.now_s)
+                stats = RequestStats(self._metrics, self.spans, message, self.now_s)
                 entry = RequestState(next(self._ids), client, message, stats)
                 self._open[entry.id] = client.requests[message.id] = entry
                 self._guarded(entry, partial(self._accept, entry))
@@ -298,6 +300,7 @@ class Tokenizer:
         submit, entry.choices, entry.accepted, _ = prepared
         submit.adapter, submit.grammar, submit.call_id = self._adapters.digest(entry.id), grammar, entry.request.call_id
         entry.finished = Finished(entry.request.id, prepared.accepted.prompt_tokens, 0, submit.sampling.seed, [])
+        entry.stats.submit(submit, entry.choices)
         if grammar and not self._token_bytes_sent:
             self._to_scheduler.append(self._compilers.token_bytes)
             self._token_bytes_sent = True
@@ -315,7 +318,7 @@ class Tokenizer:
             case Accepted() if entry.accepted:
                 self._updates[entry.client].append(entry.accepted)
                 entry.accepted = None
-                entry.stats.queued_at_s = self.now_s
+                entry.stats.queue(self.now_s)
                 if entry.echo and entry.request.options.logprobs is None:
                     self._echo(entry, [], entry.echo.text)
                 elif entry.echo and entry.request.options.continuation is None:
@@ -323,6 +326,8 @@ class Tokenizer:
             case Started():
                 entry.finished.cached_tokens = event.cached_tokens
                 entry.stats.start(entry.finished, self.now_s)
+            case Prefilled():
+                entry.stats.end_prefill(self.now_s)
             case PromptScores():
                 if entry.request.options.prompt_logprobs:
                     entry.finished.prompt_logprobs += event.logprobs

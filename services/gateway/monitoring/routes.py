@@ -12,10 +12,11 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from octavo.protocol.messages.control import Status
-from octavo.protocol.messages.metrics import RequestMetrics
+from octavo.protocol.messages.metrics import Histogram, RequestMetrics
 from octavo.protocol.messages.models import ModelEntry
 from octavo.services.gateway.http.apis import STATE, is_healthy
 from octavo.services.gateway.http.bodies import json_response
+from octavo.services.gateway.monitoring.info_metrics import info_metrics
 from octavo.services.serving.models import OCTAVO_VERSION
 
 routes = web.RouteTableDef()
@@ -50,6 +51,7 @@ class _ModelMetrics:
     restarts: int
     # It is None where the deployment has just one model, which stays loaded.
     entry: ModelEntry | None
+    info: list[Metric]
 
     def collect(self) -> Iterator[Metric]:
         load = self.status.load
@@ -86,6 +88,9 @@ class _ModelMetrics:
         if metrics:
             yield from self._outcomes(metrics)
             yield from self._histograms(metrics)
+        if steps := self.status.step_tokens:
+            yield self._histogram("iteration_tokens_total", "The tokens that a step computes.", steps)
+        yield from self.info
 
     def _outcomes(self, metrics: RequestMetrics) -> Iterator[Metric]:
         for name, meaning, label, outcomes in (
@@ -105,12 +110,20 @@ class _ModelMetrics:
             ("e2e_request_latency_seconds", "From arrival to the last token.", metrics.request_s),
             ("request_prompt_tokens", "A finished request's prompt tokens.", metrics.request_prompt_tokens),
             ("request_generation_tokens", "Its generated tokens.", metrics.request_generated_tokens),
+            ("request_max_num_generation_tokens", "Those of its longest choice.", metrics.longest_generation),
+            ("request_prefill_time_seconds", "From the queue to the first token.", metrics.prefill_s),
+            ("request_decode_time_seconds", "From the first token to the last.", metrics.decode_s),
+            ("request_inference_time_seconds", "From the queue to the last token.", metrics.inference_s),
+            ("request_time_per_output_token_seconds", "A request's mean, after its first.", metrics.output_token_s),
         ):
-            bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-            family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-            family.add_metric([self.model], buckets, histogram.total)
-            yield family
+            yield self._histogram(name, meaning, histogram)
+
+    def _histogram(self, name: str, meaning: str, histogram: Histogram) -> Metric:
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
+        buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+        family.add_metric([self.model], buckets, histogram.total)
+        return family
 
 
 @routes.get("/metrics")
@@ -125,7 +138,8 @@ async def metrics(request: web.Request) -> web.Response:
             totals = status.metrics = status.metrics or RequestMetrics()
             totals.endings |= {kind: totals.endings.get(kind, 0) + count for kind, count in model.failures.items()}
         entry = None if state.registry.is_single else model.entry
-        snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry))
+        info = list(info_metrics(model.name, model.settings, model.last_info, status)) if model.last_info else []
+        snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry, info))
     text = prometheus_client.generate_latest(snapshot) + prometheus_client.generate_latest(REGISTRY)
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 

@@ -5,7 +5,9 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,6 +18,10 @@ from octavo.protocol.logs import REQUESTS, TRACE, Trace, log_request
 from octavo.services.gateway.security.auth import PROBES
 from octavo.services.serving.models import ModelRegistry
 
+if TYPE_CHECKING:
+    from octavo.services.tracing.server_spans import ServerSpans
+
+_NO_SPAN = contextlib.nullcontext()
 _PLAIN_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 _UNLOGGED = {("POST", "/ui/markdown"), *(("GET", path) for path in (*PROBES, "/metrics", "/status", "/ui/state"))}
 
@@ -24,28 +30,34 @@ class RequestTracker:
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
         self._open_requests = 0
+        self.spans: ServerSpans | None = None
 
     @contextlib.contextmanager
-    def track(self, given_id: str, line: str | None, counts: bool, **fields: object) -> Iterator[dict[str, object]]:
-        """Tracks a request during the block. It is logged as `line`, and with `counts` a failure is counted."""
+    def track(
+        self, given_id: str, header_values: Callable[[str], list[str]], line: str | None, counts: bool, **fields: object
+    ) -> Iterator[dict[str, object]]:
+        """Tracks a request during the block. It is logged and traced as `line`. With `counts` a failure is counted."""
         # A client's own id is kept if it is plain enough for a header and a log.
         TRACE.set(trace := Trace(given_id if _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(16)))
         began_s = time.monotonic()
         self._open_requests += 1
         try:
-            yield fields
-        except ServingError as error:
-            trace.fail(error.kind, str(error))
-            raise
-        except Exception as error:
-            trace.fail("failed", f"internal error: {type(error).__name__}")
-            raise
+            with self.spans.span(line, header_values, fields, trace) if self.spans and line else _NO_SPAN:
+                try:
+                    yield fields
+                except ServingError as error:
+                    trace.fail(error.kind, str(error))
+                    raise
+                except Exception as error:
+                    trace.fail("failed", f"internal error: {type(error).__name__}")
+                    raise
         finally:
             self._open_requests -= 1
             if counts and trace.error_kind and not trace.counted:
                 self._registry.count_failure(trace.model, trace.error_kind)
             if line and not REQUESTS.disabled:
                 ids = {"request_id": trace.request_id, "reply_id": trace.reply_id or None}
+                ids["trace_id"] = trace.trace_id or None
                 ids["model"] = None if self._registry.is_single else trace.model or None
                 log_request(line, **ids, **fields, duration_s=time.monotonic() - began_s, error=trace.error or None)
 
@@ -60,7 +72,8 @@ class RequestTracker:
         given_id, counts = request.headers.get("X-Request-Id", ""), bool(line) and request.method == "POST"
         # The route's pattern stands in for the path, which is a client's own text.
         route = resource.canonical if (resource := request.match_info.route.resource) else None
-        with self.track(given_id, line, counts, method=request.method, route=route, status=499) as fields:
+        values = partial(request.headers.getall, default=[])
+        with self.track(given_id, values, line, counts, method=request.method, route=route, status=499) as fields:
             try:
                 response = await handler(request)
                 fields["status"] = response.status

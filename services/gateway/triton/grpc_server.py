@@ -87,25 +87,26 @@ class _Service:
 
     async def _guard(self, method: str, serve: Callable[[Any, Any], Awaitable[Any]], request: Any, context: Any) -> Any:
         if method not in _PROBES and not self.key.accepts(_metadata(context, "authorization")):
-            with self._track(_metadata(context, "x-request-id"), method):
+            with self._track(_metadata(context, "x-request-id"), method, context):
                 TRACE.get().fail("unauthorized", NO_KEY)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
         return await serve(request, context)
 
-    def _track(self, given_id: str, method: str) -> AbstractContextManager[object]:
-        return self.tracker.track(given_id, None if method in _PROBES else "grpc", "Infer" in method, method=method)
+    def _track(self, given_id: str, method: str, context: Any) -> AbstractContextManager[object]:
+        line = None if method in _PROBES else "grpc"
+        return self.tracker.track(given_id, partial(_metadata_values, context), line, "Infer" in method, method=method)
 
-    def _parse(self, method: str, kind: str, frame: bytes) -> Any:
+    def _parse(self, method: str, kind: str, frame: bytes, context: Any) -> Any:
         try:
             return MESSAGES[kind].FromString(frame)
         except DecodeError:
-            with self._track("", method):
+            with self._track("", method, context):
                 raise RequestError(f"the message is not a valid {kind}") from None
 
     async def _answer(self, method: str, work: Callable[..., Awaitable[Json]], frame: bytes, context: Any) -> Any:
         try:
-            request = self._parse(method, f"{method}Request", frame)
-            with self._track(_metadata(context, "x-request-id") or getattr(request, "id", ""), method):
+            request = self._parse(method, f"{method}Request", frame, context)
+            with self._track(_metadata(context, "x-request-id") or getattr(request, "id", ""), method, context):
                 fields = await work(self.registry, method, request)
             return MESSAGES[f"{method}Response"](**fields).SerializeToString()
         except Exception as caught:
@@ -136,7 +137,7 @@ class _Service:
             async with stall, asyncio.TaskGroup() as requests:
                 async for frame in frames:
                     await room.acquire()
-                    answering = requests.create_task(self._answer_on_stream(frame, write))
+                    answering = requests.create_task(self._answer_on_stream(frame, write, context))
                     answering.add_done_callback(lambda _: room.release())
         except TimeoutError:
             reason = f"the stream's reader took nothing for {timeout_s:g} s (--send-timeout-s)"
@@ -145,7 +146,7 @@ class _Service:
             except grpc.aio.InternalError:
                 raise asyncio.CancelledError from None  # the client left while the status waited behind the reply
 
-    async def _answer_on_stream(self, frame: bytes, write: Callable[[Any], Awaitable[None]]) -> None:
+    async def _answer_on_stream(self, frame: bytes, write: Callable[[Any], Awaitable[None]], context: Any) -> None:
         request_id = ""
         # From token to token only the raw contents change, so the rest is built once and copied.
         message: Any = None
@@ -162,8 +163,8 @@ class _Service:
                 await write(copy)
 
         try:
-            request = self._parse("ModelStreamInfer", "ModelInferRequest", frame)
-            with errors_with_request_id(request_id := request.id), self._track(request_id, "ModelStreamInfer"):
+            request = self._parse("ModelStreamInfer", "ModelInferRequest", frame, context)
+            with errors_with_request_id(request_id := request.id), self._track(request_id, "ModelStreamInfer", context):
                 async with models.use_model(self.registry, request.model_name, request.model_version) as (
                     served,
                     model,
@@ -173,8 +174,12 @@ class _Service:
             await write(_stream_message({"id": request_id}, True, str(as_serving_error(error))))
 
 
+def _metadata_values(context: Any, name: str) -> list[str]:
+    return [str(value) for key, value in context.invocation_metadata() if key == name]
+
+
 def _metadata(context: Any, name: str) -> str:
-    return next((str(value) for key, value in context.invocation_metadata() if key == name), "")
+    return next(iter(_metadata_values(context, name)), "")
 
 
 async def _describe_server(registry: ModelRegistry, method: str, request: Any) -> Json:

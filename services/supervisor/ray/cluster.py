@@ -57,6 +57,8 @@ class RayCluster:
             cluster_listen=None,
             join=self._scheduler,
             api_key=None,
+            otlp_traces_endpoint=None,
+            otlp_service_name=None,
         )
         config = ReplicaConfig(theirs, self._worker_keys, self._supervisor, replica, group, fallbacks, commits)
         self._replicas[replica] = PlacedReplica(config)

@@ -101,6 +101,7 @@ class InputProcessor:
             max_sequences=capacity.slots,
             step_tokens=capacity.step_tokens,
             cache_tokens=capacity.cache_tokens,
+            page_tokens=capacity.page_tokens,
             commit=self.commit,
             device_type=capacity.device_type,
             dtype=capacity.dtype,

@@ -27,6 +27,10 @@ class Choice:
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
 
+    @property
+    def generated_tokens(self) -> int:
+        return self._generated
+
     def take_early_logprobs(self) -> bytes | None:
         """Packs the logprobs once they fill a batch. The last entry stays, since its text may still grow."""
         if len(self._logprobs) * (1 + (self._options.logprobs or 0)) <= BATCH_SCORES:

@@ -77,7 +77,8 @@ class PoolingTokenizer(Tokenizer):
     def handle_client(self, peer: Peer, message: Message) -> None:
         match message:
             case Pool() if (peer, message.id) not in self._by_client:
-                entry = _Request(next(self._ids), peer, message, PoolingStats(self._metrics, message, self.now_s))
+                stats = PoolingStats(self._metrics, self.spans, message, self.now_s)
+                entry = _Request(next(self._ids), peer, message, stats)
                 self._requests[entry.id] = self._by_client[peer, message.id] = entry
                 self._try(entry, partial(self._admit, entry))
             case Abort() if (peer, message.id) in self._by_client:
@@ -143,11 +144,8 @@ class PoolingTokenizer(Tokenizer):
             if not encoder.done:
                 self._encode_more(entry, encoder, capacity)
                 return
-            entry.token_counts, entry.unsent, entry.stats.queued_at_s = (
-                encoder.token_counts,
-                encoder.encoded,
-                self.now_s,
-            )
+            entry.token_counts, entry.unsent = encoder.token_counts, encoder.encoded
+            entry.stats.queue(self.now_s)
             entry.rows = Rows(self._processor.config, entry.request.options, capacity.pooled_width, len(entry.unsent))
             self._feed(entry)
 
@@ -196,7 +194,7 @@ class PoolingTokenizer(Tokenizer):
             self._tell(client, PooledRows(request_id, part))
         if entry.rows.done:
             self._close(entry, "stop")
-            totals = (entry.token_counts, stats.cached_tokens, stats.queued_s or 0.0)
+            totals = (entry.token_counts, stats.cached_tokens, stats.waited_s)
             self._tell(client, Pooled(request_id, entry.rows.width, *totals))
         else:
             self._feed(entry)

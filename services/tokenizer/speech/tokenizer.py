@@ -13,7 +13,7 @@ from pathlib import Path
 from octavo.protocol.errors import ErrorInfo, OverloadedError, RequestError
 from octavo.protocol.messages.pooling import wrong_task
 from octavo.protocol.messages.requests import Accepted, Finished, Transcribe
-from octavo.protocol.messages.sequences import Ended, Event, PromptScores, Started, Tokens
+from octavo.protocol.messages.sequences import Ended, Event, Prefilled, PromptScores, Started, Tokens
 from octavo.protocol.storage.audio_uploads import is_upload
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
@@ -78,7 +78,8 @@ class SpeechTokenizer(Tokenizer):
             result()
             if entry.accepted and self._files[entry.id].recording.is_scanned:
                 self._tell(entry.client, entry.accepted)
-                entry.accepted, entry.stats.queued_at_s = None, self.now_s
+                entry.accepted = None
+                entry.stats.queue(self.now_s)
             self._advance(entry)
 
         if entry.id in self._open:
@@ -112,8 +113,9 @@ class SpeechTokenizer(Tokenizer):
             if not totals.prompt_tokens:
                 entry.stats.start(totals, self.now_s)
             totals.prompt_tokens += positions
-            self._metrics.prompt_tokens += positions
-            self._metrics.cached_tokens += event.cached_tokens
+            entry.stats.count_prompt(positions, event.cached_tokens)
+        elif isinstance(event, Prefilled):
+            entry.stats.end_prefill(self.now_s)
         elif isinstance(event, Tokens | PromptScores):
             entry.stats.add_tokens(0, len(event.token_ids) if isinstance(event, Tokens) else 0, self.now_s)
             if part := file.feed(event):
