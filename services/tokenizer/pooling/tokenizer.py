@@ -158,11 +158,13 @@ class PoolingTokenizer(Tokenizer):
         capacity, options, sharers = self.capacity, entry.request.options, len(self._requests)
         steps = (capacity.steps_in_flight + _SPARE_STEPS) * capacity.replicas
         scope, adapter = cache_scope(options.cache_salt), self._adapters.digest(entry.id)
+        # All tokenizers together keep to half of the queue, or it could refuse a request that has begun.
+        most_inputs = self._settings.max_waiting / (2 * self._settings.tokenizers)
         while entry.unsent:
             if entry.in_flight:
                 has_share = entry.tokens_in_flight * sharers < steps * capacity.step_tokens
                 has_share |= len(entry.in_flight) * sharers < capacity.steps_in_flight * capacity.replicas
-                if not has_share or 2 * (sharers + self._extra_inputs) >= self._settings.max_waiting:
+                if not has_share or sharers + self._extra_inputs >= most_inputs:
                     return
                 self._extra_inputs += 1
             index, (token_ids, params) = len(entry.token_counts) - len(entry.unsent), entry.unsent.popleft()

@@ -44,9 +44,9 @@ class SpeechTokenizer(Tokenizer):
         return super().flush()
 
     def _most_turns(self) -> int:
-        """The scheduler refuses no window while it has fewer than `--max-waiting`."""
+        """The scheduler refuses no window while it has fewer than `--max-waiting`, from all tokenizers."""
         slots = self.capacity.slots * self.capacity.replicas if self.capacity else 1
-        return min(slots, self._settings.max_waiting)
+        return min(slots, max(self._settings.max_waiting // self._settings.tokenizers, 1))
 
     def _accept(self, entry: RequestState) -> None:
         request = entry.request
