@@ -1,4 +1,4 @@
-"""`/v1/responses`, and the routes that retrieve and delete a stored response."""
+"""`/v1/responses`, and the routes that read and delete a stored response."""
 
 from aiohttp import web
 
@@ -6,7 +6,7 @@ from octavo.protocol.errors import RequestError
 from octavo.services.gateway.http.apis import STATE, read_chat
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.gateway.http.replies import send_reply
-from octavo.services.serving.responses import completions
+from octavo.services.serving.responses import completions, input_items
 from octavo.services.serving.responses.stored import StoredResponses
 
 routes = web.RouteTableDef()
@@ -28,6 +28,11 @@ async def retrieve(request: web.Request) -> web.Response:
     if request.query.get("stream") == "true":
         raise RequestError("is not supported for a stored response", "stream")
     return json_response(await _stored(request).retrieve(request.match_info["id"]))
+
+
+@routes.get("/v1/responses/{id}/input_items")
+async def list_input_items(request: web.Request) -> web.Response:
+    return json_response(await input_items.list_page(_stored(request), request.match_info["id"], request.query))
 
 
 @routes.delete("/v1/responses/{id}")

@@ -54,19 +54,20 @@ class StoredResponses:
 
     async def conversation(self, last_id: str) -> AsyncIterator[Json]:
         """Yields the items of a response and of all before it, oldest first."""
-        records, field = [], "previous_response_id"
-        response_id: str | None = last_id
-        while response_id is not None:
-            if (record := await self._get(response_id, with_input=True)) is None:
-                reason = _GONE if response_id == last_id else f"follows the response {response_id}, which {_GONE}"
-                raise MissingError(reason, 400, "previous_response_not_found", field)
-            self._count(sum(map(len, record.pieces())), field)
-            records.append(record)
-            response_id = record.previous_id
-            await self._time_slice.renew()
-        for record in reversed(records):
+        field = "previous_response_id"
+        for record in await self._chain(last_id, field):
             for piece in (*record.input, *record.output):
                 yield await self._decode(piece, field)
+
+    async def inputs(self, response_id: str) -> AsyncIterator[Json]:
+        """As `conversation`, without the response's own output."""
+        try:
+            *earlier, last = await self._chain(response_id, "input")
+        except MissingError as error:
+            raise MissingError(f"the response {error.reason}", 404, "response_not_found") from None
+        for record in (*earlier, last._replace(output=())):
+            for piece in (*record.input, *record.output):
+                yield await self._decode(piece, "input")
 
     async def item(self, given_id: object, path: str) -> Json:
         """The output item that an `item_reference` names."""
@@ -76,6 +77,19 @@ class StoredResponses:
                 self._count(len(record.output[index]), path)
                 return await self._decode(record.output[index], path)
         raise MissingError(_GONE, 400, "item_not_found", path)
+
+    async def _chain(self, last_id: str, field: str) -> list[Record]:
+        records = []
+        response_id: str | None = last_id
+        while response_id is not None:
+            if (record := await self._get(response_id, with_input=True)) is None:
+                reason = _GONE if response_id == last_id else f"follows the response {response_id}, which {_GONE}"
+                raise MissingError(reason, 400, "previous_response_not_found", field)
+            self._count(sum(map(len, record.pieces())), field)
+            records.append(record)
+            response_id = record.previous_id
+            await self._time_slice.renew()
+        return records[::-1]
 
     async def _get(self, response_id: str, with_input: bool = False, with_fields: bool = False) -> Record | None:
         return await self._store.get(self._key(response_id), with_input, with_fields)

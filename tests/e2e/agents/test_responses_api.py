@@ -6,7 +6,7 @@ import re
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 
 from support.agents import (
     CALLS,
@@ -177,6 +177,21 @@ def test_a_response_is_stored_until_it_is_deleted(agent_server):
         with pytest.raises(openai.BadRequestError) as caught:
             responses.create(model="m", input="Hi", previous_response_id=broken)
         assert (caught.value.code, caught.value.param) == ("previous_response_not_found", "previous_response_id")
+
+
+def test_input_items_are_listed_in_pages_with_those_of_earlier_turns(agent_server):
+    client = agent_server.openai.responses
+    first = client.create(model="m", input="hello")
+    twins = [{"role": role, "content": "hello", "id": "same"} for role in ("user", "assistant", "user")]
+    last = client.create(model="m", input=twins, previous_response_id=first.id)
+    items = list(client.input_items.list(last.id, limit=2, order="asc"))
+    assert [item.content[0].text for item in items] == ["hello", GREETING, "hello", "hello", "hello"]
+    assert (items[1].id, list(client.input_items.list(last.id))) == (first.output[0].id, items[::-1])
+    validate(ResponseItemList, agent_server.call(path := f"{PATH}/{last.id}/input_items")[1])
+    for query in ("limit=0", "limit=a", "order=up", "after=nothing"):
+        status, reply = agent_server.call(f"{path}?{query}")
+        assert (status, reply["error"]["param"]) == (400, query.partition("=")[0])
+    assert agent_server.call(f"{path}?cache_salt=other")[0] == 404
 
 
 def test_only_the_same_cache_salt_finds_a_response(agent_server):
