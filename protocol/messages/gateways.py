@@ -52,6 +52,6 @@ class StopRequests(Message):
     """Triton's `stop` input, which the supervisor passes on to the other gateways."""
 
     model: str
-    id_digest: bytes
+    request_id: str
     # On the host's monotonic clock. It spares a later request with the same id.
     asked_at_s: float

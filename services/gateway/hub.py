@@ -9,7 +9,7 @@ from octavo.protocol.client.socket_driver import SocketDriver
 from octavo.protocol.errors import UnavailableError
 from octavo.protocol.messages.gateways import DeleteRecord, GetRecord, PutRecord, Record, RecordReply, StopRequests
 from octavo.protocol.time_slices import TimeSlice
-from octavo.protocol.transport.codec import FrameError
+from octavo.protocol.transport.codec import FrameError, encode
 from octavo.protocol.transport.sockets import ClientSocket, Lost, Welcome
 from octavo.services.serving.triton import stops
 
@@ -41,13 +41,16 @@ class HubClient:
         return (await self._ask(DeleteRecord(next(self._ids), key))).done
 
     async def _ask(self, question: PutRecord | GetRecord | DeleteRecord) -> RecordReply:
+        time_slice = TimeSlice()
+        frame = encode(question)
+        await time_slice.renew()  # encoding and sending each copy a record, which may hold many images
         try:
             async with asyncio.timeout(self._timeout_s):
                 await self._connected.wait()
-                self._replies[question.id] = pending = asyncio.get_running_loop().create_future()
-                self._socket.send(question)
+                self._replies[question.id] = asyncio.get_running_loop().create_future()
+                self._socket.send_frame(frame)
                 self._driver.poke()
-                reply = await pending
+                reply = await self._replies[question.id]
         except TimeoutError:
             reply = None
         finally:

@@ -1,7 +1,6 @@
 """Triton's `stop` input, which ends the open requests that have its id."""
 
 import contextlib
-import hashlib
 import time
 from collections.abc import Callable, Iterator
 
@@ -10,12 +9,12 @@ from octavo.protocol.messages.gateways import StopRequests
 # They hear of each stop that this process is asked for, since its request may be open in another.
 listeners: list[Callable[[StopRequests], None]] = []
 # By model and id: what stops each request, and when it began.
-_open: dict[tuple[str, bytes], dict[Callable[[], None], float]] = {}
+_open: dict[tuple[str, str], dict[Callable[[], None], float]] = {}
 
 
 @contextlib.contextmanager
 def stoppable(model: str, request_id: str, stop: Callable[[], None]) -> Iterator[None]:
-    same_id = _open.setdefault(key := (model, _digest(request_id)), {})
+    same_id = _open.setdefault(key := (model, request_id), {})
     same_id[stop] = time.monotonic()
     try:
         yield
@@ -26,17 +25,12 @@ def stoppable(model: str, request_id: str, stop: Callable[[], None]) -> Iterator
 
 
 def stop_requests(model: str, request_id: str) -> None:
-    apply(stop := StopRequests(model, _digest(request_id), time.monotonic()))
+    apply(stop := StopRequests(model, request_id, time.monotonic()))
     for listener in listeners:
         listener(stop)
 
 
 def apply(message: StopRequests) -> None:
-    for stop, began_s in _open.get((message.model, message.id_digest), {}).items():
+    for stop, began_s in _open.get((message.model, message.request_id), {}).items():
         if began_s <= message.asked_at_s:
             stop()
-
-
-def _digest(request_id: str) -> bytes:
-    """An id may be of any length, and every gateway gets a copy."""
-    return hashlib.sha256(request_id.encode(errors="surrogatepass")).digest()
