@@ -25,6 +25,7 @@ from octavo.protocol.errors import OctavoError, RefusedError
 from octavo.protocol.logs import configure_logging, label_lines
 from octavo.protocol.messages.control import ActorInfo, ActorList, Report, Role
 from octavo.protocol.messages.models import MemoryUse, ModelEntry, Share
+from octavo.protocol.shared_memory import SharedMemory
 from octavo.protocol.storage.model_files import keep_to_commits
 from octavo.protocol.transport.keys import read_keys
 from octavo.protocol.transport.sockets import ClientSocket, Poller, Welcome
@@ -120,8 +121,10 @@ class Actor:
         self.rank: int = arguments.rank
         self.group: str = arguments.group
         self.listen_fd: int | None = arguments.listen_fd
+        self.grpc_fd: int | None = arguments.grpc_fd
         # Which of the tokenizers or gateways it is.
         self.number: int = arguments.number or 0
+        self.shared_memory = SharedMemory(arguments.memory_fd, self.number if arguments.memory_fd else 0)
         self.name = actor_name(role, self.replica, self.rank, arguments.number)
         self.folder = RunFolder(arguments.folder)
         # This holds the other actors' sockets and the adapters. Parts that run as separate services share it.
@@ -219,6 +222,8 @@ def _parse_arguments(role: Role) -> argparse.Namespace:
     parser.add_argument("--group", default="", help="a token that only ranks which were started together share")
     parser.add_argument("--parent", type=int, help="exit when this process, the parent, does")
     parser.add_argument("--listen-fd", type=int, help="an inherited socket to accept HTTP on, or the other ranks")
+    parser.add_argument("--grpc-fd", type=int, help="an inherited socket to accept gRPC on, beside other gateways")
+    parser.add_argument("--memory-fd", type=int, help="inherited memory, shared with the other tokenizers or gateways")
     parser.add_argument("--supervisor", help="its HOST:PORT, if it may be on another host")
     parser.add_argument("--rendezvous", help="the first rank's HOST:PORT, if ranks may be on several hosts")
     read_fallbacks = msgspec.json.Decoder(list[Fallback]).decode

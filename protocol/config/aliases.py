@@ -21,6 +21,7 @@ VLLM_ALIASES = {
 # The same, with the flags whose values need translating too.
 VLLM_FLAGS = VLLM_ALIASES | {
     "--quantization": "quantize",
+    "--api-server-count": "gateways",
     "--lora-modules": "lora",
     "--enable-lora": "lora_slots",
     "--allowed-origins": "cors_origin",
@@ -41,6 +42,7 @@ _TGI_NAMES = {
     "max_batch_total_tokens": "kv_cache_tokens",
     "max_batch_size": "max_sequences",
     "lora_adapters": "lora",
+    "validation_workers": "tokenizers",
 }
 _OURS = _TGI_NAMES | {flag.split()[0].lstrip("-").replace("-", "_"): name for flag, name in VLLM_FLAGS.items()}
 

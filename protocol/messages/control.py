@@ -42,7 +42,7 @@ class Report(Message):
 
 
 class CloseHttp(Message):
-    """The gateway asks to be stopped, and its port closed, while the rest runs on."""
+    """A gateway asks for all gateways to be stopped, and their ports closed, while the rest runs on."""
 
 
 class ActorList(Message):

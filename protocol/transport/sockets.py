@@ -62,6 +62,12 @@ class Lost(Message):
     reason: str
 
 
+def raise_socket_limit() -> None:
+    """Call it before the first socket. ZeroMQ's default allows 341 ends, and a gateway has one for every tokenizer."""
+    context: zmq.Context[Socket] = zmq.Context.instance()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+
+
 def _readable(socket: Socket) -> bool:
     return bool(int(socket.get(_EVENTS)) & _POLLIN)
 

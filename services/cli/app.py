@@ -34,7 +34,7 @@ _SERVER_SETTINGS = (
     *("host", "port", "grpc_port", "served_model_name", "model_alias", "lora_folder", "join", "only", "replica"),
     *("api_key", "api_key_file", "tls_cert", "tls_key", "cors_origin", "max_unread_tokens", "send_timeout_s"),
     *("keep_alive_s", "allowed_host", "allowed_media_domain", "response_store_gb", "response_lifetime_s"),
-    *("models", "lazy", "idle_unload_s", "load_timeout_s"),
+    *("models", "lazy", "idle_unload_s", "load_timeout_s", "gateways"),
 )
 # `batch` keeps the models and their names, since a batch line names its model as an HTTP request does.
 # It names its images in the same way.

@@ -11,6 +11,7 @@ from octavo.services.tokenizer.tools.formats import REASONING_PARSERS, TOOL_CALL
 
 _RENAMED = {flag: f"--{name.replace('_', '-')}" for flag, name in VLLM_ALIASES.items()} | {
     "-q": "--quantization",
+    "-asc": "--api-server-count",
     **dict.fromkeys(("--disable-log-requests", "--disable-uvicorn-access-log"), "--no-log-requests"),
 }
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -100,6 +101,8 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
         *(f"--model-alias={one}" for one in names[1:]),
     ],
     "--lora-modules": lambda values: [f"--lora={_adapter(value)}" for value in values],
+    # Each of vLLM's API servers does the work of both.
+    "--api-server-count": lambda values: [f"--gateways={values[0]}", f"--tokenizers={values[0]}"],
     "--allowed-origins": lambda values: [f"--cors-origin={origin}" for origin in json.loads(values[0])],
     "--allowed-media-domains": lambda values: [f"--allowed-media-domain={host}" for host in values],
     "--speculative-config": lambda values: _speculation(json.loads(values[0])),

@@ -4,27 +4,27 @@ import asyncio
 import ipaddress
 import logging
 import signal
-import socket
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from octavo.protocol import limits
 from octavo.protocol.actor import Actor, run_actor
 from octavo.protocol.client.socket_driver import SocketDriver
 from octavo.protocol.config.models import each_model
 from octavo.protocol.errors import STOPPING, StartupError
+from octavo.protocol.shared_memory import Totals
+from octavo.protocol.transport.sockets import raise_socket_limit
 from octavo.services.gateway.application import make_application
 from octavo.services.gateway.http.apis import GatewayState
 from octavo.services.gateway.hub import HubClient
 from octavo.services.gateway.monitoring import open_files
-from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
+from octavo.services.gateway.monitoring.tracker import RequestTracker
+from octavo.services.gateway.ports.ports import Ports
 from octavo.services.gateway.security import auth
+from octavo.services.gateway.totals import GatewayMetrics
 from octavo.services.serving.models import ModelRegistry, ServedModel
 from octavo.services.serving.responses.store import MemoryStore, ResponseStore
 from octavo.services.tracing import importing_extra
@@ -44,19 +44,6 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
 
-def _listener(actor: Actor) -> socket.socket | None:
-    settings = actor.settings
-    if actor.listen_fd is not None:
-        listener = socket.socket(fileno=actor.listen_fd)
-    elif settings.port is not None:
-        listener = socket.create_server((settings.host, settings.port))
-    else:
-        return None
-    if sys.platform == "linux":  # connections inherit it, and the kernel drops one whose reader takes nothing
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, send_timeout_ms(settings))
-    return listener
-
-
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -68,14 +55,6 @@ def _response_store(actor: Actor) -> ResponseStore:
     if (settings := actor.settings).gateways > 1:
         return HubClient(actor)
     return MemoryStore(int(settings.response_store_gb * 1e9), settings.response_lifetime_s)
-
-
-async def _start_grpc(port: int, state: GatewayState, key: auth.ApiKey, tracker: RequestTracker) -> Any:
-    try:
-        from octavo.services.gateway.triton import grpc_server
-    except ImportError as error:
-        raise StartupError(f"--grpc-port needs the extra [grpc] ({error})") from None
-    return await grpc_server.start(port, state, key, tracker)
 
 
 def _start_tracing(actor: Actor, tracker: RequestTracker) -> Callable[[], None]:
@@ -96,21 +75,24 @@ async def serve(actor: Actor) -> None:
     listening, stopping = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     key, tls = auth.ApiKey(settings), auth.tls_context(settings)
-    listener, files = _listener(actor), open_files.Monitor()
-    on_loopback = _is_loopback(listener.getsockname()[0] if listener else settings.host)
-    if not key and not on_loopback:
+    ports, files = Ports(actor), open_files.Monitor()
+    on_loopback = _is_loopback(ports.host)
+    if not (key or on_loopback or actor.number):
         log.warning("listening on %s without --api-key, so anyone who can reach it can use it", settings.host)
     shared_folder = None if actor.shared_folder == actor.folder else actor.shared_folder.path
     registry = ModelRegistry(
         ServedModel, actor.folder.path, shared_folder, actor.name, lambda: control.poke(), settings.max_unread_tokens
     )
-    state = GatewayState(actor, registry, _response_store(actor))
-    app = make_application(state, key, tracker := RequestTracker(registry), on_loopback)
+    state = GatewayState(actor, registry, _response_store(actor), totals := Totals(GatewayMetrics()))
+    totals.share(actor.shared_memory)
+    actor.shared_memory.gauge("tgi_requests")[actor.shared_memory.number] = 0  # its predecessor's have ended
+    app = make_application(state, key, tracker := RequestTracker(registry, totals), on_loopback)
     flush_spans = _start_tracing(actor, tracker)
 
     def poll() -> None:
         actor.poll_supervisor()
         files.check()
+        ports.publish_loads()
         registry.set_draining(actor.draining)
         if not actor.draining:
             if listening.is_set() and (not registry.is_single or registry.default.connection.info):
@@ -131,15 +113,14 @@ async def serve(actor: Actor) -> None:
     await runner.setup()
     registry.follow()
     await asyncio.gather(*(model.connection.wait_until_serving(_FIRST_CONTACT_S) for model in registry.models))
-    http = listener and await loop.create_server(accept, sock=listener, backlog=limits.LISTEN_BACKLOG, ssl=tls)
-    grpc = None if settings.grpc_port is None else await _start_grpc(settings.grpc_port, state, key, tracker)
+    await ports.open_http(accept, lambda: len(runner.server.connections) if runner.server else 0, tls)
+    await ports.open_grpc(state, key, tracker)
     listening.set()
     control.poke()
     await stopping.wait()
     registry.close(STOPPING)
-    if http:
-        http.close()
-    await asyncio.gather(runner.cleanup(), *([grpc.stop(_SHUTDOWN_S)] if grpc else []))
+    ports.stop_accepting()
+    await asyncio.gather(runner.cleanup(), ports.stop_grpc(_SHUTDOWN_S))
     flush_spans()
 
 
@@ -153,4 +134,5 @@ def main(actor: Actor) -> None:
 
 
 if __name__ == "__main__":
+    raise_socket_limit()
     run_actor("gateway", main)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib.metadata
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
@@ -36,8 +35,6 @@ class ServedModel(ModelClient):
     def __init__(self, entry: ModelEntry, context: ClientContext) -> None:
         super().__init__(entry, context)
         self._journal = NameJournal(self.store.root.parent)
-        # The failures, by kind, that came while it had no tokenizer to count them.
-        self.failures: Counter[str] = Counter()
 
     def may(self, ability: Ability) -> bool:
         """Whether it has the ability, or might have it. One that failed before its files were read might generate."""
@@ -153,15 +150,6 @@ class ModelRegistry(ModelSet[ServedModel]):
         self._context.draining = draining
         for model in self.models:
             model.connection.draining = draining
-
-    def count_failure(self, model_name: str, kind: str) -> None:
-        """Adds a failure that no tokenizer saw to a model's totals: the named one's, or else the first's."""
-        if (model := self.get(model_name) or next(iter(self.models), None)) is None:
-            return
-        if self.is_single or model.connection.info:
-            model.connection.count_failure(kind)
-        else:
-            model.failures[kind] += 1
 
 
 async def _owners(models: Sequence[ServedModel], adapter: str) -> list[ServedModel]:

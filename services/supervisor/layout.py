@@ -20,6 +20,7 @@ from octavo.protocol.config.gpu_paths import Fallback
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError, writing
 from octavo.protocol.messages.control import Role
+from octavo.protocol.shared_memory import SharedFile
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.services.supervisor.commits import wait_for_commits
 from octavo.services.supervisor.host import ports
@@ -40,13 +41,16 @@ class Layout:
         record = self.claim.record
         self.folder = self._shared_folder = RunFolder(Path(record.folder))
         self.settings = replace(settings, name=settings.name or record.name)
-        self._listener: socket.socket | None = None
-        cleanup.callback(self.close_port)
+        # By the flags that name them to a gateway.
+        self._listeners: dict[str, socket.socket] = {}
+        cleanup.callback(self.close_ports)
         if settings.only and settings.name:
             self._shared_folder = RunFolder(deployments.shared_folder_of(settings.name))
             record.shared_folder = str(self._shared_folder.path)
         if "gateway" in settings.parts:
             self._take_ports()
+        elif settings.gateways > 1 and not (settings.only or settings.join):
+            raise StartupError("bad setting: gateways: would have no effect without port or grpc_port")
         record.drain_timeout_s = settings.drain_timeout_s
         if not (settings.models or settings.on_demand):  # otherwise each model asks the hub without holding up others
             record.commits = wait_for_commits(settings, record.shared_folder, signals)
@@ -107,9 +111,9 @@ class Layout:
                 spawns += self._actor_spawns(part, folder, settings.tokenizers if part == "tokenizer" else 1)
         return [Unit(settings, folder, spawn) for spawn in spawns]
 
-    def close_port(self) -> None:
-        if self._listener:
-            self._listener.close()
+    def close_ports(self) -> None:
+        while self._listeners:
+            self._listeners.popitem()[1].close()
 
     def _write_missing_files(self) -> bool:
         missing = [path for path in self._files if not path.exists()]
@@ -131,21 +135,30 @@ class Layout:
         settings, record = self.settings, self.claim.record
         if settings.port is not None:
             try:
-                self._listener = ports.listen(settings.host, settings.port)
+                listener = ports.listen(settings.host, settings.port)
             except StartupError as error:
                 if not settings.mii.any_port:
                     raise
-                self._listener = ports.listen(settings.host, 0)
-                log.warning("%s, so this one takes %s", str(error).partition(". ")[0], ports.address_of(self._listener))
-            record.url = f"{'https' if settings.tls_cert else 'http'}://{ports.address_of(self._listener)}"
+                listener = ports.listen(settings.host, 0)
+                log.warning("%s, so this one takes %s", str(error).partition(". ")[0], ports.address_of(listener))
+            self._listeners["--listen-fd"] = listener
+            record.url = f"{'https' if settings.tls_cert else 'http'}://{ports.address_of(listener)}"
         if settings.grpc_port is not None:
-            record.grpc_address = ports.try_port(settings.host, settings.grpc_port, "--grpc-port")
+            listener = ports.listen(settings.host, settings.grpc_port, "--grpc-port")
+            record.grpc_address = ports.address_of(listener)
+            if settings.gateways > 1:
+                self._listeners["--grpc-fd"] = listener
+            else:
+                listener.close()  # a lone gateway's gRPC library opens the port itself
             self.settings = replace(settings, grpc_port=int(record.grpc_address.rpartition(":")[2]))
 
     def _actor_spawns(self, role: Role, folder: RunFolder, count: int) -> list[Spawn]:
+        memory = SharedFile(count) if count > 1 else None
+
         def spawn(number: int | None, group: str, _: list[Fallback]) -> list[Child]:
-            listener = self._listener if role == "gateway" else None
-            return [self._child(role, folder)(group, listener=listener, number=number)]
+            descriptors = {flag: one.fileno() for flag, one in self._listeners.items() if role == "gateway"}
+            descriptors |= {"--memory-fd": memory.descriptor} if memory else {}
+            return [self._child(role, folder)(group, number=number, descriptors=descriptors)]
 
         return [partial(spawn, number if count > 1 else None) for number in range(count)]
 

@@ -142,9 +142,9 @@ class Supervisor:
         elif isinstance(message, Report) and child.info.state != "restarting":
             child.info, child.memory = message.info, message.memory
         elif isinstance(message, CloseHttp):
-            self._gateways = [unit for unit in self._gateways if child not in unit.children]
-            stop_children([child])
-            self._layout.close_port()
+            stop_children([gateway for unit in self._gateways for gateway in unit.children])
+            self._gateways = []
+            self._layout.close_ports()
             self._layout.claim.record.url = None
             self._layout.claim.save()
 

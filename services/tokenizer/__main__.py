@@ -49,7 +49,7 @@ def _read_messages(tokenizer: Tokenizer, scheduler: ClientSocket, clients: Serve
             break
     time_slice = TimeSlice()
     for client, message in clients.receive():
-        tokenizer.dropped_frames = clients.dropped_frames
+        tokenizer.totals.dropped_frames = clients.dropped_frames
         tokenizer.handle_client(client, message)
         if time_slice.spent and not isinstance(message, Lost):  # the same peer's `Hello` may follow it at once
             break
@@ -108,6 +108,8 @@ def main(actor: Actor) -> None:
         tokenizer, accepted = _load(actor.settings, encoders, actor.shared_folder.path)
         if actor.settings.otlp_traces_endpoint:
             trace_requests(actor, tokenizer, encoders)
+    if actor.shared_memory.processes > 1:
+        tokenizer.totals.share(actor.shared_memory)
     host.return_freed_memory()
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
@@ -122,6 +124,8 @@ def main(actor: Actor) -> None:
         _read_messages(tokenizer, scheduler, clients)
         encoders.collect()
         to_scheduler, to_clients = tokenizer.flush()
+        if tokenizer.totals.memory:  # before a client hears of what it counts
+            tokenizer.totals.publish()
         for message in to_scheduler:
             scheduler.send(message)
         for client, message in to_clients:

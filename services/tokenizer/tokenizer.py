@@ -20,7 +20,6 @@ from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListSender
 from octavo.protocol.messages.logprobs import TokenLogprobs, pack_batch
-from octavo.protocol.messages.metrics import RequestMetrics
 from octavo.protocol.messages.requests import (
     Abort,
     Accepted,
@@ -62,6 +61,7 @@ from octavo.services.tokenizer.outputs.backlog import Backlog
 from octavo.services.tokenizer.outputs.choices import Choice
 from octavo.services.tokenizer.outputs.echo import Echo
 from octavo.services.tokenizer.outputs.stats import RequestStats, Spans
+from octavo.services.tokenizer.outputs.totals import RequestTotals
 from octavo.services.tokenizer.params.validation import validate_options
 
 T = TypeVar("T")
@@ -100,13 +100,13 @@ class Tokenizer:
         self.capacity: Capacity | None = None
         self.spans: Spans | None = None
         self._deadlines, self._backlog = Deadlines(), Backlog()
-        # The main loop keeps these four up to date.
+        # The main loop keeps these three up to date.
         self.actors: list[ActorInfo] = []
-        self.dropped_frames = 0
         self.draining = False
         self.now_s = 0.0
         self._model, self._settings, self._encoders = model, model.settings, encoders
-        self._ids, self._metrics = itertools.count(), RequestMetrics()
+        self.totals = RequestTotals()
+        self._ids, self._metrics = itertools.count(), self.totals.own
         self._open: dict[int, RequestState] = {}
         self._clients: dict[Peer, _Client] = {}
         self._coalescing: dict[Choice, tuple[RequestState, int]] = {}
@@ -370,8 +370,7 @@ class Tokenizer:
     def _answer_status(self, status: Status) -> None:
         client, question = self._status_askers.pop(status.id)
         status.id, status.draining = question.id, self.draining
-        status.metrics = self._metrics if question.with_metrics else None
-        status.load.dropped_frames += self.dropped_frames
+        self.totals.report(status, question.with_metrics)
         status.add_actors(self.actors)
         self._tell(client, status)
 

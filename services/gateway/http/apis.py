@@ -10,7 +10,9 @@ from octavo.protocol.actor import Actor
 from octavo.protocol.errors import ServingError
 from octavo.protocol.logs import TRACE, loggable_reason
 from octavo.protocol.messages.control import ActorInfo
+from octavo.protocol.shared_memory import Totals
 from octavo.services.gateway.http.bodies import json_response, read_object
+from octavo.services.gateway.totals import GatewayMetrics
 from octavo.services.serving.errors import StatusError, as_serving_error, status_code
 from octavo.services.serving.images import chat_body_bytes
 from octavo.services.serving.json_encoding import Json
@@ -23,6 +25,7 @@ class GatewayState:
     actor: Actor
     registry: ModelRegistry
     responses: ResponseStore
+    totals: Totals[GatewayMetrics]
 
     @property
     def actors(self) -> list[ActorInfo]:

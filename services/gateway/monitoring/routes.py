@@ -17,13 +17,10 @@ from octavo.protocol.messages.models import ModelEntry
 from octavo.services.gateway.http.apis import STATE, is_healthy
 from octavo.services.gateway.http.bodies import json_response
 from octavo.services.gateway.monitoring.info_metrics import info_metrics
+from octavo.services.gateway.totals import GatewayMetrics
 from octavo.services.serving.models import OCTAVO_VERSION
 
 routes = web.RouteTableDef()
-
-prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-# For the metrics that an API keeps by itself.
-REGISTRY = prometheus_client.CollectorRegistry()
 
 _LABELS = ["model_name"]
 _SUCCESSES = ("stop", "length", "abort")
@@ -35,6 +32,7 @@ class _Snapshot(Collector):
     """All models' metrics. Prometheus wants each family once, with a sample for each model."""
 
     models: "list[_ModelMetrics]"
+    gateways: GatewayMetrics
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -42,6 +40,7 @@ class _Snapshot(Collector):
             if (first := families.setdefault(family.name, family)) is not family:
                 first.samples += family.samples
         yield from families.values()
+        yield from self.gateways.tgi_families()
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class _ModelMetrics:
     # It is None where the deployment has just one model, which stays loaded.
     entry: ModelEntry | None
     info: list[Metric]
+    is_unknown: bool
 
     def collect(self) -> Iterator[Metric]:
         load = self.status.load
@@ -82,6 +82,8 @@ class _ModelMetrics:
                 (Counter, "vllm:prefix_cache_hits", "Those that were found.", metrics.cached_tokens),
             ]
         for kind, name, meaning, value in values:
+            if self.is_unknown and kind is Counter and name.startswith("vllm:"):
+                continue
             family = kind(name, meaning, labels=_LABELS)
             family.add_metric([self.model], value)
             yield family
@@ -128,19 +130,23 @@ class _ModelMetrics:
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
-    state, snapshot = request.app[STATE], _Snapshot([])
-    for model, status in await state.registry.statuses(with_metrics=True):
+    state = request.app[STATE]
+    statuses = await state.registry.statuses(with_metrics=True)
+    snapshot = _Snapshot([], state.totals.sum())
+    for model, status in statuses:
         status.add_actors(state.actors)
         # The gateway's restarts are counted with the first model's.
         owners = (model.name,) if snapshot.models else (model.name, None)
         restarts = sum(actor.restarts for actor in status.actors if not actor.rank and actor.model in owners)
-        if model.failures:
+        # While a running model's tokenizers do not answer, its totals are left out. Zeros would be read as a reset.
+        is_unknown = status.metrics is None and model.entry.state not in ("unloaded", "failed")
+        if (failures := snapshot.gateways.failures.get(model.name)) and not is_unknown:
             totals = status.metrics = status.metrics or RequestMetrics()
-            totals.endings |= {kind: totals.endings.get(kind, 0) + count for kind, count in model.failures.items()}
+            totals.endings |= {kind: totals.endings.get(kind, 0) + count for kind, count in failures.items()}
         entry = None if state.registry.is_single else model.entry
         info = list(info_metrics(model.name, model.settings, model.last_info, status)) if model.last_info else []
-        snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry, info))
-    text = prometheus_client.generate_latest(snapshot) + prometheus_client.generate_latest(REGISTRY)
+        snapshot.models.append(_ModelMetrics(status, model.name, restarts, entry, info, is_unknown))
+    text = prometheus_client.generate_latest(snapshot)
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 

@@ -15,7 +15,9 @@ from aiohttp.typedefs import Handler
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ServingError
 from octavo.protocol.logs import REQUESTS, TRACE, Trace, log_request
+from octavo.protocol.shared_memory import Totals
 from octavo.services.gateway.security.auth import PROBES
+from octavo.services.gateway.totals import GatewayMetrics
 from octavo.services.serving.models import ModelRegistry
 
 if TYPE_CHECKING:
@@ -27,8 +29,8 @@ _UNLOGGED = {("POST", "/ui/markdown"), *(("GET", path) for path in (*PROBES, "/m
 
 
 class RequestTracker:
-    def __init__(self, registry: ModelRegistry) -> None:
-        self._registry = registry
+    def __init__(self, registry: ModelRegistry, totals: Totals[GatewayMetrics]) -> None:
+        self._registry, self._totals = registry, totals
         self._open_requests = 0
         self.spans: ServerSpans | None = None
 
@@ -54,12 +56,23 @@ class RequestTracker:
         finally:
             self._open_requests -= 1
             if counts and trace.error_kind and not trace.counted:
-                self._registry.count_failure(trace.model, trace.error_kind)
+                self._count_failure(trace.model, trace.error_kind)
             if line and not REQUESTS.disabled:
                 ids = {"request_id": trace.request_id, "reply_id": trace.reply_id or None}
                 ids["trace_id"] = trace.trace_id or None
                 ids["model"] = None if self._registry.is_single else trace.model or None
                 log_request(line, **ids, **fields, duration_s=time.monotonic() - began_s, error=trace.error or None)
+
+    def _count_failure(self, model_name: str, kind: str) -> None:
+        """Adds a failure that no tokenizer saw to a model's totals: the named one's, or else the first's."""
+        if (model := self._registry.get(model_name) or next(iter(self._registry.models), None)) is None:
+            return
+        if self._registry.is_single or model.connection.info:
+            model.connection.count_failure(kind)
+        else:
+            failures = self._totals.own.failures.setdefault(model.name, {})
+            failures[kind] = failures.get(kind, 0) + 1
+            self._totals.publish()
 
     def is_idle(self, server: web.Server) -> bool:
         """Whether no request is open, and all output is with the kernel, which sends it even if this process ends."""

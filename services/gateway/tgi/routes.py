@@ -42,7 +42,7 @@ async def generate(request: web.Request) -> web.StreamResponse:
         return pooled
     body = TgiRequest.parse(given)
     names = [name for name in (named_model(request), body.parameters.adapter_id) if name is not None]
-    with RequestTimer(state.actor.settings.tgi.max_concurrent_requests) as timer:
+    with RequestTimer(state) as timer:
         async with state.registry.use(":".join(names) if names else None) as (model, adapter):
             body.parameters.adapter_id = adapter
             return await _run(request, model, body, timer)
@@ -122,7 +122,7 @@ async def describe(request: web.Request) -> web.Response:
             "max_top_n_tokens": rules.max_top_n_tokens,
             "max_input_tokens": info.max_prompt_tokens,
             "max_total_tokens": info.max_length,
-            "validation_workers": 1,
+            "validation_workers": model.settings.tokenizers,
             "max_client_batch_size": most_prompts,
             "router": "octavo",
             "version": OCTAVO_VERSION,

@@ -16,7 +16,6 @@ from google.protobuf.message import DecodeError
 from octavo.protocol import limits
 from octavo.protocol.errors import RequestError, StartupError
 from octavo.protocol.logs import TRACE
-from octavo.protocol.transport.addresses import make_address
 from octavo.services.gateway.http.apis import GatewayState
 from octavo.services.gateway.monitoring.tracker import RequestTracker, send_timeout_ms
 from octavo.services.gateway.security.auth import NO_KEY, ApiKey
@@ -47,9 +46,8 @@ _OPTIONS = {
 }
 
 
-async def start(port: int, state: GatewayState, key: ApiKey, tracker: RequestTracker) -> grpc.aio.Server:
+async def start(address: str, state: GatewayState, key: ApiKey, tracker: RequestTracker) -> grpc.aio.Server:
     settings = state.actor.settings
-    address = make_address(settings.host, port)
     handlers = _Service(state.registry, key, tracker, settings.send_timeout_s).handlers()
     service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
     # gRPC makes this its sockets' TCP_USER_TIMEOUT, which would otherwise drop a frozen reader after 20 s.
@@ -62,7 +60,7 @@ async def start(port: int, state: GatewayState, key: ApiKey, tracker: RequestTra
         else:
             server.add_insecure_port(address)
     except RuntimeError:
-        raise StartupError(f"cannot listen on {settings.host} port {port}. Choose another with --grpc-port") from None
+        raise StartupError(f"cannot listen on {address}. Choose another port with --grpc-port") from None
     await server.start()
     return server
 

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # How long a load waits to learn the other models' sizes. A hub that does not answer for one must not stop the rest.
 _SURVEY_WAIT_S = 10.0
+# What a tokenizer is taken to need, unless it is seen to hold more.
+_TOKENIZER_BYTES = host.GIB // 4
 
 
 class MemoryDivider:
@@ -67,7 +69,15 @@ class MemoryDivider:
         """The memory that all models together may use on each device."""
         own_bytes = sum(host.private_bytes(child.info.pid) for model in models for child in model.children)
         whole = self._card_bytes | {None: host.free_bytes() + own_bytes}
-        return {device: int(size * self._fraction) for device, size in whole.items()}
+        capacities = {device: int(size * self._fraction) for device, size in whole.items()}
+        needed = (model for model in models if model.state == "loading" or model.units or not model.settings.on_demand)
+        return capacities | {None: max(capacities[None] - sum(map(_further_tokenizers_bytes, needed)), 0)}
+
+
+def _further_tokenizers_bytes(model: ManagedModel) -> int:
+    """The memory of a model's tokenizers after the first, which the rest of `--memory-fraction` leaves room for."""
+    sizes = [host.private_bytes(child.info.pid) for child in model.children if child.info.role == "tokenizer"]
+    return (model.settings.tokenizers - 1) * max([_TOKENIZER_BYTES, *sizes])
 
 
 def _is_changing(model: ManagedModel) -> bool:

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
 import msgspec
@@ -88,8 +88,11 @@ class LocalChild(Child):
         flags: Sequence[str] = (),
         fallbacks: Sequence[Fallback] = (),
         number: int | None = None,
+        descriptors: Mapping[str, int] | None = None,
     ) -> None:
+        """The process inherits the `listener` and the `descriptors`, which are by the flags that name them."""
         super().__init__(role, group, place, number)
+        inherited = {**(descriptors or {}), **({"--listen-fd": listener.fileno()} if listener else {})}
         self._cause_file, self._work_file = folder.cause_file(self.name), folder.work_file(self.name)
         self._attempt_file = folder.attempt_file(self.name)
         for path in (self._cause_file, self._work_file, self._attempt_file):
@@ -100,13 +103,13 @@ class LocalChild(Child):
         command += [f"--group={group}", *([f"--shared-folder={shared_folder.path}"] if shared_folder != folder else [])]
         command += [f"--replica={place[0]}", f"--rank={place[1]}"] if place else []
         command += [] if number is None else [f"--number={number}"]
-        command += [f"--listen-fd={listener.fileno()}"] if listener else []
+        command += [f"{flag}={descriptor}" for flag, descriptor in inherited.items()]
         command += [f"--fallbacks={msgspec.json.encode(list(fallbacks)).decode()}"] if fallbacks else []
         self.process = subprocess.Popen(
             [*command, *flags],
             stdin=subprocess.DEVNULL,
             stdout=2,  # standard output belongs to the command's answer
-            pass_fds=[listener.fileno()] if listener else [],
+            pass_fds=list(inherited.values()),
             env={name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES},
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which stops the rest
         )

@@ -1,0 +1,1 @@
+"""How several gateways share the HTTP and gRPC ports."""
