@@ -33,6 +33,8 @@ def _no_variables(monkeypatch):
         ("m --load-format dummy --generation-config vllm -q awq", "m --random-weights --no-model-defaults"),
         ("m -q fp8 --kv_cache_dtype fp8_e4m3", "m --quantize=fp8 --kv-cache-dtype=fp8"),
         ("""m --allowed-origins '["*"]' --ssl-certfile c""", "m --cors-origin=* --tls-cert c"),
+        ("m --api-server-count 4", "m --gateways=4 --tokenizers=4"),
+        ("m -asc 2 --tokenizers 3", "m --gateways=2 --tokenizers=2 --tokenizers 3"),
         ("m --uvicorn-log-level critical", "m --log-level=error"),
         ("m --disable-uvicorn-access-log --enable_log_requests", "m --no-log-requests --log-requests"),
         ("m --api-key -my_key --chat-template a_b", "m --api-key -my_key --chat-template a_b"),
@@ -51,11 +53,18 @@ def test_what_has_no_meaning_is_said_and_what_is_missing_is_refused(capsys):
 
 def test_the_launchers_flags_override_its_variables(tmp_path, capsys):
     os.environ.update(MODEL_ID="a", NUM_SHARD="4", HOSTNAME="f3a9c1", JSON_OUTPUT="true", MASTER_PORT="1")
-    os.environ.update(HUGGING_FACE_HUB_TOKEN="token")
+    os.environ.update(HUGGING_FACE_HUB_TOKEN="token", VALIDATION_WORKERS="3")
     (tmp_path / "config").write_text(json.dumps({"chat_template": "{{ x }}"}))
     flags = f"--model-id b -p 80 --rope-factor 2 --tokenizer-config-path {tmp_path}/config --huggingface-hub-cache /c"
     settings, others = tgi.translate([*flags.split(), "--lora-adapters", "org/a, b=/x", "--replicas", "2"])
-    expected = {"model": "b", "port": 80, "host": "0.0.0.0", "tensor_parallel": 4, "log_format": "json"}
+    expected = {
+        "model": "b",
+        "port": 80,
+        "host": "0.0.0.0",
+        "tensor_parallel": 4,
+        "tokenizers": 3,
+        "log_format": "json",
+    }
     expected |= {"chat_template": "{{ x }}", "lora": {"org/a": "org/a", "b": "/x"}, "drain_timeout_s": 90}
     assert (settings.items() >= expected.items(), others) == (True, ["--replicas", "2"])
     assert settings["hf_overrides"] == {"rope_scaling": {"rope_type": "linear", "factor": 2}}
