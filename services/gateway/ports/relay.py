@@ -6,6 +6,7 @@ gRPC server of the same user, which has that option on by default and would sile
 
 import asyncio
 import secrets
+import socket
 import sys
 from pathlib import Path
 from typing import cast
@@ -87,7 +88,12 @@ class _Client(_End):
 
     async def _connect(self) -> None:
         try:
-            _, self.other = await self._loop.create_unix_connection(lambda: _End(self), self._relay.path)
+            # uvloop cannot connect to an abstract socket by its name.
+            with socket.socket(socket.AF_UNIX) as to_server:
+                to_server.setblocking(False)
+                to_server.connect(self._relay.path)
+                connected = socket.socket(fileno=to_server.detach())
+            _, self.other = await self._loop.create_unix_connection(lambda: _End(self), sock=connected)
         except OSError:
             self.transport.close()
             return
