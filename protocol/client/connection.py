@@ -107,7 +107,7 @@ class Connection:
         return [number for number, link in enumerate(self._links) if link.info]
 
     async def status(self, with_metrics: bool = False, tokenizer: int | None = None) -> Status:
-        """Asks the tokenizer with that number, or any. The metrics are that one's own."""
+        """Asks the tokenizer with that number, or any. The metrics are the totals of them all."""
         link = None if tokenizer is None else self._links[tokenizer]
         if link and not link.info:
             raise UnavailableError(f"tokenizer {tokenizer} is not serving: {link.trouble}")
