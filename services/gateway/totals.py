@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 from prometheus_client.core import HistogramMetricFamily, Metric, UnknownMetricFamily
 
-from octavo.protocol.messages.metrics import SECONDS, TOKENS, Histogram
+from octavo.protocol.messages.metrics import SECONDS, TOKENS, Histogram, empty_histogram
 
 _TGI_HISTOGRAMS = (
     ("duration", "Seconds from arrival to the end.", SECONDS),
@@ -26,7 +26,7 @@ class GatewayMetrics(msgspec.Struct):
     tgi_successes: int = 0
     tgi_failures: dict[str, int] = {}
     tgi_histograms: list[Histogram] = msgspec.field(
-        default_factory=lambda: [Histogram(bounds, [0] * (len(bounds) + 1)) for *_, bounds in _TGI_HISTOGRAMS]
+        default_factory=lambda: [empty_histogram(bounds) for *_, bounds in _TGI_HISTOGRAMS]
     )
 
     def tgi_families(self) -> Iterator[Metric]:

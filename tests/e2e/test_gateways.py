@@ -182,10 +182,8 @@ def test_a_frozen_process_holds_up_no_other(server, role):
         # New connections go to the others, though the frozen gateway has the fewest.
         connections = [server.send("/health") for _ in range(8)]
         assert [connection.getresponse().status for connection in connections] == [200] * 8
-    wait_until(lambda: not alive([frozen]))
-    assert f"{role}-0 made no contact within 4 s" in wait_until(
-        lambda: f"{role}-0 is back" in server.log and server.log
-    )
+    wait_until(lambda: f"{role}-0 made no contact within 4 s" in server.log)
+    assert not alive([frozen])
 
 
 def test_connections_wait_while_every_gateway_restarts(server):

@@ -2,13 +2,19 @@
 
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.metrics import RequestMetrics
-from octavo.protocol.shared_memory import Totals
+from octavo.protocol.shared_memory import SharedMemory, Totals
 
 
 class RequestTotals(Totals[RequestMetrics]):
     def __init__(self) -> None:
         super().__init__(RequestMetrics())
         self.dropped_frames = 0
+
+    def share(self, memory: SharedMemory) -> None:
+        super().share(memory)
+        # These count open requests, and those of this number's last process have ended or moved.
+        self.own.waiting_adapters.clear()
+        self.own.running_adapters.clear()
 
     def publish(self) -> None:
         super().publish()
