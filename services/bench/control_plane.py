@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import psutil
 
-from octavo import serve_async
+from octavo import AsyncClient, serve_async
 from octavo.protocol.config.deployments import find_deployment
 from octavo.protocol.errors import OctavoError
 from octavo.services.bench.report import Measurement
@@ -19,6 +20,8 @@ from octavo.services.bench.scheduling import load_scheduler
 from octavo.services.gateway.monitoring import open_files
 
 _SEQUENCES = 256
+# A name, the milliseconds of a step, and the tokens of a stream. Two cores keep up with 1,024 paced streams.
+_PACES = (("streams", 0.0, 1000), ("paced streams", 50.0, 150))
 _ACTORS = ("gateway", "tokenizer", "scheduler")
 
 
@@ -40,6 +43,40 @@ async def measure(model: str, settings: dict[str, Any], scale: float) -> AsyncIt
         yield Measurement(what, round(cpu_s * 1e6, 2), "CPU us a token")
     async for measurement in _through_http(model, settings, scale):
         yield measurement
+    async for measurement in measure_front_end(model, settings, scale):
+        yield measurement
+
+
+async def measure_front_end(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
+    """The cost of a token with several gateways and as many tokenizers, and how evenly they share the load.
+
+    At full speed, a process that falls behind puts several tokens in each write, and so does more of that where there
+    are more processes than cores. So the streams also run at a card's pace, with a write for each token.
+    """
+    each, counts = max(round(_SEQUENCES * min(scale, 1)), 1), (1, 2, 4) if scale >= 0.1 else (2,)
+    for (kind, step_ms, tokens), count in itertools.product(_PACES, counts):
+        own: dict[str, Any] = {"tokenizers": count, "gateways": count, "max_sequences": each * counts[-1]}
+        async with await serve_async(model, port=0, **settings | own | {"fake_step_ms": step_ms}) as client:
+            length = min(max(round(tokens * min(scale, 1)), 2), client.max_length - 16)
+            for at_once in dict.fromkeys((each * count, each)):
+                for role, spent_s in (await _spent_s(client, at_once, length)).items():
+                    what = f"{role} x {count}, {at_once} {kind}"
+                    yield Measurement(what, round(sum(spent_s) / at_once / length * 1e6, 2), "CPU us a token")
+                    if count > 1 and sum(spent_s):
+                        yield Measurement(what, round(max(spent_s) / statistics.mean(spent_s), 2), "busiest over mean")
+
+
+async def _spent_s(client: AsyncClient, at_once: int, tokens: int) -> dict[str, list[float]]:
+    """Runs streams on new connections. Returns the CPU time that each gateway and each tokenizer spent on them."""
+    actors = [one for one in (await client.status())["actors"] if one["role"] in ("gateway", "tokenizer")]
+    processes, spent_s = [psutil.Process(one["pid"]) for one in actors], defaultdict(list)
+    async with local_session(client) as session:
+        await (streams := _Streams(session, client.vocab_size)).many(at_once, at_once, 2)
+        before_s = [sum(process.cpu_times()[:2]) for process in processes]
+        await streams.many(at_once, at_once, tokens)
+        for actor, process, earlier_s in zip(actors, processes, before_s, strict=True):
+            spent_s[actor["role"]].append(sum(process.cpu_times()[:2]) - earlier_s)
+    return spent_s
 
 
 async def _through_http(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
