@@ -10,6 +10,7 @@ import msgspec
 
 Kind = Literal["invalid", "unknown", "overloaded", "unavailable", "failed", "expired"]
 STOPPING = "the server is stopping"
+NOT_RESUMED = "the request's tokenizer was lost, and it cannot be resumed"
 # This ends the refusal of a long prompt. An API that has no such option removes it.
 TRUNCATION_HINT = ". truncate_prompt_tokens can cut it"
 # This is in the refusal of a prompt that is too long even to tokenize, and so has no `prompt_tokens`.
@@ -106,6 +107,10 @@ class DeadlineError(ServingError):
 
 
 _CLASSES = {cls.kind: cls for cls in ServingError.__subclasses__()} | {UnknownModelError.kind: UnknownModelError}
+
+
+def expired(timeout_s: float) -> ErrorInfo:
+    return ErrorInfo("expired", f"the request did not finish within its time limit of {timeout_s:g} s")
 
 
 def blame_field(error: msgspec.ValidationError) -> RequestError:

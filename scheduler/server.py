@@ -44,7 +44,7 @@ from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.beam_search import BeamSearchGroup
 from octavo.scheduler.sequence.images import Image, read_images, why_not_served
 from octavo.scheduler.sequence.pooling import PoolingGroup
-from octavo.scheduler.sequence.sequence import SequenceGroup
+from octavo.scheduler.sequence.sequence import SequenceGroup, can_resume
 
 log = logging.getLogger(__name__)
 
@@ -216,7 +216,10 @@ class SchedulerServer:
             self._out.send_event(peer, Accepted(request.id))
 
     def _refusal(self, request: Submit, images: list[Image], capacity: Capacity) -> ErrorInfo | None:
-        if (past_limit := len(self._requests) - self._max_waiting) >= 0 and past_limit >= self._count_running():
+        if request.outputs:  # it had its place in the queue before its tokenizer was lost
+            if not can_resume(request):
+                return ErrorInfo("invalid", "the output from which to resume does not suit the request")
+        elif (past_limit := len(self._requests) - self._max_waiting) >= 0 and past_limit >= self._count_running():
             return ErrorInfo("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
         if not self._router.schedulers and self.now_s - self._last_loss_s > self._recovery_timeout_s:
             return self._outage()

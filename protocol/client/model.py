@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import random
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,6 @@ from octavo.protocol.messages.requests import ModelInfo
 from octavo.protocol.storage.adapter_store import AdapterStore
 
 STATUS_TIMEOUT_S = 5
-# If a tokenizer has not given its status in this time, the next is asked too.
-_NEXT_TOKENIZER_S = 0.05
 # How long a new connection to a model that is ready may take to open.
 _HANDSHAKE_TIMEOUT_S = 5
 # A model's last answers may still be on their way when the news of its end arrives.
@@ -60,8 +57,7 @@ class ModelClient:
         """The connection to the tokenizers. It is opened on first use, and anew each time that the model loads."""
         if self._connection is None:
             context, self._is_new = self._context, True
-            addresses = [self._folder.tokenizer_address(number) for number in range(self.settings.tokenizers)]
-            self._connection = Connection(addresses, context.name, self._note_change)
+            self._connection = Connection(self._folder, self.settings, context.name, self._note_change)
             self._connection.max_unread_tokens, self._connection.draining = context.max_unread_tokens, context.draining
             if reason := context.closed_because or self._why_no_processes():
                 self._connection.close(reason)
@@ -100,7 +96,7 @@ class ModelClient:
         try:
             async with asyncio.timeout(STATUS_TIMEOUT_S):
                 await self.wait_for_handshake()
-                return await _first_status(self.connection, with_metrics)
+                return await self.connection.status(with_metrics)
         except (UnavailableError, TimeoutError):
             return Status(0, Load())
 
@@ -157,23 +153,3 @@ class ModelClient:
         if self._connection and self._connection.info:
             self.last_info, self._is_new = self._connection.info, False
         self._context.on_change()
-
-
-async def _first_status(connection: Connection, with_metrics: bool) -> Status:
-    """The first answer of any tokenizer, so that one that is frozen or has just died does not fail a probe."""
-    if connection.tokenizers == 1:
-        return await connection.status(with_metrics)
-    unasked = random.SystemRandom().sample(serving := connection.serving, len(serving))
-    asked: set[asyncio.Task[Status]] = set()
-    try:
-        while unasked or asked:
-            if unasked:
-                asked.add(asyncio.create_task(connection.status(with_metrics, unasked.pop())))
-            timeout_s = _NEXT_TOKENIZER_S if unasked else None
-            done, asked = await asyncio.wait(asked, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-            if answers := [task.result() for task in done if not task.exception()]:
-                return answers[0]
-        raise UnavailableError("no tokenizer is serving")
-    finally:
-        for task in asked:
-            task.cancel()

@@ -4,17 +4,16 @@ import asyncio
 import itertools
 import secrets
 from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Self, TypeAlias
 
 from msgspec.structs import replace
 
 from octavo.protocol.client.connection import Connection
-from octavo.protocol.client.deltas import EarlyParts, echo_deltas
 from octavo.protocol.client.images.local import with_local_images
 from octavo.protocol.client.long_prompts import without_middle
-from octavo.protocol.client.open_request import SharedOptions
+from octavo.protocol.client.tokenizers.open_request import SharedOptions
 from octavo.protocol.errors import STOPPING, ErrorInfo, UnavailableError, check_integer
 from octavo.protocol.logs import TRACE, Trace, loggable_reason
 from octavo.protocol.messages.adapters import Upload
@@ -23,8 +22,6 @@ from octavo.protocol.messages.requests import (
     Accepted,
     Chat,
     Delta,
-    EarlyLogprobs,
-    Echoed,
     Failed,
     Finished,
     Generate,
@@ -56,7 +53,7 @@ class RequestGroup:
         self.open_ids: set[int] = set()
         self._connection = connection
         self._updates: list[Update] = []
-        self._early: defaultdict[int, EarlyParts] = defaultdict(EarlyParts)
+        self._info: ModelInfo | None = None
         self._several = prompts > 1
         self.indices: dict[int, int] = {}  # each request's position in the call, by its id
         self._failure: ErrorInfo | None = None
@@ -71,7 +68,7 @@ class RequestGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._abort()
+        self._connection.abort_all(self)
         self._unshare()
 
     def _unshare(self) -> None:
@@ -79,13 +76,12 @@ class RequestGroup:
             self._connection.unshare(self._shared)
         self._last_options = self._shared = None
 
-    def _abort(self, error: ErrorInfo | None = None) -> None:
-        while self.open_ids:
-            self._connection.abort(self.open_ids.pop(), error)
-
     @property
     def info(self) -> ModelInfo:
-        return self._connection.require_serving()
+        """A call that has open requests goes on while they wait for a tokenizer."""
+        if not (self._info and self.open_ids):
+            self._info = self._connection.require_serving()
+        return self._info
 
     @property
     def over(self) -> bool:
@@ -140,22 +136,13 @@ class RequestGroup:
         if self._failure:
             return
         if type(update) is Delta:
-            if self._streams:
-                if not self._waiting:  # a reader that is waiting for its turn has not fallen behind
-                    self._count_unread(update)
-            elif update.id in self._early:
-                self._early[update.id].complete(update)
+            if self._streams and not self._waiting:  # a reader that is waiting for its turn has not fallen behind
+                self._count_unread(update)
             self._updates.append(update)
         elif isinstance(update, Failed):
             self._fail(update, counted=from_tokenizer)
-        elif isinstance(update, Echoed) and self._streams:
-            self._updates += echo_deltas(update)
-        elif isinstance(update, Echoed | EarlyLogprobs):
-            self._early[update.id].add(update)
-            return
         else:
             self._accepted += type(update) is Accepted
-            self._early.pop(update.id, None)
             self._updates.append(update)
         if arrival := self._arrival:
             self._arrival = None
@@ -175,7 +162,7 @@ class RequestGroup:
         self._unread_tokens += len(delta.token_ids) * (1 + len(entries[0].top) if entries else 1)
         if self._unread_tokens > (limit := self._connection.max_unread_tokens):
             error = ErrorInfo("overloaded", f"the client left over {limit} tokens unread (--max-unread-tokens)")
-            self._abort(error)
+            self._connection.abort_all(self, error)
             self._fail(Failed(delta.id, error), counted=True)
 
     async def gather(

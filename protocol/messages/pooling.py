@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from octavo.protocol.messages.adapters import Upload
+from octavo.protocol.messages.resuming import Resume
 from octavo.protocol.messages.speech import SpeechInfo, SpeechTask
 from octavo.protocol.tracing import ParentSpan
 from octavo.protocol.transport.codec import Message
@@ -67,7 +68,7 @@ Text = str | TokenIds
 
 
 class Pool(Message):
-    """A request for a row of numbers for each input. It gets `PooledRows`, then `Pooled` or `Failed`."""
+    """A request for a row of numbers for each input. It gets `Accepted`, `PooledRows` and `Pooled`, or fails."""
 
     id: int
     task: Task
@@ -80,6 +81,7 @@ class Pool(Message):
     label: str = ""
     reply_id: str = ""
     parent_span: ParentSpan | None = None
+    resume: Resume | None = None
 
 
 class PooledRows(Message):

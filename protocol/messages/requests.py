@@ -9,6 +9,7 @@ from octavo.protocol.messages.adapters import AdapterNames, Upload
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.logprobs import Logprobs
 from octavo.protocol.messages.pooling import Pooled, PooledRows, PoolingInfo
+from octavo.protocol.messages.resuming import Isolated, Origin, Progress, Resume, Usage
 from octavo.protocol.messages.sampling import RequestFields
 from octavo.protocol.messages.speech import SpeechInfo, SpeechTask, Transcribed, TranscriptPart
 from octavo.protocol.tracing import ParentSpan
@@ -108,6 +109,7 @@ class Generate(Message):
     # The same for all prompts of one HTTP request or SDK call, so that the scheduler can count them together.
     call_id: int | None = None
     parent_span: ParentSpan | None = None
+    resume: Resume | None = None
 
 
 class Transcribe(Generate):
@@ -160,6 +162,7 @@ class Accepted(Message):
     prompt_tokens: int = 0
     seed: int = 0
     prompt: DecodedPrompt | None = None
+    origin: Origin | None = None
 
 
 class ToolCallDelta(msgspec.Struct, array_like=True, gc=False):
@@ -180,7 +183,7 @@ class Delta(Message):
     token_ids: list[int]
     logprobs: Logprobs
     finish_reason: FinishReason | None = None
-    # A beam's score, beside its finish reason.
+    # A beam's score, beside its finish reason. Before that, a single beam's sum so far, which the client takes out.
     score: float | None = None
     # How many tokens were cut from the prompt.
     truncated_tokens: int = 0
@@ -211,14 +214,8 @@ class Echoed(Message):
     # Packed batches.
     logprobs: tuple[bytes, ...]
     truncated_tokens: int
-
-
-class EarlyLogprobs(Message):
-    """A packed batch of a choice's scores, sent ahead of its one `Delta` so that no frame is large."""
-
-    id: int
-    choice: int
-    batch: bytes
+    # How many of the prompt's tokens this part and the earlier ones cover.
+    tokens_so_far: int
 
 
 class Finished(Message):
@@ -288,7 +285,8 @@ class Tokenized(Message):
 
 
 _Answer = Status | AdapterNames | Tokenized | Detokenized | TranscriptPart | Transcribed
-Update = Accepted | Delta | Echoed | EarlyLogprobs | Finished | PooledRows | Pooled | Failed | _Answer
+_ForResuming = Usage | Progress | Isolated
+Update = Accepted | Delta | Echoed | Finished | PooledRows | Pooled | Failed | _Answer | _ForResuming
 
 
 class Updates(Message):

@@ -67,6 +67,8 @@ class Submit(Message):
     images: list[PromptImage] = []
     # The 32-bit numbers in each position of `encoder_input`: one token id, or the float32 features of sound.
     encoder_width: int = 1
+    # For a request that resumes after its tokenizer was lost: each sequence's packed output, or None if it has ended.
+    outputs: list[bytes | None] = []
 
 
 class FinishSequence(Message):

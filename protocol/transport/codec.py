@@ -8,7 +8,7 @@ import msgspec
 
 from octavo.protocol import limits
 
-VERSION = 2
+VERSION = 3
 _HEADER = b"\x92" + msgspec.msgpack.encode(VERSION)
 _encoder = msgspec.msgpack.Encoder()
 

@@ -141,8 +141,17 @@ class SequenceGroup:
         self.displaced_others_at = -1
         # How many failures it has been part of since its last token.
         self.failures = 0
-        if len(prompt) > self.rescale_past:
+        if request.outputs:
+            self._restore(request.outputs)
+        if all(len(seq.tokens) > self.rescale_past for seq in self.seqs):
             self.rescale()
+
+    def _restore(self, outputs: list[bytes | None]) -> None:
+        """Puts a resumed request in the state of one that was preempted."""
+        self.seqs = [seq for seq in self.seqs if outputs[seq.choice] is not None]
+        for seq in self.seqs:
+            seq.tokens.frombytes(outputs[seq.choice] or b"")
+        self.has_started = any(outputs)
 
     @property
     def owes_prompt_scores(self) -> bool:
@@ -260,3 +269,11 @@ class SequenceGroup:
 
     def __lt__(self, other: "SequenceGroup") -> bool:
         return self.arrival < other.arrival
+
+
+def can_resume(request: Submit) -> bool:
+    """Whether its `outputs` leave something to generate, and no sequence at its limit."""
+    lengths = [len(output) for output in request.outputs if output is not None]
+    if request.beams or len(request.outputs) != request.num_seqs:
+        return request.outputs == [b""] * request.num_seqs
+    return bool(lengths) and all(not length % 4 and length // 4 < request.max_new_tokens for length in lengths)

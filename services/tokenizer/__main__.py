@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from octavo.protocol import host
 from octavo.protocol.actor import Actor, importing, run_actor
@@ -15,6 +16,7 @@ from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import ErrorInfo, RequestError
 from octavo.protocol.messages.pooling import Pool
 from octavo.protocol.messages.requests import Chat, Failed, Options, Transcribe, Updates
+from octavo.protocol.messages.resuming import Isolate
 from octavo.protocol.pooling.reader import read_pooling
 from octavo.protocol.storage.model_files import ModelFiles
 from octavo.protocol.storage.speech_models import speech_tasks
@@ -27,6 +29,8 @@ from octavo.services.tokenizer.inputs.chat import Conversation
 from octavo.services.tokenizer.inputs.processor import InputProcessor
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.params.defaults import read_defaults
+from octavo.services.tokenizer.resuming.clock import use_request_time
+from octavo.services.tokenizer.resuming.isolation import Isolation
 from octavo.services.tokenizer.tokenizer import FromClient, FromScheduler, Tokenizer
 from octavo.services.tokenizer.tracing import trace_requests
 from octavo.services.tokenizer.vocabulary import load_vocabulary
@@ -40,7 +44,7 @@ _SWITCH_INTERVAL_S = 0.0005
 _SCHEDULER_SLICES = 5
 
 
-def _read_messages(tokenizer: Tokenizer, scheduler: ClientSocket, clients: ServerSocket) -> None:
+def _read_messages(tokenizer: Tokenizer, isolation: Isolation, scheduler: ClientSocket, clients: ServerSocket) -> None:
     """Reads from both sockets for a limited time. The rest waits as frames, which take far less memory."""
     time_slice = TimeSlice(_SCHEDULER_SLICES)
     for message in scheduler.receive():
@@ -50,7 +54,7 @@ def _read_messages(tokenizer: Tokenizer, scheduler: ClientSocket, clients: Serve
     time_slice = TimeSlice()
     for client, message in clients.receive():
         tokenizer.totals.dropped_frames = clients.dropped_frames
-        tokenizer.handle_client(client, message)
+        isolation.handle_client(client, message)
         if time_slice.spent and not isinstance(message, Lost):  # the same peer's `Hello` may follow it at once
             break
 
@@ -71,7 +75,7 @@ def deliver(send: Callable[[Message], None], message: Message) -> None:
             send(Updates([Failed(updates[0].id, too_large)]))
 
 
-def _load(settings: Settings, encoders: EncodingPool, folder: Path) -> tuple[Tokenizer, object]:
+def _load(settings: Settings, encoders: EncodingPool, folder: Path) -> tuple[Tokenizer, Any]:
     """Also returns the types of message that it takes from clients."""
     files = ModelFiles(settings.model, settings.revision)
     if pooling := read_pooling(settings, files):
@@ -87,6 +91,8 @@ def _load(settings: Settings, encoders: EncodingPool, folder: Path) -> tuple[Tok
 
         return SpeechTokenizer(SpeechProcessor.load(settings, files, tasks), encoders, folder), FromClient | Transcribe
     defaults, vocabulary = read_defaults(settings, files), load_vocabulary(settings, files)
+    if vocabulary:
+        use_request_time()
     if vocabulary and vocabulary.chat_template:
         with contextlib.suppress(RequestError):  # compiles and probes the template now, and not in the first request
             Conversation(Chat([{"role": "user", "content": ""}]), Options(), vocabulary)
@@ -114,27 +120,32 @@ def main(actor: Actor) -> None:
     log.info("loading the tokenizer took %.2f s", time.monotonic() - began_s)
 
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    clients = ServerSocket(actor.shared_folder.tokenizer_address(actor.number), accepted)
+    clients = ServerSocket(actor.shared_folder.tokenizer_address(actor.number), accepted | Isolate)
     scheduler = ClientSocket(actor.shared_folder.address("scheduler"), actor.info.role, FromScheduler)
     poller = Poller(clients, scheduler, actor.control, encoders.wake_fd)
+    isolation = Isolation(tokenizer.handle_client)
     while True:
         actor.poll_supervisor(poller)
         tokenizer.actors, tokenizer.draining = actor.actors or [actor.info], actor.draining
         tokenizer.now_s = time.monotonic()
-        _read_messages(tokenizer, scheduler, clients)
+        _read_messages(tokenizer, isolation, scheduler, clients)
+        if isolation:
+            actor.note_work()
+        isolation.start_due(tokenizer.now_s)
         encoders.collect()
         to_scheduler, to_clients = tokenizer.flush()
         if tokenizer.totals.memory:  # before a client hears of what it counts
             tokenizer.totals.publish()
+        isolation.watch(to_clients, time.monotonic())
         for message in to_scheduler:
             scheduler.send(message)
         for client, message in to_clients:
             deliver(partial(clients.send, client), message)
-        if actor.draining and tokenizer.idle:
+        if actor.draining and tokenizer.idle and not isolation:
             actor.report_drained()
         elif tokenizer.ready:
             actor.report_ready()
-        poller.wait(tokenizer.next_work_s - time.monotonic())
+        poller.wait(min(tokenizer.next_work_s, isolation.next_work_s) - time.monotonic())
 
 
 if __name__ == "__main__":

@@ -4,12 +4,6 @@ import heapq
 import math
 from collections.abc import Iterator
 
-from octavo.protocol.errors import ErrorInfo
-
-
-def expired(timeout_s: float) -> ErrorInfo:
-    return ErrorInfo("expired", f"the request did not finish within its time limit of {timeout_s:g} s")
-
 
 class Deadlines:
     def __init__(self) -> None:

@@ -1,17 +1,16 @@
 """Tracks every open request. It handles clients' and the scheduler's messages, and `flush` returns what to send."""
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, RequestError, UnavailableError
+from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, RequestError, UnavailableError, expired
 from octavo.protocol.messages.adapters import (
     AdapterAnswer,
     AdapterCommand,
-    HoldAdapter,
     ListAdapters,
     LoadAdapter,
     UnloadAdapter,
@@ -19,17 +18,13 @@ from octavo.protocol.messages.adapters import (
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.control import ActorInfo, AskStatus, Load, Status
 from octavo.protocol.messages.deduplication import ListSender
-from octavo.protocol.messages.logprobs import TokenLogprobs, pack_batch
 from octavo.protocol.messages.requests import (
     Abort,
     Accepted,
     CountFailures,
     Detokenize,
     Detokenized,
-    EarlyLogprobs,
-    Echoed,
     Failed,
-    Finished,
     Generate,
     Options,
     ShareOptions,
@@ -52,47 +47,24 @@ from octavo.protocol.messages.sequences import (
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Hello, Lost, Peer, Welcome
 from octavo.services.tokenizer.adapters import AdapterClient
-from octavo.services.tokenizer.deadlines import Deadlines, expired
+from octavo.services.tokenizer.deadlines import Deadlines
 from octavo.services.tokenizer.grammar.compiler_pool import CompilerPool
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
 from octavo.services.tokenizer.inputs.prompts import Encoded, PromptEncoder, estimate_size
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
 from octavo.services.tokenizer.outputs.backlog import Backlog
 from octavo.services.tokenizer.outputs.choices import Choice
-from octavo.services.tokenizer.outputs.echo import Echo
 from octavo.services.tokenizer.outputs.stats import RequestStats, Spans
 from octavo.services.tokenizer.outputs.totals import RequestTotals
 from octavo.services.tokenizer.params.validation import validate_options
+from octavo.services.tokenizer.request_state import Client, RequestState
+from octavo.services.tokenizer.resuming.clock import rendering_at
+from octavo.services.tokenizer.resuming.replay import adapter_hold, make_origin, origin_of, replay
 
 T = TypeVar("T")
 _Reply = Callable[[Update], None]
 FromClient = Generate | ShareOptions | Tokenize | Detokenize | Abort | CountFailures | AskStatus | AdapterCommand
 FromScheduler = Capacity | Events | AdapterAnswer
-
-
-@dataclass(slots=True, eq=False)
-class _Client:
-    """One session with a client. A peer that connects again gets a new one, and none of the old one's answers."""
-
-    peer: Peer
-    # Both are by the client's own ids.
-    requests: dict[int, "RequestState"] = field(default_factory=dict)
-    shared_options: dict[int, Options] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class RequestState:
-    """A request between its arrival and its end. `id` is the tokenizer's; the client's own is in `request`."""
-
-    id: int
-    client: _Client
-    request: Generate
-    stats: RequestStats
-    finished: Finished | None = None  # None until the request is submitted, and then filled in as events arrive
-    accepted: Accepted | None = None
-    choices: list[Choice] = field(default_factory=list)
-    truncated_tokens: int = 0
-    echo: Echo | None = None
 
 
 class Tokenizer:
@@ -108,14 +80,14 @@ class Tokenizer:
         self.totals = RequestTotals()
         self._ids, self._metrics = itertools.count(), self.totals.own
         self._open: dict[int, RequestState] = {}
-        self._clients: dict[Peer, _Client] = {}
+        self._clients: dict[Peer, Client] = {}
         self._coalescing: dict[Choice, tuple[RequestState, int]] = {}
         self._lists = ListSender()
         self._preparing = 0
-        self._status_askers: dict[int, tuple[_Client, AskStatus]] = {}
+        self._status_askers: dict[int, tuple[Client, AskStatus]] = {}
         self._to_scheduler: list[Message] = []
         self._uninformed: set[Peer] = set()
-        self._updates: defaultdict[_Client, list[Update]] = defaultdict(list)
+        self._updates: defaultdict[Client, list[Update]] = defaultdict(list)
         self._adapters = AdapterClient(lambda message: self._to_scheduler.append(message))
         self._compilers, self._token_bytes_sent = CompilerPool(model.vocabulary), False
 
@@ -134,7 +106,7 @@ class Tokenizer:
 
     def handle_client(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Hello):
-            self._clients[peer] = _Client(peer)
+            self._clients[peer] = Client(peer)
             self._uninformed.add(peer)
         client = self._clients[peer]
         match message:
@@ -243,21 +215,22 @@ class Tokenizer:
             if shared_id not in entry.client.shared_options:
                 raise UnavailableError("the connection was lost while the prompts were being sent")
             entry.request.options = entry.client.shared_options[shared_id]
-        options, capacity = entry.request.options, self.capacity
-        if capacity is None or self.draining:
+        options, capacity, origin = entry.request.options, self.capacity, origin_of(entry.request)
+        if capacity is None or (self.draining and not origin):
             raise UnavailableError(STOPPING if self.draining else "the model is not ready")
-        if self._preparing >= self._settings.max_waiting:
+        if self._preparing >= self._settings.max_waiting and not origin:
             raise OverloadedError(f"{self._preparing} prompts are waiting to be encoded")
         validate_options(options)
         if timeouts_s := list(filter(None, (options.timeout_s, self._settings.request_timeout_s))):
-            self._deadlines.add(entry.id, min(timeouts_s), self.now_s)
+            self._deadlines.add(entry.id, min(timeouts_s), entry.stats.arrived_s)
+        entry.rendered_at_s = origin.rendered_at_s if origin else time.time()
         if options.stop_strings and self._model.vocabulary is None:
             raise RequestError("this deployment has no tokenizer, so it has no text to match", "stop_strings")
         names_base = options.adapter in self._settings.model_names and not entry.request.upload
         self._preparing += 1
         if options.adapter is not None and not names_base:
             entry.stats.adapter = options.adapter
-            hold = HoldAdapter(entry.id, options.adapter, entry.request.upload)
+            hold = adapter_hold(entry.id, options.adapter, entry.request)
             self._adapters.hold(hold, partial(self._encode, entry, self._model.prompts(capacity)))
         else:
             self._encode(entry, self._model.prompts(capacity))
@@ -270,12 +243,13 @@ class Tokenizer:
                 raise adapter_error.exception()
             if entry.id not in self._open:
                 return Encoded([], 0)
-            return prompts.encode(prompt, options, entry.request.omitted_tokens)
+            with rendering_at(entry.rendered_at_s):
+                return prompts.encode(prompt, options, entry.request.omitted_tokens)
 
-        callback = partial(self._resume, entry, partial(self._prepare, entry, prompts.capacity))
+        callback = partial(self._go_on, entry, partial(self._prepare, entry, prompts.capacity))
         self._encoders.encode(work, estimate_size(prompt, options), callback)
 
-    def _resume(self, entry: RequestState, step: Callable[[T], None], result: Callable[[], T]) -> None:
+    def _go_on(self, entry: RequestState, step: Callable[[T], None], result: Callable[[], T]) -> None:
         """Passes the result of background work to the request's next step, unless the request has ended meanwhile."""
         self._preparing -= 1
         if entry.id in self._open:
@@ -285,6 +259,15 @@ class Tokenizer:
         prepared = self._model.prepare(entry.id, entry.request, encoded, capacity)
         entry.truncated_tokens, entry.echo = encoded.truncated_tokens, encoded.echo
         entry.request.prompt = ""  # it may be large, and is not needed again
+        if (resume := entry.request.resume) and resume.origin:
+            self._preparing += 1
+            callback = partial(self._go_on, entry, partial(self._compile, entry, capacity))
+            size = sum(output.generated_tokens for output in resume.outputs.values())
+            self._encoders.encode(partial(replay, entry.request, resume, prepared, entry.echo), size, callback)
+        else:
+            self._compile(entry, capacity, prepared)
+
+    def _compile(self, entry: RequestState, capacity: Capacity, prepared: Prepared) -> None:
         if (spec := prepared.spec) is None:
             self._submit(entry, prepared)
             return
@@ -293,14 +276,18 @@ class Tokenizer:
             return self._compilers.compile(spec, capacity.vocab_size) if entry.id in self._open else ""
 
         self._preparing += 1
-        callback = partial(self._resume, entry, partial(self._submit, entry, prepared))
+        callback = partial(self._go_on, entry, partial(self._submit, entry, prepared))
         self._encoders.start(self._compilers.threads, work, callback)
 
     def _submit(self, entry: RequestState, prepared: Prepared, grammar: str = "") -> None:
         submit, entry.choices, entry.accepted, _ = prepared
         submit.adapter, submit.grammar, submit.call_id = self._adapters.digest(entry.id), grammar, entry.request.call_id
-        entry.finished = Finished(entry.request.id, prepared.accepted.prompt_tokens, 0, submit.sampling.seed, [])
         entry.stats.submit(submit, entry.choices)
+        entry.accepted.origin = make_origin(submit, entry.rendered_at_s)
+        entry.note_submit(submit, entry.accepted.prompt_tokens)
+        if submit.outputs and all(choice.finish_reason for choice in entry.choices):  # only `Finished` was lost
+            self._handle_event(Ended(entry.id))
+            return
         if grammar and not self._token_bytes_sent:
             self._to_scheduler.append(self._compilers.token_bytes)
             self._token_bytes_sent = True
@@ -316,50 +303,43 @@ class Tokenizer:
             return
         match event:
             case Accepted() if entry.accepted:
-                self._updates[entry.client].append(entry.accepted)
-                entry.accepted = None
                 entry.stats.queue(self.now_s)
-                if entry.echo and entry.request.options.logprobs is None:
-                    self._echo(entry, [], entry.echo.text)
-                elif entry.echo and entry.request.options.continuation is None:
-                    self._echo(entry, entry.echo.unscored_first())
-            case Started():
+                self._updates[entry.client] += entry.accept()
+            case Started() if not entry.earlier_usage:
                 entry.finished.cached_tokens = event.cached_tokens
                 entry.stats.start(entry.finished, self.now_s)
+                self._updates[entry.client].append(entry.usage())
             case Prefilled():
                 entry.stats.end_prefill(self.now_s)
             case PromptScores():
-                if entry.request.options.prompt_logprobs:
-                    entry.finished.prompt_logprobs += event.logprobs
-                if entry.echo and entry.request.options.logprobs is not None:
-                    self._echo(entry, entry.echo.scored(event))
+                if updates := list(entry.add_prompt_scores(event)):
+                    self._updates[entry.client] += updates
             case Ended(error=ErrorInfo() as error):
                 self._fail(entry, error)
             case Ended():
                 self._forget(entry, "length" if entry.choices[0].finish_reason == "length" else "stop")
                 self._updates[entry.client].append(entry.finished)
 
-    def _echo(self, entry: RequestState, entries: list[TokenLogprobs], text: str = "") -> None:
-        text = text or "".join(one.text for one in entries)
-        batches = (pack_batch(entries),) if entries else ()
-        echoed = Echoed(entry.request.id, len(entry.choices), text, batches, entry.truncated_tokens)
-        self._updates[entry.client].append(echoed)
-
     def _handle_tokens(self, entry: RequestState, tokens: Tokens) -> None:
         request, index = entry.request, tokens.seq_index
         if (choice := entry.choices[index]).finish_reason:
             return
-        choice.feed(tokens)
+        try:
+            choice.feed(tokens)
+        except Exception as error:
+            self._to_scheduler.append(Abort(entry.id))
+            self._fail(entry, as_error_info(error))
+            return
         if request.options.max_new_tokens != 0:
             entry.stats.add_tokens(index, len(tokens.token_ids), self.now_s)
         if choice.finish_reason and not tokens.finish_reason:
             self._to_scheduler.append(FinishSequence(entry.id, index))
-        if request.options.coalesce and request.stream and not choice.finish_reason:
+        if request.options.coalesce and request.stream and tokens.token_ids and not choice.finish_reason:
             self._coalescing[choice] = entry, index
         elif choice.finish_reason or (request.stream and tokens.token_ids):
             self._updates[entry.client].append(choice.take_delta(request.id, index, entry.truncated_tokens))
-        elif tokens.scores and (batch := choice.take_early_logprobs()):
-            self._updates[entry.client].append(EarlyLogprobs(request.id, index, batch))
+        elif not request.stream and choice.generated_tokens >= choice.report_at:
+            self._updates[entry.client].append(choice.take_progress(request.id, index))
 
     def _send_coalesced(self) -> None:
         for choice, (entry, seq) in self._coalescing.items():
@@ -391,7 +371,7 @@ class Tokenizer:
         entry.stats.close(outcome, entry.finished.prompt_tokens if entry.finished else 0, self.now_s)
         self._adapters.release(entry.id)
 
-    def _tell(self, client: _Client, update: Update) -> None:
+    def _tell(self, client: Client, update: Update) -> None:
         """Queues an update for a client, unless the session that asked for it has ended."""
         if self._clients.get(client.peer) is client:
             self._updates[client].append(update)

@@ -19,7 +19,8 @@ from support.servers import Server
 
 def embed(server, inputs, meanwhile=None):
     async def call():
-        connection = Connection([RunFolder(Path(server.record.folder)).tokenizer_address(0)], "test")
+        run = RunFolder(Path(server.record.folder))
+        connection = Connection(run, run.read_settings(), "test")
         assert await connection.wait_until_serving(60)
         answer = asyncio.create_task(pool(connection, "embed", inputs, PoolingOptions()))
         if meanwhile:
@@ -45,12 +46,13 @@ def test_two_ranks_give_the_vectors_of_one(folder):
         assert "Traceback" not in server.log
 
 
-def test_a_request_outlives_one_of_its_two_replicas(folder):
+@pytest.mark.parametrize("role", ["worker", "tokenizer"])
+def test_a_request_outlives_one_of_its_two_replicas_or_its_tokenizer(folder, role):
     generator = random.Random(0)
     texts = [random_text(generator, 90) for _ in range(1500)]
     flags = ("--fake-workers", "--fake-step-ms", 5, "--replicas", 2, "--step-tokens", 256)
     with Server(folder, *flags) as server:
         server.ready().wait_until_whole()
-        victim = server.pids("worker")[0]
+        victim = server.pids(role)[0]
         rows = embed(server, texts, meanwhile=lambda: os.kill(victim, signal.SIGKILL))
     assert np.array_equal(rows, Pooling(folder, fake_workers=True).embed(texts))

@@ -121,14 +121,14 @@ def test_restarts_back_off_and_a_crash_loop_exits_with_the_cause(tmp_path):
         assert "config.json is not valid JSON" in last
 
 
-def test_when_another_actor_dies_requests_fail_at_once_and_service_returns_with_its_adapters(tiny, tmp_path):
+def test_requests_fail_with_the_gateway_or_scheduler_and_outlive_the_tokenizer_with_their_adapters(tiny, tmp_path):
     adapters = [save_adapter(tiny, tmp_path / str(seed), seed, target_modules=["q_proj"]) for seed in range(2)]
     with Server(tiny, "--lora", f"first={adapters[0]}", "--lora", f"dropped={adapters[0]}") as server:
         client = server.ready().sdk()
         client.load_adapter("second", adapters[1])
         client.unload_adapter("dropped")
         expected = [server.tokens([1, 2], 8, model=name) for name in (tiny, "first", "second")]
-        for role in ("gateway", "scheduler", "tokenizer"):
+        for role in ("gateway", "scheduler"):
             stream, pieces = server.open_stream(max_tokens=16_000), client.stream([1], max_new_tokens=16_000)
             next(pieces)
             os.kill(*server.pids(role), signal.SIGKILL)
@@ -137,7 +137,7 @@ def test_when_another_actor_dies_requests_fail_at_once_and_service_returns_with_
                     list(stream)
                 pieces.close()
             else:
-                with pytest.raises(openai.APIError, match=r"is gone|stopped or failed"):
+                with pytest.raises(openai.APIError, match="is gone"):
                     list(stream)
                 with pytest.raises(octavo.UnavailableError):
                     list(pieces)
@@ -145,6 +145,12 @@ def test_when_another_actor_dies_requests_fail_at_once_and_service_returns_with_
             assert [server.tokens([1, 2], 8, model=name) for name in (tiny, "first", "second")] == expected
             assert f"{role} was killed by signal 9" in server.log
         assert client.adapters() == ["first", "second"]
+        expected, [victim] = server.tokens([1, 2], 1000, model="first"), server.pids("tokenizer")
+        stream = server.open_stream(prompt=[1, 2], model="first", max_tokens=1000, temperature=0)
+        client.load_adapter("first", adapters[1], replace=True)
+        os.kill(victim, signal.SIGKILL)
+        assert streamed_tokens(stream) == expected
+        server.wait_until_whole()
         server.assert_healthy()
 
 

@@ -51,7 +51,7 @@ class ImageTokenizer(Tokenizer):
             self._image_prompts[entry.id] = self._with_images(prompts, images)
             encode(entry, self._image_prompts[entry.id])
 
-        check, callback = partial(_check_fit, prompts, options), partial(self._resume, entry, go_on)
+        check, callback = partial(_check_fit, prompts, options), partial(self._go_on, entry, go_on)
         self._jobs[entry.id] = Job(chat.images, options.cache_salt, check, callback)
         self._loader.load(self._jobs[entry.id])
 

@@ -1,10 +1,15 @@
 """Processes one choice's tokens as they arrive: detokenizing, stop strings, logprobs and the finish reason."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
+from octavo.protocol.errors import NOT_RESUMED, UnavailableError
 from octavo.protocol.messages.logprobs import BATCH_SCORES, Logprobs, ScoredToken, TokenLogprobs, pack_batch
 from octavo.protocol.messages.requests import Delta, FinishReason, Options
+from octavo.protocol.messages.resuming import Output, Progress
 from octavo.protocol.messages.sequences import Scores, Tokens
+from octavo.protocol.transport import codec
 from octavo.services.tokenizer.outputs.detokenizer import Detokenizer
 from octavo.services.tokenizer.outputs.stop_strings import StopMatcher
 from octavo.services.tokenizer.params.beam_search import BeamSearch
@@ -12,6 +17,8 @@ from octavo.services.tokenizer.tools.parser import OutputParser
 
 _NO_OTHERS: list[ScoredToken] = []
 _NO_LOGPROBS = Logprobs()
+# A choice that does not stream reports this often. If its tokenizer is lost, it generates fewer than this again.
+_PROGRESS_TOKENS = 32
 
 
 class Choice:
@@ -21,27 +28,36 @@ class Choice:
         self._score: float | None = None
         self._options, self._detokenizer = options, detokenizer
         self._stops = StopMatcher(options.stop_strings, options.keep_stop_strings) if options.stop_strings else None
-        self._generated, self._stop_string = 0, ""
+        self.generated_tokens, self._stop_string = 0, ""
         # The output that has not been sent yet.
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
+        # The counts of tokens at the last `take_progress`, and at which the next is due.
+        self._reported, self.report_at = 0, self._report_tokens
 
-    @property
-    def generated_tokens(self) -> int:
-        return self._generated
+    def replay(self, output: Output, was_streamed: bool) -> None:
+        """Goes through the tokens that the client has from an earlier tokenizer."""
+        if output.ending:
+            self.finish_reason = "length" if output.ending == "length" else "eos"
+            self.generated_tokens = output.generated_tokens
+        elif output.token_ids:
+            self.feed(Tokens(0, 0, codec.unpack(output.token_ids).tolist(), [], None))
+            if was_streamed:
+                self.take_delta(0, 0)
+            else:
+                self.take_progress(0, 0)
 
-    def take_early_logprobs(self) -> bytes | None:
-        """Packs the logprobs once they fill a batch. The last entry stays, since its text may still grow."""
-        if len(self._logprobs) * (1 + (self._options.logprobs or 0)) <= BATCH_SCORES:
-            return None
-        batch, self._logprobs = self._logprobs[:-1], self._logprobs[-1:]
-        return pack_batch(batch)
+    def take_progress(self, request_id: int, index: int) -> Progress:
+        """The tokens since the last call. Their logprobs leave with them, so that no frame is large."""
+        token_ids, batch = self._token_ids[self._reported :], self._take_logprobs()
+        self._reported, self.report_at = self.generated_tokens, self.generated_tokens + self._report_tokens
+        return Progress(request_id, index, token_ids, pack_batch(batch) if batch else b"", self._score)
 
     def feed(self, tokens: Tokens) -> None:
         """Adds new tokens. Those after a stop string are dropped, so the count does not depend on timing."""
         for place, token_id in enumerate(tokens.token_ids):
-            self._generated += 1
+            self.generated_tokens += 1
             self._token_ids.append(token_id)
             if tokens.scores:
                 self._logprobs.append(self._describe(token_id, tokens.scores[place]))
@@ -75,14 +91,22 @@ class Choice:
             delta.text, delta.reasoning, calls = self.parser.feed(text, ended, cut)
             delta.calls = tuple(calls)
             if ended:
-                delta.reasoning_tokens = min(self.parser.reasoning_tokens, self._generated)
+                delta.reasoning_tokens = min(self.parser.reasoning_tokens, self.generated_tokens)
             if ended and not cut and self.parser.calls_made:
                 delta.finish_reason = "tool_calls"
         return delta
 
     @property
+    def _report_tokens(self) -> int:
+        return max(min(_PROGRESS_TOKENS, BATCH_SCORES // (1 + (self._options.logprobs or 0))), 1)
+
+    def _take_logprobs(self) -> list[TokenLogprobs]:
+        batch, self._logprobs = self._logprobs, []
+        return batch
+
+    @property
     def _may_stop(self) -> bool:
-        return self._generated > (self._options.min_new_tokens or 0)
+        return self.generated_tokens > (self._options.min_new_tokens or 0)
 
     def _hidden_stop(self, token_id: int) -> str:
         """The token's name, if it is a special one that is also a stop string, and so would never show in the text."""
@@ -123,14 +147,35 @@ class _ReturnedBeam(Choice):
     """A beam's output. A stop string trims it, but it ends only with the search, which decides its score."""
 
     _trimmed = False
+    # The tokens that were streamed before a tokenizer was lost, and that the new search has yet to come to.
+    _repeats: Sequence[int] = ()
+
+    def replay(self, output: Output, was_streamed: bool) -> None:
+        super().replay(output, was_streamed)
+        self._repeats = codec.unpack(output.token_ids)
 
     def feed(self, tokens: Tokens) -> None:
+        if self._repeats:
+            self._remove_repeats(tokens)
         if not self._trimmed:
             super().feed(tokens)
             self._trimmed = self.finish_reason == "stop_string"
         if self._trimmed:
             self.finish_reason = tokens.finish_reason and "stop_string"
         self._score = tokens.score
+
+    def _remove_repeats(self, tokens: Tokens) -> None:
+        """Changes the event itself, so that they are not counted or sent either."""
+        count = len(self._repeats) if tokens.finish_reason else min(len(self._repeats), len(tokens.token_ids))
+        if tokens.token_ids[:count] != list(self._repeats[:count]):
+            raise UnavailableError(f"{NOT_RESUMED}: its beam search came out differently")
+        self._repeats = self._repeats[count:]
+        del tokens.token_ids[:count], tokens.scores[:count]
+
+    def _take_logprobs(self) -> list[TokenLogprobs]:
+        """The last entry stays, since a beam may end without a new token, and the entry's text then grows."""
+        batch, self._logprobs = self._logprobs[:-1], self._logprobs[-1:]
+        return batch
 
 
 class _SingleBeam(Choice):
@@ -140,12 +185,15 @@ class _SingleBeam(Choice):
         super().__init__(options, detokenizer)
         self._length_penalty, self._logprob = length_penalty, 0.0
 
+    def replay(self, output: Output, was_streamed: bool) -> None:
+        super().replay(output, was_streamed)
+        self._logprob = output.score or 0.0
+
     def feed(self, tokens: Tokens) -> None:
-        before = self._generated
+        before = self.generated_tokens
         super().feed(replace(tokens, scores=[]) if self._options.logprobs is None else tokens)
-        self._logprob += sum(scores.logprob for scores in tokens.scores[: self._generated - before])
-        if self.finish_reason:
-            self._score = self._logprob / self._generated**self._length_penalty
+        self._logprob += sum(scores.logprob for scores in tokens.scores[: self.generated_tokens - before])
+        self._score = self._logprob / (self.generated_tokens**self._length_penalty if self.finish_reason else 1)
 
 
 class _PrefillOnly(Choice):

@@ -17,15 +17,16 @@ class Echo:
         self.token_ids, self._vocabulary = token_ids, vocabulary
         self._shown = range(frame[0], len(token_ids) - frame[1])
         self._opening_place = None if continues else frame[0]
-        self._sent = 0
+        # How many tokens have been gone through, and how many the client had from an earlier tokenizer.
+        self.position = self.delivered = 0
         self._pieces = [""] * len(token_ids)
         if vocabulary and self._shown:
             text = Detokenizer(vocabulary, continues, skip_special_tokens=False)
             self._pieces[frame[0] : self._shown.stop] = map(text.feed, token_ids[frame[0] : self._shown.stop])
             self._pieces[self._shown[-1]] += text.flush()
 
-    @property
-    def text(self) -> str:
+    def whole_text(self) -> str:
+        self.position = len(self.token_ids)
         return "".join(self._pieces)
 
     def unscored_first(self) -> list[TokenLogprobs]:
@@ -36,8 +37,8 @@ class Echo:
         return list(map(self._next_entry, scores.logprobs, scores.top_ids or nothing, scores.top_logprobs or nothing))
 
     def _next_entry(self, logprob: float, top_ids: list[int], top: list[float], scored: bool = True) -> TokenLogprobs:
-        place, vocabulary = self._sent, self._vocabulary
-        self._sent += 1
+        place, vocabulary = self.position, self._vocabulary
+        self.position += 1
 
         def describe(token_id: int, logprob: float) -> ScoredToken:
             if vocabulary is None:

@@ -28,12 +28,15 @@ class RequestStats:
         self._metrics, self._spans, self._parent_span = metrics, spans, request.parent_span
         self._request_id, self._reply_id = request.label, request.reply_id
         # Each phase ends where the next begins. None stands for one that has not begun.
-        self._arrived_s = now_s
+        self.arrived_s = now_s - (request.resume.waited_s if request.resume else 0.0)
+        # A lost tokenizer may have counted its start, and its first token.
+        self._started_earlier = bool(request.resume and request.resume.usage)
         self._queued_s: float | None = None
         self._started_s: float | None = None
         self._prefilled_s: float | None = None
         self._first_token_s: float | None = None
         self._generated = 0
+        self._resumed_at: int | None = None
         self._last_tokens_s: dict[int, float] = {}
         self._choices: Sequence[Choice] = ()
         self._sampling: dict[str, float] = {}
@@ -42,6 +45,8 @@ class RequestStats:
 
     def submit(self, submit: Submit, choices: Sequence[Choice]) -> None:
         self._choices = choices
+        if submit.outputs:
+            self._generated = self._resumed_at = sum(choice.generated_tokens for choice in choices)
         if self._spans:
             self._sampling = {
                 "gen_ai.request.max_tokens": submit.max_new_tokens,
@@ -52,7 +57,9 @@ class RequestStats:
 
     def queue(self, now_s: float) -> None:
         self._queued_s = now_s
-        self._count_adapter(self._metrics.waiting_adapters)
+        if self._started_earlier:
+            self._started_s = now_s
+        self._count_adapter(self._metrics.running_adapters if self._started_earlier else self._metrics.waiting_adapters)
 
     def start(self, facts: Finished, now_s: float) -> None:
         facts.queued_s = self._leave_queue(now_s)
@@ -73,8 +80,9 @@ class RequestStats:
         if (last_s := self._last_tokens_s.get(choice)) is not None:
             self._metrics.inter_token_s.add((now_s - last_s) / count, count)
         elif not self._last_tokens_s:
-            self._first_token_s = now_s - self._arrived_s
-            self._metrics.first_token_s.add(self._first_token_s)
+            if not self._generated:
+                self._first_token_s = now_s - self.arrived_s
+                self._metrics.first_token_s.add(self._first_token_s)
             self.end_prefill(now_s)
         self._last_tokens_s[choice] = now_s
         self._generated += count
@@ -82,7 +90,7 @@ class RequestStats:
 
     def close(self, ending: str | ErrorInfo, prompt_tokens: int, now_s: float) -> None:
         outcome = ending.kind if isinstance(ending, ErrorInfo) else ending
-        metrics, duration_s = self._metrics, now_s - self._arrived_s
+        metrics, duration_s = self._metrics, now_s - self.arrived_s
         metrics.endings[outcome] = metrics.endings.get(outcome, 0) + 1
         self._count_adapter(None)
         if outcome in ("stop", "length"):
@@ -109,7 +117,7 @@ class RequestStats:
         """Returns how long the request waited."""
         self._started_s = now_s
         self._count_adapter(self._metrics.running_adapters)
-        self._metrics.queued_s.add(waited_s := now_s - (self._queued_s or self._arrived_s))
+        self._metrics.queued_s.add(waited_s := now_s - (self._queued_s or self.arrived_s))
         return waited_s
 
     def _count_adapter(self, counts: dict[str, int] | None) -> None:
@@ -156,7 +164,7 @@ class RequestStats:
             "gen_ai.usage.prompt_tokens": prompt_tokens,
             "gen_ai.usage.completion_tokens": self._generated,
             "gen_ai.usage.cached_tokens": self.cached_tokens,
-            "gen_ai.latency.e2e": now_s - self._arrived_s,
+            "gen_ai.latency.e2e": now_s - self.arrived_s,
             "gen_ai.latency.time_to_first_token": self._first_token_s,
             "gen_ai.latency.time_in_queue": phases_s.get("queue"),
             "gen_ai.latency.time_in_model_prefill": phases_s.get("prefill"),
@@ -166,10 +174,11 @@ class RequestStats:
             "octavo.adapter": self.adapter if phases else None,
         }
         error_kind = ending.kind if isinstance(ending, ErrorInfo) else None
-        return spans.record(self._parent_span, (self._arrived_s, now_s), phases, attributes, error_kind)
+        return spans.record(self._parent_span, (self.arrived_s, now_s), phases, attributes, error_kind)
 
     def _log_fields(self) -> dict[str, object]:
-        return {"generated_tokens": self._generated, "first_token_s": self._first_token_s}
+        counts = {"generated_tokens": self._generated, "resumed_tokens": self._resumed_at}
+        return {**counts, "first_token_s": self._first_token_s}
 
 
 class PoolingStats(RequestStats):

@@ -12,16 +12,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, UnavailableError
-from octavo.protocol.messages.adapters import HoldAdapter
+from octavo.protocol.errors import STOPPING, ErrorInfo, OverloadedError, UnavailableError, expired
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.pooling import Pool, Pooled, PooledRows, wrong_task
-from octavo.protocol.messages.requests import Abort, Failed, Generate
+from octavo.protocol.messages.requests import Abort, Accepted, Failed, Generate
+from octavo.protocol.messages.resuming import Origin
 from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.sequences import Ended, Event, PooledRow, Started, Submit
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Lost, Peer
-from octavo.services.tokenizer.deadlines import Deadlines, expired
+from octavo.services.tokenizer.deadlines import Deadlines
 from octavo.services.tokenizer.inputs.processor import as_error_info
 from octavo.services.tokenizer.inputs.submission import cache_scope
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
@@ -29,6 +29,7 @@ from octavo.services.tokenizer.outputs.stats import PoolingStats
 from octavo.services.tokenizer.pooling.inputs import EncodedInput, InputEncoder
 from octavo.services.tokenizer.pooling.outputs import Rows
 from octavo.services.tokenizer.pooling.processor import PoolingProcessor
+from octavo.services.tokenizer.resuming.replay import adapter_hold, origin_of
 from octavo.services.tokenizer.tokenizer import Tokenizer
 
 _NO_SAMPLING = SamplingParams()
@@ -116,13 +117,14 @@ class PoolingTokenizer(Tokenizer):
 
     def _admit(self, entry: _Request) -> None:
         request, options, settings, capacity = entry.request, entry.request.options, self._settings, self.capacity
-        if capacity is None or self.draining:
+        is_new = origin_of(request) is None
+        if capacity is None or (self.draining and is_new):
             raise UnavailableError(STOPPING if self.draining else "the model is not ready")
-        if len(self._requests) + self._extra_inputs > settings.max_waiting:
+        if len(self._requests) + self._extra_inputs > settings.max_waiting and is_new:
             raise OverloadedError(f"the queue is full, with {settings.max_waiting} requests (--max-waiting)")
         self._processor.validate(request, capacity)
         if timeouts_s := list(filter(None, (options.timeout_s, settings.request_timeout_s))):
-            self._time_limits.add(entry.id, min(timeouts_s), self.now_s)
+            self._time_limits.add(entry.id, min(timeouts_s), entry.stats.arrived_s)
         encoder = InputEncoder(self._processor, capacity, request)
         request.inputs = []  # the encoder lets go of each text once it is read
 
@@ -135,7 +137,7 @@ class PoolingTokenizer(Tokenizer):
             begin(None)
         else:
             entry.stats.adapter = options.adapter
-            hold = HoldAdapter(entry.id, options.adapter, request.upload)
+            hold = adapter_hold(entry.id, options.adapter, request)
             self._adapters.hold(hold, lambda error: self._try(entry, partial(begin, error)))
 
     def _encode_more(self, entry: _Request, encoder: InputEncoder, capacity: Capacity) -> None:
@@ -147,6 +149,8 @@ class PoolingTokenizer(Tokenizer):
             entry.token_counts, entry.unsent = encoder.token_counts, encoder.encoded
             entry.stats.queue(self.now_s)
             entry.rows = Rows(self._processor.config, entry.request.options, capacity.pooled_width, len(entry.unsent))
+            origin = Origin(self._adapters.digest(entry.id))
+            self._tell(self._clients[entry.peer], Accepted(entry.request.id, origin=origin))
             self._feed(entry)
 
         inputs, size = encoder.next_turn()

@@ -4,6 +4,7 @@ Files take turns, a window at a time, and only as many windows are made as the r
 no short one waiting, and a queue of files holds no features.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,14 @@ from pathlib import Path
 from octavo.protocol.errors import ErrorInfo, OverloadedError, RequestError
 from octavo.protocol.messages.pooling import wrong_task
 from octavo.protocol.messages.requests import Accepted, Finished, Transcribe
+from octavo.protocol.messages.resuming import Origin
 from octavo.protocol.messages.sequences import Ended, Event, Prefilled, PromptScores, Started, Tokens
 from octavo.protocol.storage.audio_uploads import is_upload
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
+from octavo.services.tokenizer.resuming.replay import origin_of
 from octavo.services.tokenizer.speech.processor import SpeechProcessor
 from octavo.services.tokenizer.speech.transcription import Transcription
 from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
@@ -54,7 +57,7 @@ class SpeechTokenizer(Tokenizer):
             request.task if isinstance(request, Transcribe) else "generate", self._processor.abilities
         ):
             raise RequestError(reason, "model")
-        if len(self._files) >= self._most_turns() + (limit := self._settings.max_waiting):
+        if len(self._files) >= self._most_turns() + (limit := self._settings.max_waiting) and not origin_of(request):
             raise OverloadedError(f"the queue is full, with {limit} requests (--max-waiting)")
         super()._accept(entry)
 
@@ -67,11 +70,14 @@ class SpeechTokenizer(Tokenizer):
                 raise adapter_error.exception()
             if not is_upload(Path(request.audio_path), self._folder):
                 raise RequestError("is not among this deployment's uploads", "file")
+            origin = origin_of(request) or Origin(self._adapters.digest(entry.id), secrets.randbits(63))
+            if request.options.seed is None:  # so that it comes out the same if it is asked again
+                request.options.seed = origin.seed
             self._files[entry.id] = Transcription(request, self._processor, prompts.capacity)
-            entry.accepted = Accepted(request.id)
+            entry.accepted = Accepted(request.id, origin=origin)
             self._queue.append(entry.id)
 
-        self._resume(entry, begin, lambda: None)
+        self._go_on(entry, begin, lambda: None)
 
     def _note_read(self, entry: RequestState, result: Callable[[], None]) -> None:
         def go_on() -> None:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import zmq
 
-from octavo.protocol.client.open_request import OpenRequest, SharedOptions
 from octavo.protocol.client.socket_driver import SocketDriver
+from octavo.protocol.client.tokenizers.open_request import OpenRequest, SharedOptions
 from octavo.protocol.errors import UnavailableError
 from octavo.protocol.messages.requests import ModelInfo, ShareOptions, Update, Updates
+from octavo.protocol.messages.resuming import Isolate
 from octavo.protocol.time_slices import TimeSlice
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import ClientSocket, Lost
@@ -40,11 +41,13 @@ class TokenizerLink:
         """Why it is not serving."""
         return "the model is still loading" if self._socket.up else self._socket.trouble
 
-    def open(self, request: OpenRequest, frame: bytes) -> None:
+    def open(self, request: OpenRequest, frame: bytes, isolate: Isolate | None = None) -> None:
         if (shared := request.shared) and shared.id not in self._shared_ids:
             self._socket.send(ShareOptions(shared.id, shared.options))
             self._shared_ids.add(shared.id)
-        self.requests[request.id] = request
+        if isolate:
+            self._socket.send(isolate)
+        self.requests[request.id], request.is_isolated = request, False
         self._socket.send_frame(frame)
         self._driver.poke()
 

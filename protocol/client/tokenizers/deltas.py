@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from octavo.protocol.messages.logprobs import Logprobs
-from octavo.protocol.messages.requests import Delta, EarlyLogprobs, Echoed
+from octavo.protocol.messages.requests import Delta, Echoed
+from octavo.protocol.messages.resuming import Progress
 
 
 def echo_deltas(echoed: Echoed) -> list[Delta]:
@@ -23,12 +24,15 @@ class EarlyParts:
         self._echo_logprobs: list[bytes] = []
         self._logprobs: defaultdict[int, list[bytes]] = defaultdict(list)
 
-    def add(self, part: Echoed | EarlyLogprobs) -> None:
+    def add(self, part: Echoed | Progress) -> None:
         if isinstance(part, Echoed):
             self._echo_texts.append(part.text)
             self._echo_logprobs += part.logprobs
         else:
-            self._logprobs[part.choice].append(part.batch)
+            self._logprobs[part.choice].append(part.logprobs)
+
+    def drop_logprobs(self) -> None:
+        self._logprobs.clear()
 
     def complete(self, delta: Delta) -> None:
         delta.text = "".join([*self._echo_texts, delta.text])

@@ -1,0 +1,131 @@
+"""Finds another tokenizer for the requests of one that is lost, and stops a request that kills tokenizers.
+
+A request that was accepted has been through all of the input's processing, and resumes at once. One that was not is
+isolated, and so is one that has lost two tokenizers without getting further. If it then loses one during its turn, it
+fails.
+"""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+
+from octavo.protocol.client.tokenizers.link import TokenizerLink
+from octavo.protocol.client.tokenizers.open_request import OpenRequest
+from octavo.protocol.config.settings import Settings
+from octavo.protocol.errors import NOT_RESUMED, ErrorInfo, expired
+from octavo.protocol.messages.adapters import ListAdapters
+from octavo.protocol.messages.control import AskStatus
+from octavo.protocol.messages.pooling import Pool
+from octavo.protocol.messages.requests import Generate
+from octavo.protocol.messages.resuming import Isolate
+from octavo.protocol.time_slices import TimeSlice
+from octavo.protocol.transport import codec
+
+# In this time the scheduler frees the lost tokenizer's pages, and one that died with it is noticed too.
+_PAUSE_S = 0.05
+_POLL_S = 0.25
+# An isolated request waits this long for a second tokenizer, so that it cannot take down the last.
+_SPARE_WAIT_S = 10.0
+_LOSSES_TO_ISOLATE = 2
+# How long a started request is watched for its next token.
+_WATCH_S = 1.0
+# This ends a request that kills tokenizers only after its turn.
+_MOST_LOSSES = 6
+_KILLER = ErrorInfo("failed", "tokenizers kept dying while they handled this request")
+
+
+class Recovery:
+    """Holds the requests that are on no tokenizer."""
+
+    def __init__(
+        self,
+        links: list[TokenizerLink],
+        choose: Callable[[], TokenizerLink],
+        fail: Callable[[OpenRequest, ErrorInfo], None],
+        settings: Settings,
+        scheduler_address: str,
+    ) -> None:
+        # No tokenizer is restarted while the deployment is stopping.
+        self.draining = False
+        self._links, self._choose, self._fail = links, choose, fail
+        self._settings, self._scheduler_address = settings, scheduler_address
+        # Each with the time since when it waits, and why.
+        self._waiting: dict[OpenRequest, tuple[float, str]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def note_loss(self, request: OpenRequest, reason: str) -> None:
+        if (progress := request.progress) > request.furthest:
+            request.losses, request.furthest = 0, progress
+        request.losses += not isinstance(request.message, AskStatus | ListAdapters)
+        if request.is_isolated or request.losses >= _MOST_LOSSES:
+            self._fail(request, _KILLER)
+        else:
+            request.rewind()
+            self.add(request, reason)
+
+    def add(self, request: OpenRequest, reason: str) -> None:
+        self._waiting[request] = time.monotonic(), reason
+        self.wake(_PAUSE_S)
+
+    def remove(self, request: OpenRequest) -> None:
+        self._waiting.pop(request, None)
+
+    def wake(self, after_s: float = _PAUSE_S) -> None:
+        """Has the waiting requests looked at, at the latest after this time."""
+        loop = asyncio.get_running_loop()
+        if self._waiting and (self._timer is None or self._timer.when() > loop.time() + after_s):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_later(after_s, self._resend)
+
+    def _resend(self) -> None:
+        self._timer, time_slice, now_s = None, TimeSlice(), time.monotonic()
+        serving = sum(link.info is not None for link in self._links)
+        is_hopeless = not serving and (self.draining or not _is_listening(self._scheduler_address))
+        lacks_spare = serving < min(len(self._links), 2) and not self.draining
+        for request, (since_s, reason) in list(self._waiting.items()):
+            isolate, waited_s = _isolation(request), now_s - since_s
+            if (timeout_s := self._timeout_s(request)) and time.time() - request.sent_at_s > timeout_s:
+                self._fail(request, expired(timeout_s))
+            elif serving and not (isolate and lacks_spare and waited_s < _SPARE_WAIT_S):
+                self._send(request, isolate)
+                if time_slice.spent:
+                    self.wake(0)
+                    return
+            elif is_hopeless or (not serving and isinstance(request.message, AskStatus)):
+                self._fail(request, ErrorInfo("unavailable", reason))
+            elif not serving and waited_s > (limit_s := self._settings.recovery_timeout_s):
+                wait = f"{limit_s:g} s (--recovery-timeout-s)"
+                self._fail(request, ErrorInfo("unavailable", f"there has been no tokenizer for {wait}"))
+        self.wake(_POLL_S)
+
+    def _send(self, request: OpenRequest, isolate: Isolate | None) -> None:
+        del self._waiting[request]
+        try:
+            self._choose().open(request, codec.encode(request.message), isolate)
+        except codec.FrameError as error:
+            self._fail(request, ErrorInfo("unavailable", f"{NOT_RESUMED}: {error}"))
+
+    def _timeout_s(self, request: OpenRequest) -> float | None:
+        if not isinstance(message := request.message, Generate | Pool):
+            return None
+        options = request.shared.options if request.shared else message.options
+        return min(filter(None, (options.timeout_s, self._settings.request_timeout_s)), default=None)
+
+
+def _isolation(request: OpenRequest) -> Isolate | None:
+    if request.origin is None:
+        return Isolate(request.id, 0.0) if request.losses else None
+    return Isolate(request.id, _WATCH_S) if request.has_started and request.losses >= _LOSSES_TO_ISOLATE else None
+
+
+def _is_listening(address: str) -> bool:
+    """Whether a process has this Unix socket open. While the scheduler does, the deployment has not stopped."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(address.removeprefix("ipc://"))
+    except OSError as error:  # a full queue, or a lack of descriptors, says nothing against it
+        return not isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return True

@@ -1,0 +1,1 @@
+"""Takes over the requests of a tokenizer that is lost."""
