@@ -116,6 +116,9 @@ ADAPTER_RANK = 1024
 ADAPTER_PATTERN_CHARS = 512
 ADAPTER_PATTERNS_S = 10
 
+# How long a stop waits for KV that is still to be written to `--kv-offload-folder`.
+KV_WRITES_AT_STOP_S = 10
+
 BATCH_ROW_CHARS = IMAGE_BODY_BYTES
 # How far down a table's header may be, not counting blank lines.
 BATCH_HEADER_LINES = 100

@@ -112,6 +112,11 @@ class DeviceEvent:
     def query(self) -> bool:
         return self._event is None or bool(self._event.query())
 
+    def wait(self) -> None:
+        """Makes later work on the current stream wait for it. The host does not."""
+        if self._event is not None:
+            self._event.wait()
+
     def synchronize(self) -> None:
         if self._event is not None:
             self._event.synchronize()

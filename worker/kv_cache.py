@@ -130,6 +130,15 @@ class KVCache:
         name = str(self._format.dtype).removeprefix("torch.")
         return name if kept == {self._format.dtype} else f"{name}, but latents and indexers' keys stay float32"
 
+    def describe_layout(self) -> object:
+        """Where each layer's bytes lie in a page, in a form that is the same in every process."""
+        kv = [
+            (tensor, [(one.token_shape, one.params.page_table, self._parts[one]) for one in layers])
+            for tensor, layers in self._sharers.items()
+        ]
+        states = [[(one.state_shape, first) for one, first in self._recurrent[own].items()] for own in self._sharers]
+        return self._format, self.groups, self.packing, kv, states
+
     def allocate(self, pages: int, device: torch.device) -> None:
         """Adds the scratch page. The memory is left as found, since no kernel reads what has not been written."""
         self.tensors.clear()

@@ -14,6 +14,7 @@ from octavo.worker.input_batch import InputBatch, ints
 from octavo.worker.kernels.interface import Ints, Rows
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.offload.store import PageStore
 from octavo.worker.sampling.beams import Beams
 from octavo.worker.sampling.grammar_masks import GrammarMasks, MaskReport
 from octavo.worker.sampling.logprobs import Logprobs, PromptScores, TokenScores
@@ -79,6 +80,7 @@ class ModelRunner:
         self._logprobs = Logprobs(input_batch.tables)
         self._beams = Beams(input_batch.tables)
         self.speculation: Speculation | None = None
+        self.page_store: PageStore | None = None
         # Fixed buffers, which graphs read and write. They carry a step through the forward pass and sampling.
         most_rows = input_batch.size
         self._row_slots = torch.full((most_rows,), input_batch.scratch_slot, dtype=torch.int32, device=self.device)
@@ -150,6 +152,8 @@ class ModelRunner:
 
     def forget_sequences(self) -> None:
         """Drops every sequence. It raises if the device is unusable, as it is after an illegal memory access."""
+        if self.page_store:
+            self.page_store.note_failed_step()
         self.input_batch.clear()
         if self.masks:
             self.masks.forget_sequences()

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from octavo.protocol import host
+from octavo.protocol import host, limits
 from octavo.protocol.actor import Actor, importing
 from octavo.protocol.config.gpu_paths import Part
 from octavo.protocol.config.settings import Settings
@@ -20,6 +21,7 @@ from octavo.protocol.errors import OctavoError, RefusedError
 from octavo.protocol.messages.adapters import DropAdapter, FetchAdapter
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.grammars import CompileGrammar, DropGrammar, GrammarCompiled, TokenBytes
+from octavo.protocol.messages.offload import OffloadMessage
 from octavo.protocol.messages.steps import Join, Joined, Refusal, Step
 from octavo.protocol.pooling.reader import model_digest, read_pooling
 from octavo.protocol.storage.model_files import ModelFiles
@@ -34,6 +36,7 @@ from octavo.worker.step_loop import StepLoop, StepRunner
 
 if TYPE_CHECKING:
     from octavo.worker.lora.cache import HostLoraCache
+    from octavo.worker.offload.store import PageStore
 
 log = logging.getLogger("octavo.worker")
 
@@ -54,13 +57,14 @@ class Worker:
         # A fake worker has neither of these, and only the first rank has grammars.
         self._adapters: HostLoraCache | None = None
         self._grammars: GrammarCompiler | None = None
+        self._pages: PageStore | None = None
         files = ModelFiles(settings.model, settings.revision)
         self._pooling = read_pooling(settings, files)
         runner, self._capacity = self._start_fake(files) if settings.fake_workers else self._start_model()
         self._capacity.config_digest = model_digest(settings, files, self._pooling)
         self._capacity.weights_digest = _weights_digest(settings, files)
         self._loop = StepLoop(runner, alone=self._ranks == 1)
-        accepted = Step | FetchAdapter | DropAdapter | Joined | Refusal | GrammarMessage
+        accepted = Step | FetchAdapter | DropAdapter | Joined | Refusal | GrammarMessage | OffloadMessage
         self._socket = connection.scheduler_socket(actor, accepted)
         self._step_timeout_s = settings.step_timeout_s or _STEP_TIMEOUTS_S[self._capacity.device_type]
 
@@ -103,11 +107,19 @@ class Worker:
         self._adapters, self._grammars = runner.executor.adapters.cache, runner.masks.grammars if runner.masks else None
         self._adapters.download = partial(connection.download_adapter, settings) if settings.join else None
         self._peak_device_bytes = partial(peak_device_bytes, runner.device)
-        actor.memory = share.memory
+        actor.memory, self._pages = share.memory, runner.page_store
+        if settings.kv_offload_folder:
+            signal.signal(signal.SIGTERM, self._stop_after_writes)
         if share.use_threads is None or actor.settings.fixes_model:
             return runner, capacity
         threads = (share.threads, host.usable_cores() // (settings.tensor_parallel * settings.replicas))
         return SharedCores(runner, actor.deployment_folder.busy_file, given.slot, *threads, share.use_threads), capacity
+
+    def _stop_after_writes(self, number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if self._pages and self._pages.folder:
+            self._pages.folder.finish_writes(limits.KV_WRITES_AT_STOP_S)
+        signal.raise_signal(number)
 
     def _note_attempt(self, part: Part | None) -> None:
         """Tells the supervisor which part of the GPU's path is being tried, and sets the watchdog in case it hangs."""
@@ -120,7 +132,7 @@ class Worker:
 
     def run(self) -> None:
         actor, socket = self._actor, self._socket
-        backgrounds = [one for one in (self._adapters, self._grammars) if one]
+        backgrounds = [one for one in (self._adapters, self._grammars, self._pages) if one]
         poller = Poller(socket, actor.control, *(one.wake_fd for one in backgrounds))
         while True:
             for message in socket.receive():
@@ -132,6 +144,8 @@ class Worker:
                     self._answer(may_wait=False)
                     if grammars := self._grammars:  # steps may keep coming, and a request waits for this
                         grammars.collect()
+                    if pages := self._pages:
+                        pages.collect()
                 else:
                     self._handle(message)
             self._answer(may_wait=True)
@@ -161,7 +175,11 @@ class Worker:
                 grammars.handle(message, self._socket.send)
             case CompileGrammar() if actor.rank == 0:
                 self._socket.send(GrammarCompiled(message.key, "the workers are fake"))
+            case _ if self._pages and isinstance(message, OffloadMessage):
+                self._pages.handle(message, self._socket.send)
             case Welcome():
+                if self._pages:
+                    self._pages.forget()
                 if grammars:
                     grammars.forget()
                 if adapters:

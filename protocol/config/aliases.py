@@ -22,6 +22,7 @@ VLLM_ALIASES = {
 VLLM_FLAGS = VLLM_ALIASES | {
     "--quantization": "quantize",
     "--api-server-count": "gateways",
+    "--kv-offloading-size": "kv_offload_gb",
     "--lora-modules": "lora",
     "--enable-lora": "lora_slots",
     "--allowed-origins": "cors_origin",

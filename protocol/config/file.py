@@ -20,7 +20,15 @@ from octavo.protocol.errors import StartupError, blame_field
 
 FORMAT = 1
 _TABLE_KEYS = {"tgi": TgiSettings.__struct_fields__, "mii": MiiSettings.__struct_fields__}
-_PATHS = ("lora_folder", "api_key_file", "tls_cert", "tls_key", "cluster_key", "weight_cache_folder")
+_PATHS = (
+    "lora_folder",
+    "api_key_file",
+    "tls_cert",
+    "tls_key",
+    "cluster_key",
+    "weight_cache_folder",
+    "kv_offload_folder",
+)
 # These may also be a hub id, or a template's text.
 _MAYBE_PATHS = ("model", "tokenizer", "chat_template", "speculate")
 _FREE_TEXT = ("chat_template", "hf_overrides", "override_generation_config")

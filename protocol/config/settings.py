@@ -39,6 +39,7 @@ _model = _topic("Model and generation")
 _device = _topic("Devices and kernels")
 _batch = _topic("Batching and queueing")
 _front = _topic("Scaling the front end")
+_offload = _topic("KV offloading")
 _http = _topic("HTTP, gRPC and access")
 _lora = _topic("LoRA adapters")
 _run = _topic("Logs, stopping and recovery")
@@ -143,6 +144,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tokenizers: Annotated[int, Meta(ge=1, le=limits.TOKENIZERS), _front("Tokenizer processes, for each model.")] = 1
     gateways: Annotated[int, Meta(ge=1, le=limits.GATEWAYS), _front("Gateway processes, which share the ports.")] = 1
 
+    kv_offload_gb: Annotated[float, Meta(ge=0, le=1e6), _offload("Host memory for evicted KV, for each replica.")] = 0.0
+    kv_offload_folder: Annotated[Text | None, _offload("Keeps KV, and so users' prompts, here across restarts.")] = None
+    kv_offload_folder_gb: Annotated[float, Meta(gt=0, le=1e6), _offload("The most that its files may total.")] = 64.0
+
     api_key_file: Annotated[Text | None, _http("A file that holds the API key, to keep it out of `ps`.")] = None
     tls_cert: Annotated[Text | None, _http("A PEM certificate chain, for HTTPS and gRPC.")] = None
     tls_key: Annotated[Text | None, _http("Its private key, unless that is in the same file.")] = None
@@ -222,6 +227,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise ValueError("speculate: would have no effect with fake_workers")
         if self.fake_workers and (self.gpu_trial or self.kv_cache_dtype != "auto"):
             raise ValueError("fake_workers: they take no gpu_trial or kv_cache_dtype")
+        if self.fake_workers and (self.kv_offload_gb or self.kv_offload_folder):
+            raise ValueError("fake_workers: they have no KV for kv_offload_gb or kv_offload_folder")
+        if not self.kv_offload_folder and self.kv_offload_folder_gb != FIELDS["kv_offload_folder_gb"].default:
+            raise ValueError("kv_offload_folder_gb: would have no effect without kv_offload_folder")
         if self.gpu_trial and self.gpu_kernels == "torch":
             raise ValueError("gpu_trial: would have no effect, since gpu_kernels is torch")
         if self.enforce_eager and "step-graphs" in self.gpu_trial:

@@ -46,6 +46,7 @@ _CHOICES: dict[str, dict[str, str | None]] = {
     },
     "--runner": {"auto": None, "generate": "--task=generate", "pooling": "--task=pooling"},
     "--convert": {"auto": None, "none": None, "embed": "--task=embed", "classify": "--task=classify"},
+    "--kv-offloading-backend": {"native": None},
     "--block-size": {"16": None},
     "--tokenizer-mode": {"auto": None},
     "--distributed-executor-backend": {"mp": None},
@@ -96,6 +97,7 @@ _REWRITTEN: dict[str, Callable[[list[str]], list[str]]] = {
     "--dtype": lambda values: [f"--dtype={_DTYPES.get(values[0], values[0])}"],
     "--max-length": lambda values: [] if values[0] in ("-1", "auto") else [f"--max-length={_count(values[0])}"],
     "--step-tokens": lambda values: [f"--step-tokens={_count(values[0])}"],
+    "--kv-offloading-size": lambda values: [f"--kv-offload-gb={float(values[0]) * 2**30 / 1e9}"],
     "--served-model-name": lambda names: [
         f"--served-model-name={names[0]}",
         *(f"--model-alias={one}" for one in names[1:]),

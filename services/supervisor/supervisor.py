@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from octavo.protocol import limits
 from octavo.protocol.config.deployments import Deployment
 from octavo.protocol.config.models import each_model
 from octavo.protocol.config.settings import Settings
@@ -58,7 +59,7 @@ class Supervisor:
             if "gateway" in self._settings.parts and self._settings.gateways > 1:
                 cleanup.callback(GatewayHub(self._settings, layout.folder).close)
             self._manager = ModelManager(layout)
-            cleanup.callback(lambda: stop_children(self._children))
+            cleanup.callback(self._stop_children)
             self._list_models()
             self._gateways = layout.gateway_units()
             for unit in self._gateways:
@@ -73,6 +74,10 @@ class Supervisor:
     @property
     def _children(self) -> list[Child]:
         return [child for unit in self._units for child in unit.children]
+
+    def _stop_children(self) -> None:
+        writes_kv = any(model.settings.kv_offload_folder for model in self._manager.models)
+        stop_children(self._children, extra_s=limits.KV_WRITES_AT_STOP_S * (writes_kv and not self._signals.stop_now))
 
     def _watch(self, server: ServerSocket) -> None:
         poller, manager = Poller(server, self._signals.wake_fd), self._manager

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from octavo.protocol.config.settings import Settings
 from octavo.protocol.messages.adapters import DropAdapter
 from octavo.protocol.messages.grammars import CompileGrammar
+from octavo.protocol.messages.offload import OffloadMessage
 from octavo.protocol.messages.sampling import SamplingParams
 from octavo.protocol.messages.sequences import BeamRules, Ended, PackedTokens, PromptScores, Started, Submit, Tokens
 from octavo.protocol.messages.steps import Join, Joined, Step
@@ -126,6 +128,9 @@ class Engine(Requests):
         self.weight_bytes, self.fetches = weight_bytes, 0
         self.runner, self.capacity, self.steps = runner, capacity, []
         self._loop, self._unsent = StepLoop(runner, alone=True), deque()
+        self._pages = runner.page_store if capacity.offload else None
+        if self._pages:
+            self._pages.forget()
         self.scheduler.handle(WORKER, Join(0, 0, 1, capacity))
 
     @classmethod
@@ -161,9 +166,19 @@ class Engine(Requests):
     def turn(self):
         """Runs one step, with the scheduler as far ahead as it may be. Returns whether there was one."""
         self._unsent += [step for _, step in self.flush()]
+        if store := self._pages:
+            if not self._unsent and store.busy:
+                wait([store.wake_fd], 0.05)
+            answered = store.busy
+            store.collect()
+            if answered and not self._unsent:
+                return True
         if not self._unsent:
             return False
-        if not isinstance(step := self._unsent.popleft(), Step):
+        if isinstance(step := self._unsent.popleft(), OffloadMessage):
+            store.handle(step, partial(self.scheduler.handle, WORKER))
+            return True
+        if not isinstance(step, Step):
             (self._pass_grammar if isinstance(step, GrammarMessage) else self._move_adapter)(step)
             return True
         self.steps.append(step)

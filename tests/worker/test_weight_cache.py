@@ -170,7 +170,7 @@ def test_ranks_that_start_at_once_each_map_their_own_file(cache, tmp_path):
 def test_other_code_or_other_kernels_outdate_a_file(name, tiny, expected, cache, tmp_path, monkeypatch, caplog):
     (path := tmp_path / "worker" / name).parent.mkdir(parents=True)
     monkeypatch.setattr(keys, "worker", SimpleNamespace(__path__=[tmp_path / "worker"]))
-    monkeypatch.setattr(keys, "_software", keys._software.__wrapped__)
+    monkeypatch.setattr(keys, "software", keys.software.__wrapped__)
     for content in (b"old", b"new"):
         path.write_bytes(content)
         assert answer(tiny) == expected

@@ -15,6 +15,9 @@ class TunedTiles:
     def __init__(self, choices: Iterable[Choice] = ()) -> None:
         self._tiles = {(choice.shape, choice.tokens): choice.tile for choice in choices}
 
+    def __repr__(self) -> str:
+        return f"TunedTiles({sorted(map(repr, self._tiles.items()))})"
+
     def find(self, shape: Shape, tokens: int) -> TileSizes | None:
         """The tuned tile for that layer and size of step, or None if the kernel's default applies."""
         return self._tiles.get((shape, step_size(tokens)))

@@ -30,6 +30,7 @@ from octavo.worker.kernels.trials import choose_trials, find_obstacles, is_wante
 from octavo.worker.kv_cache import KVCache
 from octavo.worker.layers.attention import Attention, CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
+from octavo.worker.loader.cache.keys import scalars
 from octavo.worker.loader.cache.loader import load_cached
 from octavo.worker.loader.layouts import Fp8Layout, Int4Layout, Layout, PanelLayout
 from octavo.worker.loader.loader import Loader
@@ -47,6 +48,7 @@ from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
 from octavo.worker.startup.model_config import ModelSource, read_draft_model
+from octavo.worker.startup.offload import Offloading
 from octavo.worker.startup.share import DeviceShare
 from octavo.worker.startup.sizing import MemoryProfiler
 from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits
@@ -92,6 +94,7 @@ def start_runner(
         share.measure(device, 0, startup.memory.mapped_bytes)  # for a model that has no KV cache to size
         share.note_threads(device, startup.library)
     startup.warm_up()
+    startup.open_page_store()
     host.return_freed_memory()
     report_compilations()
     paths.report()
@@ -132,6 +135,7 @@ class Startup:
                 f"--quantize {settings.quantize} needs floats, and this checkpoint is in {quantised.method}"
             )
         config.check_settings(settings)
+        self.offloading = Offloading(settings, device, rank)
         self.limit = sizing.length_limit(settings, config)
         self.dtype = choose_dtype(settings, source.stored, device, config.overflows_float16)
         self.draft_source = draft = read_draft_model(settings, config, self.limit.tokens, self.dtype)
@@ -176,6 +180,7 @@ class Startup:
             log.info("the %s weights stay packed, and take %.2f GB a rank", method, self.layout.placed_bytes / 1e9)
 
     def _load(self, source: ModelSource, loader: Loader) -> Model:
+        self.offloading.note_weights(source, loader)
         if self.library:
             return load_cached(source.load, loader, source.stored, self.library, self.settings)
         return source.load(loader)
@@ -275,7 +280,8 @@ class Startup:
     def allocate_cache(self) -> None:
         """Sizes and allocates the KV cache, and settles the limits that all ranks must share."""
         settings, device, kv_cache = self.settings, self.device, self.runner.kv_cache
-        room_bytes, groups = self._room_bytes(), len(kv_cache.groups)
+        offload_bytes = self.offloading.reserve(kv_cache, self.state_pages, self.step_tokens)
+        room_bytes, groups = self._room_bytes() - offload_bytes, len(kv_cache.groups)
         # A token, here and in `--kv-cache-tokens`, has KV in every self-attention layer.
         token_bytes = kv_cache.page_bytes * kv_cache.page_tables // PAGE_TOKENS
         kv_kinds = 1 + groups - kv_cache.page_tables  # self-attention, and cross-attention if there is any
@@ -289,7 +295,7 @@ class Startup:
             return kv_kinds * (length + PAGE_TOKENS) + fixed_tokens
 
         if share := self.share:
-            share.measure(device, self.memory.working_bytes(room_bytes), self.memory.mapped_bytes)
+            share.measure(device, self.memory.working_bytes(room_bytes), self.memory.mapped_bytes + offload_bytes)
             needed_tokens = share.limit_cache(needed_tokens, token_bytes, tokens_for, self.limit.tokens)
         own_pages = sizing.cache_pages(settings, needed_tokens, room_bytes, token_bytes, kv_kinds)
         pages = self.ranks.all_reduce_min(own_pages, device)
@@ -368,6 +374,11 @@ class Startup:
                 if not (target.is_embedding or target.stored.sensitive)
             }
         return capacity
+
+    def open_page_store(self) -> None:
+        paths, runner = self.paths, self.runner
+        kernels = scalars(self.library) if self.library else paths.describe_rounding(self.trials)
+        runner.page_store = self.offloading.open(runner.kv_cache, self.capacity, self.ranks, kernels)
 
     def warm_up(self) -> None:
         """Warms up, then captures graphs. Kernels are checked first, so that a failure is blamed on the right part."""

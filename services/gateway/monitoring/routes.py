@@ -61,6 +61,8 @@ class _ModelMetrics:
             (Gauge, "vllm:num_requests_waiting", "Requests in the queue.", load.waiting),
             (Gauge, "vllm:kv_cache_usage_perc", "The share of pages that requests hold, to 1.", used),
             (Counter, "vllm:num_preemptions", "Requests sent back to the queue.", load.preemptions),
+            (Counter, "vllm:external_prefix_cache_queries", "Tokens sought off-device.", load.offload_queried_tokens),
+            (Counter, "vllm:external_prefix_cache_hits", "Those that were offloaded.", load.offload_hit_tokens),
             (Counter, "vllm:spec_decode_num_draft_tokens", "Draft tokens.", load.guessed_tokens),
             (Counter, "vllm:spec_decode_num_accepted_tokens", "Accepted ones.", load.accepted_tokens),
             (Gauge, "tgi_batch_current_size", "Requests on a replica.", load.running),

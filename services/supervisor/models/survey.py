@@ -59,6 +59,7 @@ def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
     weight_bytes *= _ROUNDED_SHARES.get(settings.quantize or "", 1) * (1 + _KV_SHARE)
     ranks = Counter[Device](settings.all_cards if card_bytes else [None] * len(settings.all_cards))
     overhead_bytes = _GPU_OVERHEAD_BYTES if card_bytes else _CPU_OVERHEAD_BYTES
+    overhead_bytes += 0 if card_bytes else int(settings.kv_offload_gb * 1e9) // len(settings.cards)
     tasks = (pooling.tasks if pooling else (), speech_tasks(settings, files))
     return Survey(commits, ranks, int(weight_bytes) + overhead_bytes, card_bytes, *tasks)
 

@@ -148,8 +148,10 @@ class LocalChild(Child):
             self.process.wait(timeout_s)
 
 
-def stop_children(children: Sequence[Child], gracefully: bool = True) -> None:
-    for number, grace_s in [(signal.SIGTERM, _TERMINATE_GRACE_S)] * gracefully + [(signal.SIGKILL, _KILL_GRACE_S)]:
+def stop_children(children: Sequence[Child], gracefully: bool = True, extra_s: float = 0) -> None:
+    for number, grace_s in [(signal.SIGTERM, _TERMINATE_GRACE_S + extra_s)] * gracefully + [
+        (signal.SIGKILL, _KILL_GRACE_S)
+    ]:
         for child in children:
             child.send_signal(number)
         deadline_s = time.monotonic() + grace_s

@@ -28,18 +28,18 @@ def cache_folder(settings: Settings) -> Path:
 def file_name(loader: Loader, config: dict[str, Any], library: Library, settings: Settings) -> str:
     """It covers what a user chooses, and not what an edit or an upgrade changes. So an outdated file is replaced."""
     paths = [str(path.resolve()) for path in loader.source.files]
-    chosen = [settings.dtype, settings.model_impl, *map(_scalars, (loader, loader.layout, library))]
+    chosen = [settings.dtype, settings.model_impl, *map(scalars, (loader, loader.layout, library))]
     return f"{_digest([os.geteuid(), paths, config, loader.shard, chosen]).hex()}.weights"
 
 
 def file_key(name: str, loader: Loader) -> bytes:
     """Any write to a checkpoint moves its ctime, even one that keeps its size and restores its mtime."""
     files = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in loader.source.files.values()]
-    return _digest([name, files, _software()])
+    return _digest([name, files, software()])
 
 
 @functools.cache
-def _software() -> bytes:
+def software() -> bytes:
     """Covers all the code that a worker runs, and its compiled kernels, since any of it may bear on a layout."""
     folders = [Path(package.__path__[0]) for package in (protocol, worker)]
     code = [path for folder in folders for pattern in ("*.py", "*.so") for path in sorted(folder.rglob(pattern))]
@@ -50,7 +50,7 @@ def _software() -> bytes:
     return _digest([[xxhash.xxh3_128_digest(path.read_bytes()) for path in code], versions])
 
 
-def _scalars(owner: object) -> dict[str, object]:
+def scalars(owner: object) -> dict[str, object]:
     """Its plain attributes, such as the rounding, whether the head is loaded, and the processor's features."""
     plain = {name: one for name, one in vars(owner).items() if isinstance(one, int | str | torch.dtype)}
     return {name: one for name, one in plain.items() if not name.endswith("_bytes")}  # those are tallies

@@ -9,7 +9,7 @@ import hashlib
 import importlib.metadata
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +104,12 @@ class GpuPaths:
                 self._options.note_attempt(None)
             raise
         self._options.note_attempt(None)
+
+    def describe_rounding(self, trials: Iterable[Trial]) -> object:
+        """All that decides how torch's and Triton's kernels round here. Graphs only replay them."""
+        if not self._on_gpu:
+            return torch.backends.cpu.get_cpu_capability()
+        return cards.name(self._device), torch.version.cuda, self.triton, sorted(trials), self.tiles
 
     def report(self) -> None:
         if self.path:
