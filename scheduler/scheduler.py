@@ -278,7 +278,8 @@ class Scheduler:
         kv_cache.advance(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
         if status == "not_finite":
             kv_cache.invalidate(seq)
-            self._end(group, ErrorInfo("failed", f"{group.why_no_result}, for which a wider --dtype may help"))
+            if not self._retry_apart(group):
+                self._end(group, ErrorInfo("failed", f"{group.why_no_result}, for which a wider --dtype may help"))
         elif status == "finished" and (group.in_lockstep or len(group.seqs) == 1):
             self._end(group, None)
         elif status == "finished":
@@ -286,7 +287,19 @@ class Scheduler:
         elif len(seq.tokens) > group.rescale_past:
             self._rescale_if_due(group)
 
+    def _retry_apart(self, group: SequenceGroup) -> bool:
+        """Restarts a group that has met NaN, once, if it has read cached pages. Returns whether it did.
+
+        Kernels give a masked value a weight of zero, so another request's NaN can spoil the pages before its token.
+        """
+        if may_retry := group.has_read_cache and not group.has_own_keys:
+            self._preempt(group)
+            group.stop_sharing()
+        return may_retry
+
     def _send_prompt_scores(self, group: SequenceGroup, chunk: ChunkScores) -> None:
+        if limits.LOWEST_LOGPROB in chunk.logprobs and self._retry_apart(group):  # it stands for NaN too
+            return
         known = group.next_scored - chunk.first_position
         if fresh := chunk.logprobs[known:]:
             group.next_scored += len(fresh)

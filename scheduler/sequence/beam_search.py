@@ -99,11 +99,11 @@ class BeamSearchGroup(SequenceGroup):
         """The first beam's row advances the whole search."""
         if seq.choice:
             return "running"
-        if not (search := self._search).beams[0].output:
-            out.send_event(self.owner, Prefilled(self.id))
-        search.advance(result, row)
-        if search.is_broken:
+        is_first = not (search := self._search).beams[0].output
+        if not search.advance(result, row):
             return "not_finite"
+        if is_first:
+            out.send_event(self.owner, Prefilled(self.id))
         if search.is_over:
             out.send_gradually(self.owner, self.id, search.results())
             return "finished"
@@ -127,12 +127,6 @@ class BeamSearch:
         self._piece_tokens = BATCH_SCORES // (1 + (request.sampling.logprobs or 0))
 
     @property
-    def is_broken(self) -> bool:
-        """Whether the logits were not finite, or no token at all was allowed."""
-        best = self.beams[0].logprob
-        return best == math.inf or (best == -math.inf and not self._hypotheses)
-
-    @property
     def is_over(self) -> bool:
         rules, best = self._rules, self.beams[0]
         if len(best.output) == self._most_tokens or best.logprob == -math.inf:
@@ -143,8 +137,9 @@ class BeamSearch:
         hope = self._score(best.logprob, self._most_tokens if hopeful else len(best.output))
         return rules.early_stopping is True or hope <= self._hypotheses[-1].score
 
-    def advance(self, result: StepResult, first_row: int) -> None:
-        rows, survivors = range(first_row, first_row + len(self.beams)), []
+    def advance(self, result: StepResult, first_row: int) -> bool:
+        """Returns False, and changes nothing, if the logits were not finite or no token at all was allowed."""
+        rows, survivors, ended = range(first_row, first_row + len(self.beams)), [], []
         length = len(self.beams[0].output) + 1
         is_full = length == self._most_tokens
         for row in rows:
@@ -152,10 +147,14 @@ class BeamSearch:
             ranked = self._extend(best, result, first_row, row, 0)
             survivors.append(ranked if kept == best else self._extend(kept, result, first_row, row, 1))
             if math.isfinite(ranked.logprob) and (reason := self._stop_reason(ranked.output, length, is_full)):
-                self._hypotheses.append(Hypothesis(self._score(ranked.logprob, length), ranked, reason))
+                ended.append(Hypothesis(self._score(ranked.logprob, length), ranked, reason))
+        if (top := survivors[0].logprob) == math.inf or (top == -math.inf and not (self._hypotheses or ended)):
+            return False
+        self._hypotheses += ended
         self._hypotheses.sort(key=lambda hypothesis: -hypothesis.score)
         del self._hypotheses[len(rows) :]
         self.beams = survivors
+        return True
 
     def resume(self, place: int, cached_positions: int) -> bytes:
         """Returns the part of a beam's lineage that is cached. The beam computes the rest again, in its own pages."""

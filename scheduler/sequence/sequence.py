@@ -73,6 +73,8 @@ class SequenceGroup:
         "failures",
         "fast_path_length",
         "grammar",
+        "has_own_keys",
+        "has_read_cache",
         "has_started",
         "id",
         "images",
@@ -123,7 +125,7 @@ class SequenceGroup:
         self.max_length = len(prompt) + request.max_new_tokens
         # Other requests may find the pages of this many tokens.
         self.public_tokens = UNLIMITED
-        self.rescaled = False
+        self.rescaled = self.has_read_cache = self.has_own_keys = False
         self._set_limits(rescale_past or UNLIMITED)
         # Unfinished sequences only. The first computes the pages that all of them share.
         self.seqs = [Sequence(self, choice, prompt[:]) for choice in range(request.num_seqs)]
@@ -219,6 +221,7 @@ class SequenceGroup:
         admission.first_scored, admission.prompt_alternatives = self.next_scored, self.prompt_alternatives
         admission.images = [image.without_pixels() for image in self.images]
         admission.rescaled, self.steps_with_room = self.rescaled, 0
+        self.has_read_cache |= self.seqs[0].scheduled > 0
         return admission
 
     def suspend(self) -> int:
@@ -255,9 +258,17 @@ class SequenceGroup:
 
     def rescale(self) -> None:
         """Switches to RoPE's frequencies for long sequences, which void all its KV. It must not be running."""
-        self.root_key = hashlib.sha256(b"rescaled" + self.root_key).digest()
+        self._change_keys(b"rescaled")
         self.rescaled = True
         self._set_limits(UNLIMITED)
+
+    def stop_sharing(self) -> None:
+        """Takes keys that no other request has, so that it computes all its own pages. It must not be running."""
+        self._change_keys(f"apart {self.arrival}".encode())
+        self.has_own_keys = True
+
+    def _change_keys(self, reason: bytes) -> None:
+        self.root_key = hashlib.sha256(reason + self.root_key).digest()
         for seq in self.seqs:
             seq.page_keys.clear()
 

@@ -103,6 +103,22 @@ def test_a_bad_token_id_that_gets_past_the_checks_fails_only_its_own_request(tin
     assert [before.tokens, after.tokens] == [reference_tokens(tiny, prompt, 9) for prompt in ([1, 2], [3, 4])]
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize(
+    "options", [{}, {"seqs": 2}, {"seqs": 2, "beams": {}}, {"score_prompt": True, "first_scored": 18}]
+)
+def test_nan_does_not_fail_a_request_that_shares_the_pages_before_it(tiny, kernels, options):
+    """In one tile of attention, a masked value of NaN times a weight of zero spoils the earlier tokens too."""
+    engine = Engine.of(tiny, cpu_kernels=kernels)
+    expected = engine.generate([2] * 20, 9, scope=b"other", **options)
+    engine.runner.executor.model.embed_tokens.table[330] = torch.nan
+    poisoned, clean = engine.submit([2] * 20 + [330] + [2] * 19, 9), engine.submit([2] * 20, 9, **options)
+    engine.finish()
+    assert "not finite" in poisoned.endings[0].reason
+    assert (clean.endings, clean.seqs) == ([None], expected.seqs)
+    assert clean.prompt_scores == pytest.approx(expected.prompt_scores, abs=1e-4)
+
+
 def test_nan_fails_only_its_own_request_and_spoils_no_page(tiny):
     engine = Engine.of(tiny, kv_cache_tokens=128)
     executor = engine.runner.executor
