@@ -1,11 +1,14 @@
 """`octavo bench --control-plane`: the throughput of everything but the workers, which are replaced by fakes."""
 
 import asyncio
+import contextlib
 import itertools
+import os
 import statistics
+import sys
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import aiohttp
@@ -21,7 +24,9 @@ from octavo.services.gateway.monitoring import open_files
 
 _SEQUENCES = 256
 # A name, the milliseconds of a step, and the tokens of a stream. Two cores keep up with 1,024 paced streams.
-_PACES = (("streams", 0.0, 1000), ("paced streams", 50.0, 150))
+_PACES = (("saturated", 0.0, 250), ("paced", 50.0, 80))
+_ROUNDS = 3
+_Actor = tuple[str, psutil.Process]
 _ACTORS = ("gateway", "tokenizer", "scheduler")
 
 
@@ -50,33 +55,60 @@ async def measure(model: str, settings: dict[str, Any], scale: float) -> AsyncIt
 async def measure_front_end(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
     """The cost of a token with several gateways and as many tokenizers, and how evenly they share the load.
 
-    At full speed, a process that falls behind puts several tokens in each write, and so does more of that where there
-    are more processes than cores. So the streams also run at a card's pace, with a write for each token.
+    A process that has work queued puts several tokens in each write, and so spends far less on each. To compare like
+    with like, the streams are either paced, so that none has, or run with all those processes on one core, so that all
+    have. The deployments take turns, since a machine's speed drifts.
     """
     each, counts = max(round(_SEQUENCES * min(scale, 1)), 1), (1, 2, 4) if scale >= 0.1 else (2,)
-    for (kind, step_ms, tokens), count in itertools.product(_PACES, counts):
-        own: dict[str, Any] = {"tokenizers": count, "gateways": count, "max_sequences": each * counts[-1]}
-        async with await serve_async(model, port=0, **settings | own | {"fake_step_ms": step_ms}) as client:
-            length = min(max(round(tokens * min(scale, 1)), 2), client.max_length - 16)
-            for at_once in dict.fromkeys((each * count, each)):
-                for role, spent_s in (await _spent_s(client, at_once, length)).items():
-                    what = f"{role} x {count}, {at_once} {kind}"
-                    yield Measurement(what, round(sum(spent_s) / at_once / length * 1e6, 2), "CPU us a token")
-                    if count > 1 and sum(spent_s):
-                        yield Measurement(what, round(max(spent_s) / statistics.mean(spent_s), 2), "busiest over mean")
+    loads = list(dict.fromkeys((count, at_once) for count in counts for at_once in (each * count, each)))
+    for kind, step_ms, tokens in _PACES:
+        rounds: defaultdict[tuple[str, int, int], list[list[float]]] = defaultdict(list)
+        async with contextlib.AsyncExitStack() as stack:
+            clients = {}
+            for count in counts:
+                own = {"tokenizers": count, "gateways": count, "max_sequences": each * counts[-1], "port": 0}
+                starting = serve_async(model, **settings | own | {"fake_step_ms": step_ms})
+                clients[count] = await stack.enter_async_context(await starting)
+            length = min(max(round(tokens * min(scale, 1)), 2), clients[count].max_length - 16)
+            for count, at_once in loads * _ROUNDS:
+                for role, spent_s in (await _spent_s(clients[count], at_once, length, not step_ms)).items():
+                    rounds[role, count, at_once].append(spent_s)
+        for (role, count, at_once), own_rounds in sorted(rounds.items()):
+            what, spent_s = f"{role} x {count}, {at_once} streams, {kind}", [*map(sum, zip(*own_rounds, strict=True))]
+            yield Measurement(what, round(sum(spent_s) / (_ROUNDS * at_once * length) * 1e6, 2), "CPU us a token")
+            if count > 1 and sum(spent_s):
+                yield Measurement(what, round(max(spent_s) / statistics.mean(spent_s), 2), "busiest over mean")
 
 
-async def _spent_s(client: AsyncClient, at_once: int, tokens: int) -> dict[str, list[float]]:
+async def _spent_s(client: AsyncClient, at_once: int, tokens: int, on_one_core: bool) -> dict[str, list[float]]:
     """Runs streams on new connections. Returns the CPU time that each gateway and each tokenizer spent on them."""
-    actors = [one for one in (await client.status())["actors"] if one["role"] in ("gateway", "tokenizer")]
-    processes, spent_s = [psutil.Process(one["pid"]) for one in actors], defaultdict(list)
-    async with local_session(client) as session:
-        await (streams := _Streams(session, client.vocab_size)).many(at_once, at_once, 2)
-        before_s = [sum(process.cpu_times()[:2]) for process in processes]
-        await streams.many(at_once, at_once, tokens)
-        for actor, process, earlier_s in zip(actors, processes, before_s, strict=True):
-            spent_s[actor["role"]].append(sum(process.cpu_times()[:2]) - earlier_s)
+    actors = [(one["role"], psutil.Process(one["pid"])) for one in (await client.status())["actors"]]
+    front_end, spent_s = [one for one in actors if one[0] in ("gateway", "tokenizer")], defaultdict(list)
+    with _set_apart(front_end, [*actors, ("", psutil.Process())]) if on_one_core else contextlib.nullcontext():
+        async with local_session(client) as session:
+            await (streams := _Streams(session, client.vocab_size)).many(at_once, at_once, 2)
+            before_s = [sum(process.cpu_times()[:2]) for _, process in front_end]
+            await streams.many(at_once, at_once, tokens)
+            for (role, process), earlier_s in zip(front_end, before_s, strict=True):
+                spent_s[role].append(sum(process.cpu_times()[:2]) - earlier_s)
     return spent_s
+
+
+@contextlib.contextmanager
+def _set_apart(chosen: Sequence[_Actor], actors: Sequence[_Actor]) -> Iterator[None]:
+    """Gives the chosen actors one core during the block, and the others the rest. Only Linux can."""
+    if sys.platform != "linux":
+        yield
+        return
+    first, *rest = cores = sorted(os.sched_getaffinity(0))
+    for actor in actors:
+        for thread in actor[1].threads():
+            os.sched_setaffinity(thread.id, rest if rest and actor not in chosen else [first])
+    try:
+        yield
+    finally:
+        for thread in psutil.Process().threads():  # a later deployment would inherit this process's cores
+            os.sched_setaffinity(thread.id, cores)
 
 
 async def _through_http(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
