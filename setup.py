@@ -52,6 +52,7 @@ EXTRAS = {
         "pytest>=8",
         "pytest-timeout>=2.3",
         "pytest-xdist>=3.6",
+        "pyyaml>=6",
         "sentence-transformers>=6.3",
         "setuptools>=77",
         "tiktoken>=0.7",

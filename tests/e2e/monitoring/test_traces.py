@@ -38,7 +38,16 @@ def server(collector, tiny, bare, tmp_path_factory):
         "bert": {"model": save_checkpoint(tmp_path_factory.mktemp("bert"))},
     }
     config = write_config(tmp_path_factory.mktemp("traced") / "octavo.toml", tables, fake_workers=True, fake_step_ms=2)
-    flags = ("--port", 0, "--grpc-port", 0, "--otlp-traces-endpoint", f"grpc://{collector.grpc_address}")
+    flags = (
+        "--port",
+        0,
+        "--grpc-port",
+        0,
+        "--gateways",
+        2,
+        "--otlp-traces-endpoint",
+        f"grpc://{collector.grpc_address}",
+    )
     variables = {"OTEL_SERVICE_NAME": "mine", "OTEL_RESOURCE_ATTRIBUTES": "team=search", **PROMPTLY}
     with Server("", "--config", config, *flags, env=variables) as started:
         started.ready()
@@ -113,17 +122,20 @@ def test_a_request_has_its_phases_and_vllms_attributes_under_the_callers_span(se
         ("/v1/messages", {"model": "text", "messages": MESSAGES, "max_tokens": 5}),
         ("/generate_stream", {"inputs": SECRET, "parameters": {"max_new_tokens": 5}}),
         ("/v2/models/ensemble/generate", {"text_input": SECRET, "max_tokens": 5}),
-        ("/v1/completions", COMPLETION | {"use_beam_search": True, "n": 3, "max_tokens": 200}),
     ],
 )
 def test_every_api_is_traced(server, collector, path, body):
-    served, request, names = collector.request(call(server, path, body))
+    served, _, names = collector.request(call(server, path, body))
     assert (served.attributes["http.response.status_code"], names) == (200, PHASES)
-    if "use_beam_search" in body:  # its tokens come only when they are settled, long after it began to decode
-        assert (
-            collector.children(request)[1].end_s
-            < request.start_s + request.attributes["gen_ai.latency.time_to_first_token"] - 1e-5
-        )
+
+
+def test_a_beam_search_is_decoding_before_any_of_its_tokens_is_settled(server, collector):
+    caller, body = Caller(), ENDLESS | {"use_beam_search": True, "n": 3, "stream": False}
+    connection = post(server, "/v1/completions", body, *caller.headers.items())
+    wait_until(lambda: server.status()["kv_pages_in_use"] > 12)
+    connection.close()
+    _, request, names = collector.request(caller)
+    assert (names, request.attributes["gen_ai.usage.completion_tokens"]) == (PHASES, 0)
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -14,6 +14,7 @@ import torch
 
 import octavo
 from octavo.protocol import limits
+from support.collector import Caller, Collector
 from support.servers import Server, wait_until
 from support.several_models import SeveralModels, save_bare
 from support.speech import RATE, SHORT, STORY, WHISPER, encoded, heard_by_transformers, oracle, say, wav
@@ -22,11 +23,17 @@ GERMAN = "Guten Morgen. Ich habe heute keine Zeit, weil ich arbeiten muss."
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def collector():
+    with Collector() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, collector):
     say(SHORT)
     folder = tmp_path_factory.mktemp("speech")
     tables = {"text": {"model": save_bare(folder / "text"), "fake_workers": True}, "whisper": {"model": WHISPER}}
-    with SeveralModels(folder, tables) as started:
+    with SeveralModels(folder, tables, "--otlp-traces-endpoint", collector.grpc_address) as started:
         started.ready().wait_for(text="ready", whisper="ready")
         yield started
         wait_until(lambda: not list(Path(started.record.folder, "audio").iterdir()))
@@ -45,6 +52,14 @@ def transcribe(server, content, **fields):
 
 def spans(segments):
     return [(one.tokens, one.start, one.end) for one in segments]
+
+
+def test_a_transcription_has_spans_without_its_words(server, collector):
+    caller = Caller()
+    assert "fox" in transcribe(server, wav(say(SHORT)), prompt="A fox.", extra_headers=caller.headers).text
+    served, request, names = collector.request(caller)
+    assert (served.name, names) == ("POST /v1/audio/transcriptions", ["queue", "prefill", "decode"])
+    assert request.attributes["gen_ai.response.model"] == "whisper" and b" fox" not in collector.received
 
 
 def test_tokens_equal_transformers_alone_and_batched(client):
