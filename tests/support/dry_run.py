@@ -43,6 +43,7 @@ from octavo.worker.startup.model_config import ModelSource
 from octavo.worker.startup.vision import Vision
 from octavo.worker.step_loop import StepLoop
 from support.dry_run_images import serve_images
+from support.dry_run_offload import pin_for_meta, serve_offloaded
 from support.engine import CLIENT, WORKER, Engine
 from support.launch_kinds import differs_on, first_of_each_kind
 
@@ -149,6 +150,7 @@ def move_to_meta(compiled, checked):
         compiled.update(earlier)
 
     use_native_meta_kernels()
+    pin_for_meta()
     for module in [module for name, module in sys.modules.items() if name.startswith("octavo.worker.")]:
         module.upload = lambda values, device: torch.tensor(values).to(device)
         module.download = lambda values: torch.full(values.shape, values.ndim < 3, dtype=values.dtype)
@@ -277,6 +279,8 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
     warm, engine = dict(compiled), Engine(*started)
     compiled.clear()
     serve_varied_requests(engine, requests)
+    if engine.capacity.offload:
+        serve_offloaded(engine)
     if engine.capacity.images:
         vision = Vision(engine.runner.executor.images.tower, ModelSource.read(folder).config)
         values = vision.fit(1 << 40, engine.capacity.step_tokens, engine.capacity.max_length)

@@ -16,12 +16,13 @@ ROOT = Path(__file__).parents[2]
 USUAL = ("llama-3.1-8b", "bfloat16", "", {})
 MADE_UP = {"mixtral": {"hidden_size": 384, "intermediate_size": 256}, "gemma3_text": {"head_dim": 256}}
 TWO_GROUPS = {"hf_overrides": {"num_hidden_layers": 2}, "max_sequences": 21}
+OFFLOADING = {"kv_cache_tokens": 4096, "kv_offload_gb": 0.1, "kv_offload_folder": "kv"}
 DRY_RUNS = {
     80: [
         USUAL,
         ("llama-3.1-8b", "float16", "awq", {"kv_cache_dtype": "fp8"}),
         ("llama-3.1-8b", "bfloat16", "q4_k", {"enforce_eager": True}),
-        ("gemma3_text", "bfloat16", "", TWO_GROUPS),
+        ("gemma3_text", "bfloat16", "", TWO_GROUPS | OFFLOADING),
         ("mixtral", "float32", "gptq8", {}),
     ],
     89: [("llama-3.1-8b", "bfloat16", "", {"kv_cache_dtype": "fp8"})],
@@ -51,6 +52,7 @@ def test_kernels_compile_for_the_card_and_no_step_compiles_or_syncs_after_warm_u
         folder = ROOT / "benchmarks" / "shapes" / shape
         if shape in MADE_UP:
             folder = save_model(tmp_path / shape, shape, **MADE_UP[shape])
+        settings = settings | {name: str(tmp_path / "kv") for name in settings.keys() & {"kv_offload_folder"}}
         arguments += [folder, dtype, layout, json.dumps(settings)]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run = subprocess.run(arguments, cwd=ROOT / "tests", env=env, capture_output=True, text=True)
