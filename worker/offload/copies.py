@@ -78,6 +78,11 @@ class DevicePages:
     def new_rows(self, count: int) -> Tensor:
         return torch.empty((count, sum(self._widths)), dtype=_WORD, device=self.device)
 
+    def make_resident(self, pages: int) -> None:
+        """Clears the pages that are handed out first, so that a CPU's memory for them is there before they are used."""
+        for part in self._parts:
+            part[: pages + 1].zero_()
+
     def gather(self, pages: Sequence[int], rows: Tensor) -> None:
         indices = upload(np.array(pages, np.int64), self.device)
         for part, columns in zip(self._parts, rows[: len(pages)].split_with_sizes(self._widths, 1), strict=True):

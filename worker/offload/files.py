@@ -107,6 +107,15 @@ class PageFiles:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._locate(key)[1], dir_fd=folder)
 
+    def read_ahead(self, folder: int, key: bytes) -> None:
+        """Has the system start to read a file, so that the disk has many to work on at once."""
+        with contextlib.suppress(AttributeError, OSError):  # macOS has no such call, and `read` reports any fault
+            descriptor = os.open(self._locate(key)[1], os.O_RDONLY | _SAFELY, dir_fd=folder)
+            try:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
+
     def read(self, folder: int, key: bytes, content: memoryview) -> bool:
         """Fills `content`, and returns whether it is right. A bad file is deleted, so that it is written again."""
         (digest, name), header, checksum = self._locate(key), bytearray(_HEADER.size), bytearray(_CHECKSUM_BYTES + 1)

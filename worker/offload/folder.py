@@ -4,6 +4,7 @@ Whatever goes wrong with the disk, every question is answered within seconds, at
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # A thread that has spent this long on one file is taken to be stuck, as on a network mount whose server has gone.
 STALL_S = 5.0
+_READ_AHEAD_BYTES = 64 << 20
 
 
 class CopyThread(ThreadPoolExecutor):
@@ -72,6 +74,7 @@ class Folder:
         self.files, self._device, self._batch_pages = files, pool.device, batch_pages
         self.finder, self.reader, self._writer = (CopyThread(pool.device, name) for name in ("find", "read", "write"))
         self._read_buffer, self._write_buffer = FileBuffer(pool, batch_pages), FileBuffer(pool, batch_pages)
+        self._files_ahead = max(_READ_AHEAD_BYTES // pool.page_bytes, 1)
         # The entries that are still to be written. A copy counts only if its entry is still here after it was made.
         self._pending: dict[bytes, KeyedPages] = {}
         # Keys whose files are still to be deleted, each with the last list that asked for it.
@@ -110,11 +113,15 @@ class Folder:
 
     def read(self, entries: list[KeyedPages], after: DeviceEvent, permit: Permit) -> list[int]:
         """Fills the entries' pages, and returns the places of those that it could not."""
-        buffer, filled = self._read_buffer, set[bytes]()
+        buffer, filled, ahead, lead = self._read_buffer, set[bytes](), iter(entries), self._files_ahead
         with self._reporting("read"), self.reader.watched(), self.files.open() as folder:
             for batch in self._batches(entries):
                 pages: list[int] = []
                 for entry in batch:
+                    for later in itertools.islice(ahead, lead):
+                        self.reader.note_progress()
+                        self.files.read_ahead(folder, later.key)
+                    lead = 1
                     self.reader.note_progress()
                     content = buffer.content(len(pages), len(entry.pages))
                     if entry.key not in self._doomed and self.files.read(folder, entry.key, content):

@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 # A GPU computes fewer tokens than this in less time than the step or two for which a load would keep a request waiting.
 _FEWEST_GPU_TOKENS = 128
+# In a virtual machine, the first touch of a page's memory can take ten times as long as reading its file. So with a
+# folder, a CPU touches that of one whole sequence at start-up, up to this much.
+_MOST_RESIDENT_BYTES = 10**9
 # These bear on a page's bytes. So does what they lead to, but that is not always known from outside a layer.
 _SHAPING_SETTINGS = (
     *("dtype", "quantize", "kv_cache_dtype", "model_impl", "random_weights", "language_model_only"),
@@ -90,6 +93,9 @@ class Offloading:
             log.info("host memory keeps %d tokens of evicted KV", host_pages * PAGE_TOKENS // kv_cache.page_tables)
         layout = [PAGE_TOKENS, capacity.state_pages, capacity.rescale_past, kv_cache.describe_layout()]
         files = self._files([layout, kernels], file_bytes(entry_pages * pool.page_bytes))
+        if files and self._device.type == "cpu":
+            sequence_pages = capacity.most_pages(1, capacity.max_length, 1, capacity.audio_positions)
+            pool.make_resident(min(sequence_pages, _MOST_RESIDENT_BYTES // pool.page_bytes))
         host_pool = HostPages(pool, host_pages, staging) if host_pages else None
         return PageStore(pool, host_pool, Folder(files, pool, staging.batch_pages) if files else None)
 
