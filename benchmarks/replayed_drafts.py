@@ -49,7 +49,7 @@ def generate(runner, capacity, request) -> tuple[list[int], dict]:
         for peer, message in scheduler.flush():
             if isinstance(message, Step):
                 loop.launch(message)
-            for event in message.events if peer == CLIENT else ():
+            for event in message if peer == CLIENT else ():
                 tokens += event.token_ids if isinstance(event, Tokens) else []
                 ended |= isinstance(event, Ended)
         for reply in loop.replies(may_wait=True):

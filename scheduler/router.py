@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from operator import itemgetter
 
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.sequence.sequence import SequenceGroup
@@ -21,33 +22,51 @@ class Router:
         self._awake: dict[int, Scheduler] = {}
         # Those that left requests waiting when they last scheduled a step.
         self._backlogged: dict[int, Scheduler] = {}
+        # Those that had nothing running then.
+        self._idle: dict[int, Scheduler] = {}
+        # Each one's load, as a cost.
+        self._loads: dict[int, int] = {}
 
     def add(self, scheduler: Scheduler) -> None:
         self.schedulers[scheduler.replica.index] = scheduler
-        self.wake(scheduler)
+        self._note_load(self.wake(scheduler))
         unrouted, self.unrouted = self.unrouted, {}
         for group, since_s in unrouted.items():
             self.route(group, since_s)
 
     def remove(self, scheduler: Scheduler, now_s: float) -> None:
         groups = scheduler.abandon()
-        for schedulers in (self.schedulers, self._awake, self._backlogged):
-            schedulers.pop(scheduler.replica.index, None)
+        for by_index in (self.schedulers, self._awake, self._backlogged, self._idle, self._loads):
+            by_index.pop(scheduler.replica.index, None)
         for group in groups:
             self.route(group, now_s)
 
     def route(self, group: SequenceGroup, now_s: float) -> None:
-        able = [scheduler for scheduler in self.schedulers.values() if scheduler.replica.could_ever_hold(group)]
-        if not able:
-            group.replica, self.unrouted[group] = None, now_s
+        if scheduler := self._cheapest(group):
+            self._assign(group, scheduler)
         else:
-            self._assign(group, min(able, key=lambda scheduler: _cost(group, scheduler)) if able[1:] else able[0])
+            group.replica, self.unrouted[group] = None, now_s
+
+    def _cheapest(self, group: SequenceGroup) -> Scheduler | None:
+        """Tries replicas by rising load. One with more load can win only by its cache, which is quick to rule out."""
+        best, least_cost = None, 0
+        for index, load in sorted(self._loads.items(), key=itemgetter(1)):
+            replica = (scheduler := self.schedulers[index]).replica
+            cost = load + _ADAPTER_TOKENS if group.adapter and not replica.adapters.has_slot(group.adapter) else load
+            if best and not replica.kv_cache.may_have_over(group, cost - least_cost):
+                continue
+            if replica.could_ever_hold(group):
+                cost -= replica.kv_cache.cached_tokens(group) if len(self._loads) > 1 else 0
+                if not best or cost < least_cost:
+                    best, least_cost = scheduler, cost
+        return best
 
     def withdraw(self, group: SequenceGroup) -> None:
         if group.replica is None:
             del self.unrouted[group]
         else:
-            self.wake(self.schedulers[group.replica]).remove(group)
+            self.wake(scheduler := self.schedulers[group.replica]).remove(group)
+            self._note_load(scheduler)
 
     def wake(self, scheduler: Scheduler) -> Scheduler:
         """Has the scheduler run in the next `send_steps`. Returns it, for the caller that is about to change it."""
@@ -60,39 +79,42 @@ class Router:
             self._run(scheduler)
         if self._backlogged and len(self._backlogged) < len(self.schedulers):
             # A busy replica looks for work whenever a step returns. An idle one has nothing to wake it.
-            for index, scheduler in self.schedulers.items():
-                if index in awake or not scheduler.replica.running:
-                    self._steal_work(scheduler)
+            for scheduler in (self._idle | awake).values():
+                self._steal_work(scheduler)
 
     def _assign(self, group: SequenceGroup, scheduler: Scheduler) -> None:
         group.replica = scheduler.replica.index
         self.wake(scheduler).waiting.add(group)
+        self._note_load(scheduler)
+
+    def _note_load(self, scheduler: Scheduler) -> None:
+        replica, waiting = scheduler.replica, scheduler.waiting
+        self._loads[replica.index] = _SEQUENCE_TOKENS * (replica.running_seqs + waiting.seqs) + waiting.tokens
 
     def _run(self, scheduler: Scheduler) -> None:
         scheduler.send_steps()
+        self._note_load(scheduler)
+        if scheduler.replica.running:
+            self._idle.pop(scheduler.replica.index, None)
+        else:
+            self._idle[scheduler.replica.index] = scheduler
         if scheduler.waiting and scheduler.left_some_waiting:
             self._backlogged[scheduler.replica.index] = scheduler
         else:
             self._backlogged.pop(scheduler.replica.index, None)
 
     def _steal_work(self, scheduler: Scheduler) -> None:
-        if scheduler.waiting or not self._backlogged:
+        if scheduler.waiting or not (self._backlogged and scheduler.replica.free_slots):
             return
         other = max(self._backlogged.values(), key=lambda one: len(one.waiting))
         for group in list(_movable(other, scheduler)):
             other.remove(group)
             self._assign(group, scheduler)
         if scheduler.waiting:
+            self._note_load(other)
             self._run(scheduler)
         if not other.waiting:
             self._backlogged.pop(other.replica.index, None)
-
-
-def _cost(group: SequenceGroup, scheduler: Scheduler) -> int:
-    replica, waiting = scheduler.replica, scheduler.waiting
-    load = _SEQUENCE_TOKENS * (replica.running_seqs + waiting.seqs) + waiting.tokens
-    copy = _ADAPTER_TOKENS if group.adapter and not replica.adapters.has_slot(group.adapter) else 0
-    return load + copy - replica.kv_cache.cached_tokens(group)
 
 
 def _movable(source: Scheduler, target: Scheduler) -> Iterator[SequenceGroup]:

@@ -11,7 +11,7 @@ from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.control import Load
 from octavo.protocol.messages.grammars import GrammarCompiled
 from octavo.protocol.messages.metrics import Histogram
-from octavo.protocol.messages.sequences import PromptScores, Scores, Started, Tokens
+from octavo.protocol.messages.sequences import PromptScores, Started
 from octavo.protocol.messages.steps import ChunkScores, StepFailed, StepResult
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.codec import Message
@@ -30,7 +30,6 @@ from octavo.scheduler.waiting import WaitingQueue
 # Cache hits cost no budget, so these are what keep a step of many long, cached prompts inside one frame.
 _MOST_ADMITTED_TOKENS = limits.FRAME_BYTES // 64
 _MOST_ADMISSIONS = 512
-_NO_SCORES: list[Scores] = []
 
 
 class Scheduler:
@@ -77,22 +76,21 @@ class Scheduler:
 
     def _schedule_running(self, groups: Iterable[SequenceGroup], output: SchedulerOutput) -> list[SequenceGroup]:
         """Gives each group its pages, and each decoding sequence its row. Returns the groups that are prefilling."""
-        replica, prefilling, singles = self.replica, [], []
-        for group in groups:
-            if group.steps_with_room:  # the fast path, which nearly every token takes
-                group.steps_with_room -= 1
-                singles += group.seqs
-            elif group not in replica.encoding.unfinished:
-                counts = group.decode_counts()
-                if not self._allocate(group, counts, output):
-                    break
-                for seq, count in counts.items():
-                    output.add_row(seq, count)
-                if len(counts) == len(group.seqs):
-                    group.steps_with_room = min([seq.allocated - seq.scheduled for seq in counts])
-                elif len(counts) < len(group.seqs) and group.tokens_to_prefill:
-                    prefilling.append(group)
-        output.add_single_rows(singles)
+        replica, batch, prefilling = self.replica, self.replica.decode_batch, []
+        for group in batch.begin_step(groups):
+            if group in replica.encoding.unfinished:
+                continue
+            if not self._allocate(group, counts := group.decode_counts(), output):
+                break
+            if len(counts) == len(group.seqs):
+                batch.keep(group)
+                continue
+            batch.leave_out(group)
+            for seq, count in counts.items():
+                output.add_row(seq, count)
+            if group.tokens_to_prefill:
+                prefilling.append(group)
+        output.add_batch(batch)
         output.decode_rows = len(output.seqs)
         return prefilling
 
@@ -101,10 +99,10 @@ class Scheduler:
 
         Groups come here oldest first, so none that already has a part in the step is preempted.
         """
-        lengths = {}
+        lengths, ahead = {}, self.replica.tokens_to_preallocate
         for seq in group.seqs:
             if (length := seq.scheduled + counts[seq] if seq in counts else len(seq.tokens)) > seq.allocated:
-                lengths[seq] = length
+                lengths[seq] = min(length + ahead, seq.reach) if seq in counts else length
         while lengths and group.is_running and not self.replica.kv_cache.allocate(lengths, output.new_pages):
             youngest = self.replica.running[-1]
             self._preempt_for_room(youngest, len(youngest.seqs))
@@ -255,27 +253,20 @@ class Scheduler:
             offloader.write_gains(gainers)
 
     def _append_tokens(self, output: SchedulerOutput, gains: list[int], result: StepResult) -> None:
-        tokens, cursor, scores = codec.unpack(result.tokens).tolist(), 0, result.scores
-        kv_cache, page_tokens, events = self.replica.kv_cache, self.replica.capacity.page_tokens, self._out.events
-        for row, (seq, epoch, gained) in enumerate(zip(output.seqs, codec.unpack(result.epochs), gains, strict=True)):
-            cursor += gained
-            if epoch != seq.epoch or not gained:
-                continue  # it is prefilling, or it ended or was preempted while this step was in flight
-            group, length, token = seq.group, len(seq.tokens), tokens[cursor - 1]
-            if gained == 1 and length < group.fast_path_length and token not in group.stop_candidates:
-                # The fast path, which nearly every token takes: it ends nothing.
-                seq.tokens.append(token)
-                group.failures = 0
-                events[group.owner].append(Tokens(group.id, seq.choice, [token], scores.get(row, _NO_SCORES), None))
-                if not length % page_tokens:
-                    kv_cache.advance(seq, length)
-            else:
-                self._append(seq, tokens[cursor - gained : cursor], result, row)
+        taken = self.replica.slot_table.take_tokens(output.slots, gains, result)
+        for owner, numbers in taken.plain_tokens.items():
+            self._out.send_plain_tokens(owner, numbers)
+        for row in taken.rows_with_full_page:
+            self.replica.kv_cache.advance(seq := output.seqs[row], len(seq.tokens) - 1)
+        for row, token_ids in taken.other_rows.items():
+            if (seq := output.seqs[row]).epoch == output.epochs[row]:  # an earlier row may have ended its request
+                self._append(seq, token_ids, result, row)
 
     def _append(self, seq: Sequence, token_ids: list[int], result: StepResult, row: int) -> None:
         group, kv_cache = seq.group, self.replica.kv_cache
         group.failures, status = 0, group.append(seq, token_ids, result, row, self._out)
         kv_cache.advance(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
+        self.replica.slot_table.open_fast_path(seq)
         if status == "not_finite":
             kv_cache.invalidate(seq)
             if not self._retry_apart(group):

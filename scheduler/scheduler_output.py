@@ -1,11 +1,11 @@
 """What the scheduler has decided for one step. It is kept until the step's result comes."""
 
-import struct
 from array import array
 
 from octavo.protocol.messages.images import ImageWork
 from octavo.protocol.messages.steps import Admission, Step
 from octavo.protocol.transport import codec
+from octavo.scheduler.replica.decode_batch import DecodeBatch
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup
 
 _ONE = array("i", [1])
@@ -23,10 +23,9 @@ class SchedulerOutput:
         self.image_work: dict[bytes, ImageWork] = {}
         self.image_tokens = 0
         self.used_images: set[bytes] = set()
-        # For each row, its sequence, that sequence's epoch, and how many tokens it computes.
+        # For each row, its sequence, that sequence's slot and epoch, and how many tokens it computes.
         self.seqs: list[Sequence] = []
-        self.epochs: list[int] = []
-        self.counts = array("i")
+        self.slots, self.epochs, self.counts = array("i"), array("i"), array("i")
         self.decode_rows = 0
         # Whether the step had room for draft tokens, and by row, how many the worker may add to its count.
         self.may_draft = False
@@ -57,18 +56,20 @@ class SchedulerOutput:
 
     def add_row(self, seq: Sequence, count: int) -> None:
         self.seqs.append(seq)
+        self.slots.append(seq.slot)
         self.counts.append(count)
         self.epochs.append(seq.epoch)
         self.budget_tokens -= count
         seq.scheduled += count
 
-    def add_single_rows(self, seqs: list[Sequence]) -> None:
-        """Adds a row of one token for each sequence."""
-        self.seqs += seqs
-        self.counts += _ONE * len(seqs)
-        self.epochs += [seq.epoch for seq in seqs]
-        self.budget_tokens -= len(seqs)
-        for seq in seqs:
+    def add_batch(self, batch: DecodeBatch) -> None:
+        """Adds a row of one token for each of its sequences."""
+        self.seqs += batch.seqs
+        self.slots += batch.slots
+        self.epochs += batch.epochs
+        self.counts += _ONE * len(batch.seqs)
+        self.budget_tokens -= len(batch.seqs)
+        for seq in batch.seqs:
             seq.scheduled += 1
 
     def widen_row(self, row: int, tokens: int, spare: int) -> None:
@@ -80,9 +81,8 @@ class SchedulerOutput:
             self.spare_tokens[row] = spare
 
     def to_step(self, step_id: int, freed_slots: list[int]) -> Step:
-        slots = struct.pack(f"{len(self.seqs)}i", *[seq.slot for seq in self.seqs])  # twice as fast as `codec.pack`
         changes = codec.pack(freed_slots), self.admissions, self.new_pages.tobytes()
-        rows = slots, self.counts.tobytes(), self.decode_rows
+        rows = self.slots.tobytes(), self.counts.tobytes(), self.decode_rows
         step = Step(step_id, *changes, *rows, self.adapter_loads, self.encoder_chunks, spare_tokens=self.spare_tokens)
         step.image_work = list(self.image_work.values())
         return step

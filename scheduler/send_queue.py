@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from octavo.protocol.messages.sequences import Event, Events, PackedTokens
+from octavo.protocol.messages.sequences import Event, Events, PackedTokens, PlainTokens
 from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
 
@@ -14,7 +14,7 @@ _TURN_BYTES = 256 << 10
 class SendQueue:
     def __init__(self) -> None:
         self._messages: list[tuple[Peer, Message]] = []
-        self.events: defaultdict[Peer, list[Event]] = defaultdict(list)
+        self._events: defaultdict[Peer, list[Event | PlainTokens]] = defaultdict(list)
         # By peer and request id, events that are made only as they leave.
         self.backlog: dict[tuple[Peer, int], deque[Iterator[Event]]] = {}
 
@@ -25,7 +25,11 @@ class SendQueue:
         if (peer, event.id) in self.backlog:
             self.backlog[peer, event.id].append(iter([event]))
         else:
-            self.events[peer].append(event)
+            self._events[peer].append(event)
+
+    def send_plain_tokens(self, peer: Peer, numbers: list[int]) -> None:
+        """They pass any backlog, which only beams have."""
+        self._events[peer].append(PlainTokens(numbers))
 
     def send_gradually(self, peer: Peer, request_id: int, events: Iterable[PackedTokens]) -> None:
         """Sends events that may be too much for one turn or frame. The request's later events wait behind them."""
@@ -33,7 +37,7 @@ class SendQueue:
 
     def forget(self, peer: Peer) -> None:
         """Drops what was meant for a session that has ended, or the peer's next session would get it."""
-        self.events.pop(peer, None)
+        self._events.pop(peer, None)
         self.backlog = {key: queue for key, queue in self.backlog.items() if key[0] != peer}
         self._messages = [item for item in self._messages if item[0] != peer]
 
@@ -43,9 +47,9 @@ class SendQueue:
         if not hold_steps:
             messages, self._messages = self._messages, messages
         for peer, request_id in list(self.backlog):
-            messages.append((peer, Events([*self.events.pop(peer, ()), *self._take_backlog(peer, request_id)])))
-        messages += [(peer, Events(events)) for peer, events in self.events.items()]
-        self.events.clear()
+            messages.append((peer, Events([*self._events.pop(peer, ()), *self._take_backlog(peer, request_id)])))
+        messages += [(peer, Events(events)) for peer, events in self._events.items()]
+        self._events.clear()
         return messages
 
     def _take_backlog(self, peer: Peer, request_id: int) -> Iterator[Event]:

@@ -151,11 +151,10 @@ class SchedulerServer:
         return self._out.drain(hold_steps)
 
     def load(self) -> Load:
-        schedulers, running = self._router.schedulers.values(), self._count_running()
+        schedulers = self._router.schedulers.values()
         return msgspec.structs.replace(
             self._totals,
-            running=running,
-            waiting=len(self._requests) - running,
+            waiting=len(self._requests) - self._totals.running,
             kv_pages_in_use=sum(scheduler.replica.kv_cache.pool.in_use for scheduler in schedulers),
             kv_pages=sum(scheduler.replica.kv_cache.pool.pages for scheduler in schedulers),
             dropped_frames=self.dropped_frames,
@@ -219,7 +218,7 @@ class SchedulerServer:
         if request.outputs:  # it had its place in the queue before its tokenizer was lost
             if not can_resume(request):
                 return ErrorInfo("invalid", "the output from which to resume does not suit the request")
-        elif (past_limit := len(self._requests) - self._max_waiting) >= 0 and past_limit >= self._count_running():
+        elif len(self._requests) - self._totals.running >= self._max_waiting:
             return ErrorInfo("overloaded", f"the queue is full, with {self._max_waiting} requests (--max-waiting)")
         if not self._router.schedulers and self.now_s - self._last_loss_s > self._recovery_timeout_s:
             return self._outage()
@@ -237,6 +236,7 @@ class SchedulerServer:
         length = prompt_tokens + request.max_new_tokens
         if (
             len(request.prompt) % 4
+            or request.id.bit_length() > 63
             or len(request.encoder_input) % position_bytes
             or not (request.encoder_width > 1 if capacity.audio_positions else request.encoder_width == 1)
             or min(prompt_tokens, request.max_new_tokens) < 1
@@ -279,11 +279,6 @@ class SchedulerServer:
         group.request_groups.remove(group)
         group.seqs.clear()
 
-    def _count_running(self) -> int:
-        """How many requests have a running group."""
-        schedulers = self._router.schedulers.values()
-        return len({group.arrival[0] for scheduler in schedulers for group in scheduler.replica.running})
-
     def _review_members(self) -> None:
         for rank, join in list(self._membership.joined.items()):
             self._membership.note_weights(join)
@@ -304,7 +299,7 @@ class SchedulerServer:
         self._membership.joined[peer] = join
         if len(ranks := list(self._membership.ranks_with(join))) < join.ranks:
             return
-        replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids)
+        replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids, self._totals)
         kind = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
         self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals, self._step_tokens))
         for rank in ranks:

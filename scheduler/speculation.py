@@ -26,7 +26,7 @@ def schedule_drafts(replica: Replica, output: SchedulerOutput) -> None:
         wanted = min(most, seq.reach - seq.scheduled - 1) if capacity.sets_draft_length or group.grammar else 0
         if (room := _make_room(replica, seq, max(fixed, wanted), output)) > 0:
             output.widen_row(row, room, spare=max(room - fixed, 0))
-            group.steps_with_room = min(group.steps_with_room, seq.allocated - seq.scheduled)
+            replica.decode_batch.review_next_step(group)
 
 
 def _make_room(replica: Replica, seq: Sequence, tokens: int, output: SchedulerOutput) -> int:

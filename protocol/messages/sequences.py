@@ -1,5 +1,7 @@
 """Messages between a tokenizer and the scheduler. They carry token ids, and never text."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from octavo.protocol.errors import ErrorInfo
@@ -84,6 +86,9 @@ class Scores(msgspec.Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+_NO_SCORES: list[Scores] = []
+
+
 class Tokens(Message):
     """New tokens of one sequence. In a beam search, `seq_index` is the beam's rank, and only final tokens are sent."""
 
@@ -144,5 +149,21 @@ class Ended(Message):
 Event = Accepted | Started | Prefilled | Tokens | PackedTokens | PromptScores | PooledRow | Ended | Status
 
 
+class PlainTokens(Message):
+    """Many `Tokens` in short form. Each is one token that has no scores and ends nothing, as nearly all are."""
+
+    # For each, the request's id, the sequence's index and the token's id.
+    numbers: list[int]
+
+
 class Events(Message):
-    events: list[Event]
+    events: list[Event | PlainTokens]
+
+    def __iter__(self) -> Iterator[Event]:
+        for event in self.events:
+            if isinstance(event, PlainTokens):
+                numbers = iter(event.numbers)
+                for request_id, seq_index, token_id in zip(numbers, numbers, numbers, strict=False):
+                    yield Tokens(request_id, seq_index, [token_id], _NO_SCORES, None)
+            else:
+                yield event

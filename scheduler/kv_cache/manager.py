@@ -62,11 +62,12 @@ class KVCacheManager:
         self._capacity, self._page_tokens, self._holder_of = capacity, capacity.page_tokens, holder_of
         self.pool = PagePool(capacity.pages, capacity.spares_memory, capacity.state_pages)
         self._kinds = self_attention_kinds(capacity, self.pool)
+        self._keeps_all = next((kind for kind in self._kinds if not kind.frees_pages), None)
         self.tables_per_seq = len(self._kinds)
         self._states = RecurrentStates(capacity, self.pool) if capacity.state_pages else None
         # All of these must have a prefix for a sequence to resume from it.
         self._caches: _Caches = [*self._kinds, self._states] if self._states else self._kinds
-        self._frees_pages = bool(self._states) or any(kind.frees_pages for kind in self._kinds)
+        self.frees_pages = bool(self._states) or any(kind.frees_pages for kind in self._kinds)
         self.cross_attention = CrossAttention(capacity, self.pool)
         # Groups that may have left pages behind. It is a dict for its order, which keeps runs repeatable.
         self._advanced: dict[SequenceGroup, None] = {}
@@ -86,6 +87,15 @@ class KVCacheManager:
         if group.encoder_input:
             return group.encoder_tokens if self.cross_attention.find(group) else 0
         return self.longest_prefix(group.seqs[0], 0, UNLIMITED)
+
+    def may_have_over(self, group: SequenceGroup, tokens: int) -> bool:
+        """False if `cached_tokens` is surely at most `tokens`. It looks up one page, of a group that keeps them all."""
+        if tokens < 0 or group.encoder_input or self.offloader or not (kind := self._keeps_all):
+            return True
+        seq, index = group.seqs[0], tokens // self._page_tokens
+        if tokens >= group.reusable_tokens(seq, self._page_tokens):
+            return False
+        return group.page_keys(seq, index + 1, self._page_tokens)[index] + kind.key_suffix in self.pool.cached
 
     def find_prefix(self, group: SequenceGroup, num_seqs: int) -> Prefix:
         """Looks up the group's first `num_seqs` sequences. The answer holds until the cache next changes."""
@@ -242,7 +252,7 @@ class KVCacheManager:
         """Notes that the KV of the first `tokens` is final, and caches its full pages."""
         group = seq.group
         self._publish(seq, (tokens if tokens < group.public_tokens else group.public_tokens) // self._page_tokens)
-        if self._frees_pages:
+        if self.frees_pages:
             self._advanced[group] = None
             if self._states:
                 self._states.advance(seq, tokens)

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator
 
 from octavo.protocol.messages.capacity import Capacity
+from octavo.protocol.messages.control import Load
 from octavo.protocol.messages.steps import EncoderInput
 from octavo.protocol.transport import codec
 from octavo.scheduler.kv_cache.manager import KVCacheManager, Prefix
@@ -12,18 +13,27 @@ from octavo.scheduler.recovery import runs_alone
 from octavo.scheduler.replica.adapters import AdapterCache
 from octavo.scheduler.replica.chunked_encoding import ChunkedEncoding
 from octavo.scheduler.replica.client_calls import ClientCalls
+from octavo.scheduler.replica.decode_batch import DecodeBatch
 from octavo.scheduler.replica.grammars import GrammarCompilations
 from octavo.scheduler.replica.images import ImageCache
+from octavo.scheduler.replica.slot_table import SlotTable
 from octavo.scheduler.scheduler_output import SchedulerOutput
 from octavo.scheduler.sequence.images import why_not_served
-from octavo.scheduler.sequence.sequence import BY_ARRIVAL, NO_EPOCH, Sequence, SequenceGroup
+from octavo.scheduler.sequence.sequence import BY_ARRIVAL, Sequence, SequenceGroup
+
+_PREALLOCATED_PAGES = 3
+# They are preallocated only while this many times as many as all the slots could take are available.
+_PLENTY = 4
 
 
 class Replica:
-    """`ids` gives the numbers of epochs and steps. All replicas share it, so no late result is taken for a new one."""
+    """`ids` gives the numbers of epochs and steps. All replicas share it, so no late result is taken for a new one.
 
-    def __init__(self, index: int, capacity: Capacity, ranks: int, ids: Iterator[int]) -> None:
-        self.index, self.capacity, self.ids = index, capacity, ids
+    They also share `totals`, in which they count the requests that have a running group.
+    """
+
+    def __init__(self, index: int, capacity: Capacity, ranks: int, ids: Iterator[int], totals: Load) -> None:
+        self.index, self.capacity, self.ids, self._totals = index, capacity, ids, totals
         self.calls = ClientCalls(capacity)
         self.kv_cache = KVCacheManager(capacity, self.calls.pages_of)
         self.offloader = Offloader(capacity, self.kv_cache, ranks, ids) if capacity.offload else None
@@ -36,20 +46,29 @@ class Replica:
         self.isolated: list[SequenceGroup] = []
         # Slots that have been freed since the last step was sent.
         self.freed_slots: list[int] = []
-        self._free_slots = list(reversed(range(capacity.slots)))
+        self.slot_table, self.decode_batch = SlotTable(capacity), DecodeBatch(self.running)
 
     @property
     def free_slots(self) -> int:
-        return len(self._free_slots)
+        return len(self.slot_table.free)
 
     @property
     def running_seqs(self) -> int:
-        return self.capacity.slots - len(self._free_slots)
+        return self.capacity.slots - len(self.slot_table.free)
 
     @property
     def admissible_pages(self) -> int:
         """What newcomers may take. Running sequences get room to grow, or a newcomer would soon be preempted."""
         return self.kv_cache.spare_pages - self.running_seqs * self.kv_cache.tables_per_seq
+
+    @property
+    def tokens_to_preallocate(self) -> int:
+        """Taking a few pages at once costs the scheduler little more than one. Windows and states go page by page."""
+        capacity = self.capacity
+        plenty = _PLENTY * _PREALLOCATED_PAGES * capacity.slots * self.kv_cache.tables_per_seq
+        if self.kv_cache.frees_pages or self.kv_cache.spare_pages < plenty:
+            return 0
+        return _PREALLOCATED_PAGES * capacity.page_tokens
 
     def could_ever_hold(self, group: SequenceGroup) -> bool:
         if group.images and why_not_served(group.images, group.prompt_tokens, self.capacity):
@@ -90,7 +109,7 @@ class Replica:
         call.running.add(group)
         call.slots += len(group.seqs)
         for seq in group.seqs:
-            seq.slot, seq.epoch = self._free_slots.pop(), next(self.ids) % 2**31
+            self.slot_table.assign(seq, next(self.ids) % 2**31)
             output.admitted_tokens += len(seq.tokens)
         output.admitted_tokens += len(group.encoder_input) // 4 + group.sampling.listed_tokens
         self.kv_cache.fork(group, prefix, output.new_pages)
@@ -105,11 +124,14 @@ class Replica:
             admission.adapter_slot = self.adapters.hold(group.adapter, output)
         if runs_alone(group):
             self.isolated.append(group)
+        self._totals.running += not _is_request_running(group)
         group.is_running = True
+        self.decode_batch.leave_out(group)
         bisect.insort(self.running, group, key=BY_ARRIVAL)
 
     def remove_seq(self, seq: Sequence) -> None:
         """Frees what one sequence holds. The caller takes it out of its group, which runs on."""
+        self.decode_batch.leave_out(seq.group)
         self.kv_cache.free_seq(seq)
         self._free_slot(seq)
 
@@ -117,6 +139,7 @@ class Replica:
         """`will_resume` says that its KV is sound, and worth caching for it."""
         self.kv_cache.free(group, group.suspend() if will_resume and self.kv_cache.can_suspend else 0)
         self.calls.changing(group).running.remove(group)
+        self.decode_batch.forget(group)
         for seq in group.seqs:
             self._free_slot(seq)
         self.encoding.unfinished.pop(group, None)
@@ -128,9 +151,13 @@ class Replica:
             self.isolated.remove(group)
         del self.running[bisect.bisect_left(self.running, group.arrival, key=BY_ARRIVAL)]
         group.is_running = False
+        self._totals.running -= not _is_request_running(group)
 
     def _free_slot(self, seq: Sequence) -> None:
         self.calls.changing(seq.group).slots -= 1
-        self._free_slots.append(seq.slot)
         self.freed_slots.append(seq.slot)
-        seq.epoch = NO_EPOCH
+        self.slot_table.release(seq)
+
+
+def _is_request_running(group: SequenceGroup) -> bool:
+    return any(part.is_running for part in group.request_groups)

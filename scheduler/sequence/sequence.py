@@ -94,8 +94,6 @@ class SequenceGroup:
         "root_key",
         "sampling",
         "seqs",
-        "steps_with_room",
-        "stop_candidates",
         "stop_checker",
         "token_bytes",
         "turn_began",
@@ -114,7 +112,6 @@ class SequenceGroup:
         self.images: list[Image] = []
         last_is_forced = sampling.last_token_id is not None
         self.stop_checker = cached_stop_checker(tuple(sampling.end_token_ids), sampling.stop_sequences, last_is_forced)
-        self.stop_candidates = self.stop_checker.candidates
         self.encoder_input = request.encoder_input
         self.encoder_tokens = len(request.encoder_input) // (4 * request.encoder_width)
         # Every page's key derives from this one, so pages are shared only within a scope, adapter and encoder input.
@@ -135,8 +132,6 @@ class SequenceGroup:
         # The index of the replica on which it waits or runs.
         self.replica: int | None = None
         self.is_running = self.has_started = False
-        # For this many steps, each of its sequences can decode one token in the pages that it has.
-        self.steps_with_room = 0
         # How often it was overtaken since it had generated `turn_began` tokens.
         self.overtaken = self.turn_began = 0
         # How many tokens it had generated when others were last preempted for it.
@@ -220,7 +215,7 @@ class SequenceGroup:
         admission = Admission(prompt, seqs, self.sampling, self.max_length, self.owes_prompt_scores)
         admission.first_scored, admission.prompt_alternatives = self.next_scored, self.prompt_alternatives
         admission.images = [image.without_pixels() for image in self.images]
-        admission.rescaled, self.steps_with_room = self.rescaled, 0
+        admission.rescaled = self.rescaled
         self.has_read_cache |= self.seqs[0].scheduled > 0
         return admission
 
@@ -251,7 +246,7 @@ class SequenceGroup:
             if reason or len(seq.tokens) > self.rescale_past:  # past that, it was sampled with the wrong frequencies
                 break
             seq.tokens.append(token_id)
-            if (is_full := len(seq.tokens) == self.max_length) or token_id in self.stop_candidates:
+            if (is_full := len(seq.tokens) == self.max_length) or token_id in self.stop_checker.candidates:
                 reason = self.stop_checker.reason(seq.tokens, len(seq.tokens) - self.prompt_tokens, is_full)
             out.send_event(self.owner, Tokens(self.id, seq.choice, [token_id], scores[place : place + 1], reason))
         return "finished" if reason else "not_finite" if not_finite else "running"
@@ -276,7 +271,8 @@ class SequenceGroup:
         # Its RoPE frequencies, and so its KV, hold up to this length.
         self.rescale_past = rescale_past
         # A shorter sequence can gain a token without meeting a limit, and so takes the scheduler's fast path.
-        self.fast_path_length = 0 if self.in_lockstep else min(self.max_length - 1, rescale_past)
+        is_plain = not self.in_lockstep and self.sampling.logprobs is None
+        self.fast_path_length = min(self.max_length - 1, rescale_past) if is_plain else 0
 
     def __lt__(self, other: "SequenceGroup") -> bool:
         return self.arrival < other.arrival

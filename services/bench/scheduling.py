@@ -12,7 +12,7 @@ from octavo.protocol.config.deployments import Deployment
 from octavo.protocol.errors import OctavoError
 from octavo.protocol.messages.capacity import Capacity
 from octavo.protocol.messages.sampling import SamplingParams
-from octavo.protocol.messages.sequences import Ended, Events, Submit, Tokens
+from octavo.protocol.messages.sequences import Ended, Events, PlainTokens, Submit, Tokens
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import ClientSocket, Lost, Poller
 
@@ -42,10 +42,10 @@ def load_scheduler(deployment: Deployment, pid: int, open_requests: int, tokens:
                 for _ in range(open_requests):
                     submit()
             elif isinstance(message, Events):
-                kinds = list(map(type, message.events))
-                received += kinds.count(Tokens)
-                for _ in range(kinds.count(Ended)):
-                    submit()
+                for event in message.events:
+                    received += len(event.numbers) // 3 if isinstance(event, PlainTokens) else isinstance(event, Tokens)
+                    if isinstance(event, Ended):
+                        submit()
         if received >= tokens * (len(marks) + 1):
             marks.append((received, time.perf_counter(), sum(scheduler.cpu_times()[:2])))
     link.close()

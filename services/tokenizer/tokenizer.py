@@ -146,7 +146,7 @@ class Tokenizer:
     def handle_scheduler(self, message: Message) -> None:
         match message:
             case Events():
-                self._backlog.dispatch(message.events, self._handle_event)
+                self._backlog.dispatch(message, self._handle_event)
             case Capacity():
                 self.capacity = message
                 self._uninformed = set(self._clients)

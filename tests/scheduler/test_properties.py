@@ -58,6 +58,6 @@ def test_the_worlds_catch_a_wrong_window(monkeypatch, owner, name, fault):
 def test_the_worlds_catch_a_wrong_recurrent_state(monkeypatch, name, fault):
     monkeypatch.setattr(RecurrentStates, name, fault)
     with pytest.raises((AssertionError, IndexError)):
-        for seed in range(1500):
+        for seed in range(1700, 9000):  # only about one world in a thousand shows the second
             if World(seed, False, True).capacity.page_tokens == 1:  # these have the most checkpoints
                 run_world(seed, with_windows=False, with_states=True)

@@ -103,7 +103,7 @@ class Requests:
         messages = self.scheduler.flush()
         while self.scheduler.has_backlog:
             messages += self.scheduler.flush()
-        for event in (event for peer, message in messages if peer == CLIENT for event in message.events):
+        for event in (event for peer, message in messages if peer == CLIENT for event in message):
             outcome = self.outcomes[event.id]
             assert not outcome.endings, f"{event} came after the ending"
             event = event.unpack() if isinstance(event, PackedTokens) else event

@@ -4,7 +4,7 @@ A step may score thousands of prompt tokens, and a beam search may send all of i
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from octavo.protocol.messages.logprobs import BATCH_SCORES
 from octavo.protocol.messages.sequences import Event, PackedTokens, PromptScores
@@ -21,7 +21,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._queues)
 
-    def dispatch(self, events: list[Event], handle: Callable[[Event], None]) -> None:
+    def dispatch(self, events: Iterable[Event], handle: Callable[[Event], None]) -> None:
         """Handles the short events now. A long one is queued, and so are its request's later ones, to keep order."""
         queues = self._queues
         for event in events:
