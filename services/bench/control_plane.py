@@ -15,6 +15,7 @@ import aiohttp
 import psutil
 
 from octavo import AsyncClient, serve_async
+from octavo.protocol import limits
 from octavo.protocol.config.deployments import find_deployment
 from octavo.protocol.errors import OctavoError
 from octavo.services.bench.report import Measurement
@@ -36,7 +37,7 @@ async def measure(model: str, settings: dict[str, Any], scale: float) -> AsyncIt
     open_files.raise_limit()
     max_replicas = max(round(64 * min(scale, 1)), 2)
     for replicas, queued in ((1, 0), (1, round(10_000 * min(scale, 1))), (max_replicas, 0)):
-        own: dict[str, Any] = {"replicas": replicas}
+        own: dict[str, Any] = {"replicas": replicas, "gateways": 1}
         async with await serve_async(model, **settings | own) as client:
             [pid] = (actor["pid"] for actor in (await client.status())["actors"] if actor["role"] == "scheduler")
             # There are enough tokens for every replica to reach a steady state before the clock starts.
@@ -69,6 +70,7 @@ async def measure_front_end(model: str, settings: dict[str, Any], scale: float) 
                 own = {"tokenizers": count, "gateways": count, "max_sequences": each * counts[-1], "port": 0}
                 starting = serve_async(model, **settings | own | {"fake_step_ms": step_ms})
                 clients[count] = await stack.enter_async_context(await starting)
+                await _decode_every_token(clients[count], count)
             length = min(max(round(tokens * min(scale, 1)), 2), clients[count].max_length - 16)
             for count, at_once in loads * _ROUNDS:
                 for role, spent_s in (await _spent_s(clients[count], at_once, length, not step_ms)).items():
@@ -80,6 +82,15 @@ async def measure_front_end(model: str, settings: dict[str, Any], scale: float) 
                 yield Measurement(what, round(max(spent_s) / statistics.mean(spent_s), 2), "busiest over mean")
 
 
+async def _decode_every_token(client: AsyncClient, tokenizers: int) -> None:
+    """Fills each tokenizer's cache of its tokens' bytes. An idle gateway asks them in turn."""
+    body = {"tokens": list(range(min(client.vocab_size, limits.TOKENS_TO_DECODE_FLOOR)))}
+    async with local_session(client) as session:
+        for _ in range(tokenizers):
+            async with session.post("/detokenize", json=body) as response:
+                await response.read()  # a model with no tokenizer refuses, and has nothing to fill
+
+
 async def _spent_s(client: AsyncClient, at_once: int, tokens: int, on_one_core: bool) -> dict[str, list[float]]:
     """Runs streams on new connections. Returns the CPU time that each gateway and each tokenizer spent on them."""
     actors = [(one["role"], psutil.Process(one["pid"])) for one in (await client.status())["actors"]]
@@ -87,11 +98,15 @@ async def _spent_s(client: AsyncClient, at_once: int, tokens: int, on_one_core: 
     with _set_apart(front_end, [*actors, ("", psutil.Process())]) if on_one_core else contextlib.nullcontext():
         async with local_session(client) as session:
             await (streams := _Streams(session, client.vocab_size)).many(at_once, at_once, 2)
-            before_s = [sum(process.cpu_times()[:2]) for _, process in front_end]
+            before_s = [_cpu_s(process) for _, process in front_end]
             await streams.many(at_once, at_once, tokens)
             for (role, process), earlier_s in zip(front_end, before_s, strict=True):
-                spent_s[role].append(sum(process.cpu_times()[:2]) - earlier_s)
+                spent_s[role].append(_cpu_s(process) - earlier_s)
     return spent_s
+
+
+def _cpu_s(*processes: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 @contextlib.contextmanager
@@ -113,23 +128,23 @@ def _set_apart(chosen: Sequence[_Actor], actors: Sequence[_Actor]) -> Iterator[N
 
 async def _through_http(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
     async with await serve_async(model, port=0, **settings) as client, local_session(client) as session:
-        pids = {actor["role"]: actor["pid"] for actor in (await client.status())["actors"]}
-        actors = {role: psutil.Process(pids[role]) for role in _ACTORS}
+        listed = (await client.status())["actors"]
+        actors = {role: [psutil.Process(one["pid"]) for one in listed if one["role"] == role] for role in _ACTORS}
         streams = _Streams(session, client.vocab_size)
         waits_s = [await streams.one(1) for _ in range(max(round(1000 * scale), 5))]
         yield Measurement("first token, median", round(1000 * statistics.median(waits_s), 2), "ms")
         for count, length in ((_SEQUENCES, 2000), (2000, 200)):
             count, length = max(round(count * min(scale, 1)), 1), min(length, client.max_length - 16)
-            before_s = {role: sum(actor.cpu_times()[:2]) for role, actor in actors.items()}
+            before_s = {role: _cpu_s(*processes) for role, processes in actors.items()}
             wall_s = await streams.many(count, count, length)
             yield Measurement(f"{count} HTTP streams, none lost", round(count * length / wall_s), "tokens/s")
-            for role, actor in actors.items() if length > 200 else ():
-                cpu_s = sum(actor.cpu_times()[:2]) - before_s[role]
+            for role, processes in actors.items() if length > 200 else ():
+                cpu_s = _cpu_s(*processes) - before_s[role]
                 yield Measurement(f"{role}, with those", round(cpu_s / count / length * 1e6, 2), "CPU us a token")
         for part in range(1, 5):
             await streams.many(count := round(25_000 * scale), 64, 4)
-            for role, actor in actors.items() if part in (1, 4) else ():
-                resident_mb = round(actor.memory_info().rss / 1e6, 1)
+            for role, processes in actors.items() if part in (1, 4) else ():
+                resident_mb = round(max(one.memory_info().rss for one in processes) / 1e6, 1)
                 yield Measurement(f"{role}, after {count * part} more requests", resident_mb, "MB")
 
 

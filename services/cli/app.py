@@ -40,6 +40,7 @@ _SERVER_SETTINGS = (
 # It names its images in the same way.
 _FOR_BATCH = ("served_model_name", "model_alias", "models", "allowed_media_domain")
 _NOT_FOR_BATCH = tuple(name for name in _SERVER_SETTINGS if name not in _FOR_BATCH)
+_NOT_FOR_BENCH = tuple(name for name in _SERVER_SETTINGS if name != "gateways")
 _TARGET_HELP = (
     "A running deployment's name, a hub id or folder to start, or with --name a model of that deployment. "
     "By default, the only running deployment."
@@ -212,7 +213,7 @@ def stop(
     deployments.stop_deployment(deployments.find_deployment(name), drain=not now)
 
 
-app.command(cls=TopicCommand)(with_settings(without=_SERVER_SETTINGS, **DEFAULT_SETTINGS)(bench))
+app.command(cls=TopicCommand)(with_settings(without=_NOT_FOR_BENCH, **DEFAULT_SETTINGS)(bench))
 app.command(cls=TopicCommand)(with_settings(without=DEPLOYMENT_SETTINGS, has_config=False)(load))
 app.command()(unload)
 app.command()(status)

@@ -64,7 +64,9 @@ def test_bench_measures_the_control_plane(bare):
     figures = {(figure["what"], figure["unit"]): figure["value"] for figure in json.loads(run.stdout)}
     assert figures["scheduler, 2 x 256 sequences", "tokens/s"] > 0 < figures["20 HTTP streams, none lost", "tokens/s"]
     assert figures["gateway, after 1000 more requests", "MB"] > 10
-    assert sum(line.endswith(("tokens/s", "a token", "ms", "MB")) for line in run.stderr.splitlines()) == len(figures)
+    assert {(f"gateway x 2, 6 streams, {kind}", "CPU us a token") for kind in ("saturated", "paced")} < figures.keys()
+    units = ("tokens/s", "a token", "ms", "MB", "over mean")
+    assert sum(line.endswith(units) for line in run.stderr.splitlines()) == len(figures)
 
 
 def test_workloads_keep_their_lengths_and_change_their_ids():
