@@ -4,6 +4,8 @@ Every answer is compared with the same request's from an undisturbed run. The se
 how many requests end between faults. The exit status is 1 if an answer differs or hangs, a page stays held, or the
 control plane's memory keeps growing.
 
+With `--tokenizers 2` or more, half of the faults go to a tokenizer, and no answer may differ or fail for that either.
+
 With `--neighbours` the faults go to other models behind the same port. One is flooded throughout, while any of its
 processes is killed or frozen, or it is unloaded and loaded again. Another is asked for, and never loads. The first
 model must then not even restart or preempt a request.
@@ -99,11 +101,18 @@ class Run:
             await self.strike(victims, pick)
             await asyncio.sleep(0.05)
             actors = own_actors(await self.client.status())
-            steady = [psutil.Process(actor["pid"]) for actor in actors if actor["role"] != "worker"]
+            has_spare = sum(actor["role"] == "tokenizer" for actor in actors) > 1
+            victim_roles = ("worker", "tokenizer") if has_spare else ("worker",)
+            steady = [psutil.Process(actor["pid"]) for actor in actors if actor["role"] not in victim_roles]
             self.resident_bytes.append(sum(process.memory_info().rss for process in steady))
         self.allowed = len(self.requests)
 
     async def victims(self):
+        """Every other fault waits until all tokenizers are up, if there are several."""
+        actors = [actor for actor in own_actors(await self.client.status()) if actor["role"] == "tokenizer"]
+        pids = [actor["state"] == "ready" and running_pid(actor["pid"]) for actor in actors]
+        if len(pids) > 1 and len(self.resident_bytes) % 2 == 0:
+            return pids if all(pids) else []
         return await self.ready_workers()
 
     async def strike(self, victims, pick):
@@ -172,6 +181,7 @@ def running_pid(pid):
 async def main(arguments):
     pick = random.Random(arguments.seed)
     settings = {"replicas": arguments.replicas, "tensor_parallel": arguments.tensor_parallel, "dtype": "float32"}
+    settings |= {"tokenizers": arguments.tokenizers}
     settings |= {"fake_workers": True, "fake_step_ms": 1} if arguments.fake_workers else {}
     # Faults come faster than in life, and must not be taken for a crash loop.
     settings |= {"stall_timeout_s": arguments.stall_timeout_s, "max_restarts": arguments.faults + 1}
@@ -219,6 +229,7 @@ if __name__ == "__main__":
     for flag, default in (
         *(("--requests", 10_000), ("--faults", 100), ("--seed", 0), ("--tokens", 64), ("--at-once", 64)),
         *(("--replicas", 2), ("--tensor-parallel", 1), ("--stall-timeout-s", 2.0), ("--log-level", "error")),
+        ("--tokenizers", 1),
     ):
         parser.add_argument(flag, type=type(default), default=default)
     sys.exit(uvloop.run(main(parser.parse_args())))

@@ -44,7 +44,8 @@ from octavo.scheduler.send_queue import SendQueue
 from octavo.scheduler.sequence.beam_search import BeamSearchGroup
 from octavo.scheduler.sequence.images import Image, read_images, why_not_served
 from octavo.scheduler.sequence.pooling import PoolingGroup
-from octavo.scheduler.sequence.sequence import SequenceGroup, can_resume
+from octavo.scheduler.sequence.resuming import can_resume
+from octavo.scheduler.sequence.sequence import SequenceGroup
 
 log = logging.getLogger(__name__)
 

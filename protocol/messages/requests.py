@@ -9,7 +9,7 @@ from octavo.protocol.messages.adapters import AdapterNames, Upload
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.logprobs import Logprobs
 from octavo.protocol.messages.pooling import Pooled, PooledRows, PoolingInfo
-from octavo.protocol.messages.resuming import Isolated, Origin, Progress, Resume, Usage
+from octavo.protocol.messages.resuming import BeamCheckpoint, Isolated, Origin, Progress, Resume, Usage
 from octavo.protocol.messages.sampling import RequestFields
 from octavo.protocol.messages.speech import SpeechInfo, SpeechTask, Transcribed, TranscriptPart
 from octavo.protocol.tracing import ParentSpan
@@ -285,7 +285,7 @@ class Tokenized(Message):
 
 
 _Answer = Status | AdapterNames | Tokenized | Detokenized | TranscriptPart | Transcribed
-_ForResuming = Usage | Progress | Isolated
+_ForResuming = Usage | Progress | BeamCheckpoint | Isolated
 Update = Accepted | Delta | Echoed | Finished | PooledRows | Pooled | Failed | _Answer | _ForResuming
 
 

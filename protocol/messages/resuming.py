@@ -18,7 +18,7 @@ class Origin(msgspec.Struct, array_like=True, gc=False):
     # The Unix time that its chat template saw, and a checksum of the tokens that the prompt came to.
     rendered_at_s: float = 0.0
     prompt_crc: int = 0
-    # A beam search cannot go on from its output, so it is run again.
+    # A beam search cannot go on from its output, but only from a `BeamCheckpoint`.
     has_beams: bool = False
 
 
@@ -43,6 +43,15 @@ class Progress(Message):
     score: float | None
 
 
+class BeamCheckpoint(Message):
+    """A beam search's state. The scheduler packs it, and the tokenizer passes it on for the client to keep."""
+
+    id: int
+    # The length of each live beam's output.
+    tokens: int
+    packed: bytes
+
+
 class Output(msgspec.Struct, array_like=True, gc=False):
     """What a client has of one choice."""
 
@@ -64,6 +73,7 @@ class Resume(msgspec.Struct, array_like=True, gc=False):
     echoed_tokens: int = 0
     # By choice.
     outputs: dict[int, Output] = {}
+    beams: BeamCheckpoint | None = None
 
     @property
     def waited_s(self) -> float:

@@ -8,6 +8,7 @@ from octavo.protocol.errors import ErrorInfo
 from octavo.protocol.messages.control import Status
 from octavo.protocol.messages.images import PromptImage
 from octavo.protocol.messages.requests import Accepted, FinishReason
+from octavo.protocol.messages.resuming import BeamCheckpoint
 from octavo.protocol.messages.sampling import EarlyStopping, SamplingParams
 from octavo.protocol.transport.codec import Message
 
@@ -71,6 +72,8 @@ class Submit(Message):
     encoder_width: int = 1
     # For a request that resumes after its tokenizer was lost: each sequence's packed output, or None if it has ended.
     outputs: list[bytes | None] = []
+    # A beam search has empty outputs, and goes on from this `BeamCheckpoint.packed` if there is one.
+    saved_beams: bytes = b""
 
 
 class FinishSequence(Message):
@@ -146,7 +149,9 @@ class Ended(Message):
     error: ErrorInfo | None = None
 
 
-Event = Accepted | Started | Prefilled | Tokens | PackedTokens | PromptScores | PooledRow | Ended | Status
+Event = (
+    Accepted | Started | Prefilled | Tokens | PackedTokens | PromptScores | PooledRow | BeamCheckpoint | Ended | Status
+)
 
 
 class PlainTokens(Message):

@@ -14,12 +14,17 @@ from msgspec import Raw, msgpack
 
 from octavo.protocol.messages.logprobs import BATCH_SCORES
 from octavo.protocol.messages.requests import FinishReason
+from octavo.protocol.messages.resuming import BeamCheckpoint
 from octavo.protocol.messages.sequences import BeamRules, PackedTokens, Prefilled, Scores, Submit, Tokens
 from octavo.protocol.messages.steps import PICK, Admission, StepResult
 from octavo.protocol.transport.sockets import Peer
 from octavo.scheduler.send_queue import SendQueue
+from octavo.scheduler.sequence.resuming import SavedBeam, read_beams
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup, SequenceStatus
 from octavo.scheduler.sequence.stop_checker import StopChecker
+
+# A checkpoint holds whole beams, so they come further apart as the beams grow, and stop at about a megabyte.
+_CHECKPOINT_TOKENS, _CHECKPOINT_SHARE, _CHECKPOINT_NUMBERS = 32, 16, 1 << 18
 
 # The last token's `Scores` in msgpack, and the chain of those before. Beams share the part that they have in common.
 ScoreChain = tuple[bytes, "ScoreChain"] | None
@@ -58,6 +63,12 @@ class BeamSearchGroup(SequenceGroup):
         self._search, self.public_tokens = BeamSearch(request, request.beams, self.stop_checker), self.prompt_tokens - 1
         # While it is preempted: how many positions had KV, and how the keys of its own pages begin.
         self._cached_tokens, self._key_prefix = 0, ""
+        if request.saved_beams:
+            self._search.restore(read_beams(request.saved_beams))
+            self._copy_outputs()
+            self.has_started = True
+            if len(self.seqs[0].tokens) > self.rescale_past:
+                self.rescale()
 
     def page_keys(self, seq: Sequence, pages: int, page_tokens: int) -> list[bytes]:
         public = min(pages, self.public_tokens // page_tokens)
@@ -109,9 +120,14 @@ class BeamSearchGroup(SequenceGroup):
             return "finished"
         if settled := search.settled():
             out.send_gradually(self.owner, self.id, settled)
-        for each, beam in zip(self.seqs, search.beams, strict=True):
-            each.tokens[self.prompt_tokens :] = beam.output
+        if checkpoint := search.checkpoint():
+            out.send_event(self.owner, checkpoint)
+        self._copy_outputs()
         return "running"
+
+    def _copy_outputs(self) -> None:
+        for seq, beam in zip(self.seqs, self._search.beams, strict=True):
+            seq.tokens[self.prompt_tokens :] = beam.output
 
 
 class BeamSearch:
@@ -125,6 +141,8 @@ class BeamSearch:
         self._hypotheses: list[Hypothesis] = []
         self._sent = 0
         self._piece_tokens = BATCH_SCORES // (1 + (request.sampling.logprobs or 0))
+        self._checkpoint_at = _CHECKPOINT_TOKENS
+        self._token_numbers = 1 if (top := request.sampling.logprobs) is None else 5 + 3 * top
 
     @property
     def is_over(self) -> bool:
@@ -162,6 +180,32 @@ class BeamSearch:
         cached = beam.lineage[:cached_positions]
         self.beams[place] = beam._replace(lineage=cached.ljust(len(beam.output), bytes([place])))
         return cached
+
+    def checkpoint(self) -> BeamCheckpoint | None:
+        """Now and then, all that the search needs to go on if its tokenizer is lost."""
+        if (length := len(self.beams[0].output)) < self._checkpoint_at:
+            return None
+        self._checkpoint_at = length + max(_CHECKPOINT_TOKENS, length // _CHECKPOINT_SHARE)
+        contenders = [*((beam, None) for beam in self.beams), *((one.beam, one.reason) for one in self._hypotheses)]
+        if len(contenders) * length * self._token_numbers > _CHECKPOINT_NUMBERS:
+            return None
+        saved = [
+            SavedBeam(one.output.tobytes(), _scores_from(one, 0), one.logprob, reason) for one, reason in contenders
+        ]
+        return BeamCheckpoint(self._id, length, msgpack.encode(saved))
+
+    def restore(self, saved: list[SavedBeam]) -> None:
+        """Goes on from a checkpoint. Its settled tokens are sent again, from the first."""
+        self.beams = []
+        for one in saved:
+            scores: ScoreChain = None
+            for packed in one.scores:
+                scores = bytes(packed), scores
+            beam = Beam(array("i", one.output), scores, one.logprob)
+            if one.reason:
+                self._hypotheses.append(Hypothesis(self._score(beam.logprob, len(beam.output)), beam, one.reason))
+            else:
+                self.beams.append(beam)
 
     def settled(self) -> Iterator[PackedTokens] | None:
         """The tokens on which all live and finished beams have come to agree. Every returned beam has them."""

@@ -276,11 +276,3 @@ class SequenceGroup:
 
     def __lt__(self, other: "SequenceGroup") -> bool:
         return self.arrival < other.arrival
-
-
-def can_resume(request: Submit) -> bool:
-    """Whether its `outputs` leave something to generate, and no sequence at its limit."""
-    lengths = [len(output) for output in request.outputs if output is not None]
-    if request.beams or len(request.outputs) != request.num_seqs:
-        return request.outputs == [b""] * request.num_seqs
-    return bool(lengths) and all(not length % 4 and length // 4 < request.max_new_tokens for length in lengths)

@@ -46,7 +46,7 @@ class RequestState:
     def note_submit(self, submit: Submit, prompt_tokens: int) -> None:
         self.finished = finished = Finished(self.request.id, prompt_tokens, 0, submit.sampling.seed, [])
         if resume := self.request.resume:
-            self.earlier_usage, resume.outputs = resume.usage, {}
+            self.earlier_usage, resume.outputs, resume.beams = resume.usage, {}, None
         if usage := self.earlier_usage:
             finished.cached_tokens, finished.queued_s = usage.cached_tokens, usage.queued_s
             finished.prompt_logprobs = usage.prompt_logprobs

@@ -33,6 +33,7 @@ from octavo.protocol.messages.requests import (
     Update,
     Updates,
 )
+from octavo.protocol.messages.resuming import BeamCheckpoint
 from octavo.protocol.messages.sequences import (
     Ended,
     Event,
@@ -311,6 +312,8 @@ class Tokenizer:
                 self._updates[entry.client].append(entry.usage())
             case Prefilled():
                 entry.stats.end_prefill(self.now_s)
+            case BeamCheckpoint():
+                self._updates[entry.client].append(BeamCheckpoint(entry.request.id, event.tokens, event.packed))
             case PromptScores():
                 if updates := list(entry.add_prompt_scores(event)):
                     self._updates[entry.client] += updates

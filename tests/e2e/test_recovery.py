@@ -180,7 +180,7 @@ def test_work_is_spread_by_load_and_follows_its_cached_prefix(bare):
 
 def test_a_short_chaos_run(bare):
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
-    flags = ("--fake-workers", "--requests=600", "--faults=8", "--tensor-parallel=2")
+    flags = ("--fake-workers", "--requests=600", "--faults=8", "--tensor-parallel=2", "--tokenizers=2")
     run = subprocess.run([sys.executable, script, bare, *flags], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads(run.stdout)

@@ -15,6 +15,7 @@ from octavo.protocol.config.settings import Settings
 from octavo.protocol.messages.requests import Accepted, Chat, Failed, Finished, Options, Transcribe
 from octavo.protocol.messages.speech import Segment, Transcribed, TranscriptPart
 from octavo.protocol.storage.model_files import ModelFiles
+from octavo.scheduler.sequence.resuming import read_beams
 from octavo.services.tokenizer.tools import formats
 from octavo.services.tokenizer.tools.parser import OutputParser
 from octavo.services.tokenizer.tools.writer import Call, write_calls
@@ -28,6 +29,7 @@ CLOCK = "{{ strftime_now('%c %f') }}{{ tools | tojson }}{% for one in messages %
 CHAT = Chat([{"role": "user", "content": "Hi"}])
 TOOLS = [tool("f", {"text": {"type": "string"}, "n": {"type": "integer"}}), tool("g")]
 END = 300
+NEARLY = partial(pytest.approx, abs=1e-4)
 ANSWERS = [
     thought("Né? <tool_call> 😀 ") + "So: " + call("f", '{"text": "é\\n😀", "n": 12}') + "\n" + call("g", "{}"),
     "A ST STO 😀 STOP and more",
@@ -44,7 +46,7 @@ CASES = {
     "scores": SAMPLED | {"echo": True, "logprobs": 2, "prompt_logprobs": True, "max_new_tokens": 3},
     "continuation": {"echo": True, "logprobs": 1, "max_new_tokens": 0, "continuation": random_ids(30, 1)},
     "one beam": {"num_beams": 1, "max_new_tokens": 40},
-    "beams": {"num_beams": 3, "num_return_sequences": 2, "logprobs": 20, "max_new_tokens": 27},
+    "beams": {"num_beams": 3, "num_return_sequences": 2, "logprobs": 20, "max_new_tokens": 36},
 }
 
 
@@ -92,7 +94,8 @@ def check_every_cut(engine, prompt, options, stream, most=30):
     """Returns the uncut answer. Past `most` points it takes a sample. A second tokenizer would pick another seed."""
     with mock.patch("secrets.randbits", return_value=7):
         uncut = engine.run(prompt, options, stream)
-    expected, count, pick = whole(uncut, partial(pytest.approx, abs=1e-4)), engine.updates, random.Random(0)
+    expected, count, pick = whole(uncut, NEARLY), engine.updates, random.Random(0)
+    most = 8 if options.num_beams else most
     points = sorted(pick.sample(range(count), min(count, most)))
     for cuts in [*([at] for at in points), *(sorted(pick.choices(range(count), k=4)) for _ in range(3))]:
         with mock.patch("secrets.randbits", return_value=7) as seeds:
@@ -152,6 +155,17 @@ def test_the_tokens_that_the_client_has_are_not_generated_again(scripted, stream
     tokens = [token for one in deltas for token in one.token_ids]
     assert [[len(output) // 4 for output in one.outputs] for one in scripted.submits] == [[], [kept]]
     assert tokens == scripted.runner.scripts[0][:100]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_search_goes_on_from_its_checkpoint_with_its_finished_hypotheses(real, stream):
+    options = Options(num_beams=3, max_new_tokens=70, length_penalty=0.9, early_stopping="never", min_new_tokens=20)
+    options.num_return_sequences, options.stop_token_ids, options.logprobs = 3, list(range(0, 330, 9)), 0
+    before = len(real.steps)
+    expected, uncut_steps = whole(real.run(PROMPT, options, stream), NEARLY), len(real.steps) - before
+    assert whole(real.run(PROMPT, options, stream, [real.updates - 4])) == expected
+    assert any(beam.reason for beam in read_beams(real.submits[1].saved_beams))
+    assert len(real.steps) - before - 2 * uncut_steps < uncut_steps - 16
 
 
 def test_choices_resume_on_either_side_of_a_change_of_rope(tmp_path):

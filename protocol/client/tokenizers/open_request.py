@@ -25,7 +25,7 @@ from octavo.protocol.messages.requests import (
     Transcribe,
     Update,
 )
-from octavo.protocol.messages.resuming import Isolated, Origin, Output, Progress, Resume, Usage
+from octavo.protocol.messages.resuming import BeamCheckpoint, Isolated, Origin, Output, Progress, Resume, Usage
 from octavo.protocol.messages.speech import Transcribed, TranscriptPart
 
 Request = Generate | Pool | Tokenize | Detokenize | AskStatus | AdapterCommand
@@ -103,11 +103,13 @@ class OpenGeneration(OpenRequest):
         self._ended: dict[int, Output] = {}
         self._usage: Usage | None = None
         self._echoed_tokens = 0
+        self._beams: BeamCheckpoint | None = None
         self._early: EarlyParts | None = None
 
     @property
     def progress(self) -> tuple[int, int]:
-        return len(self._ended), self._echoed_tokens + sum(map(len, self._token_ids.values()))
+        tokens = self._echoed_tokens + sum(map(len, self._token_ids.values()))
+        return len(self._ended), tokens + (self._beams.tokens if self._beams else 0)
 
     @property
     def has_started(self) -> bool:
@@ -124,6 +126,8 @@ class OpenGeneration(OpenRequest):
             self.receiver.deliver(update, True)
         elif isinstance(update, Usage):
             self._usage = update
+        elif isinstance(update, BeamCheckpoint):
+            self._beams = update
         elif isinstance(update, Progress):
             self._token_ids[update.choice].fromlist(update.token_ids)
             self._scores[update.choice] = update.score
@@ -148,7 +152,9 @@ class OpenGeneration(OpenRequest):
             for choice, token_ids in self._token_ids.items()
         }
         outputs |= self._ended
-        self.message.resume = Resume(self.sent_at_s, self.origin, self._usage, self._echoed_tokens, outputs)
+        self.message.resume = Resume(
+            self.sent_at_s, self.origin, self._usage, self._echoed_tokens, outputs, self._beams
+        )
 
     def _add_early(self, part: Echoed | Progress) -> None:
         self._early = self._early or EarlyParts()

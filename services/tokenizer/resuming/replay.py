@@ -45,8 +45,9 @@ def replay(request: Generate, resume: Resume, prepared: Prepared, echo: Echo | N
     outputs = [resume.outputs.get(index, _NO_OUTPUT) for index in range(len(prepared.choices))]
     for choice, output in zip(prepared.choices, outputs, strict=True):
         choice.replay(output, was_streamed=request.stream)
-    submit.outputs = [b""] * submit.num_seqs
-    if not submit.beams:
+    if submit.beams:
+        submit.outputs, submit.saved_beams = [b""] * submit.num_seqs, resume.beams.packed if resume.beams else b""
+    else:
         submit.outputs = [None if output.ending else output.token_ids for output in outputs]
     lacks_scores = request.options.prompt_logprobs and not (resume.usage and resume.usage.prompt_logprobs)
     if echo:
