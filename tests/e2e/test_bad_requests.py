@@ -166,7 +166,7 @@ def test_junk_on_the_servers_own_sockets_is_counted_and_dropped(tiny_server, tmp
     for hub in ("tokenizer", "scheduler", "supervisor"):
         with zmq.Context.instance().socket(zmq.DEALER) as stranger:
             stranger.connect(folder.address(hub))
-            for frame in (b"junk", b"\x92\x02\x95\xa8Generate", pickle.dumps(Trap())):
+            for frame in (b"junk", b"\x92\x03\x95\xa8Generate", pickle.dumps(Trap())):
                 stranger.send(frame)
     wait_until(lambda: tiny_server.status()["dropped_frames"] == before + 6)
     assert not (tmp_path / "ran").exists()

@@ -28,7 +28,7 @@ def test_a_message_survives_the_wire(request):
 
 
 def test_a_frame_is_plain_msgpack_with_its_version_first():
-    assert msgspec.msgpack.decode(codec.encode(Abort(7))) == [2, ["Abort", 7, None]]
+    assert msgspec.msgpack.decode(codec.encode(Abort(7))) == [3, ["Abort", 7, None]]
 
 
 @given(requests, st.data())
@@ -45,7 +45,7 @@ def test_a_damaged_frame_decodes_to_an_accepted_type_or_is_refused(request, data
 
 @pytest.mark.parametrize(
     "frame",
-    [b"", pickle.dumps(Abort(1)), codec.encode(Step(0, b"", [], b"", b"", b"", 0)), b"\x92\x02" + b"\x91" * 100_000],
+    [b"", pickle.dumps(Abort(1)), codec.encode(Step(0, b"", [], b"", b"", b"", 0)), b"\x92\x03" + b"\x91" * 100_000],
     ids=["empty", "pickle", "another socket's message", "deep nesting"],
 )
 def test_junk_is_refused(frame):
@@ -54,8 +54,8 @@ def test_junk_is_refused(frame):
 
 
 def test_another_version_is_named():
-    with pytest.raises(codec.VersionError, match="version 3"):
-        decoder.decode(msgspec.msgpack.encode([3, ["Abort", 7]]))
+    with pytest.raises(codec.VersionError, match="version 4"):
+        decoder.decode(msgspec.msgpack.encode([4, ["Abort", 7]]))
 
 
 def test_an_oversized_message_is_refused_before_it_is_sent():

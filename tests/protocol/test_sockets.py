@@ -115,9 +115,9 @@ def test_junk_is_counted_an_oversized_frame_is_cut_off_and_the_session_goes_on(c
         stranger.linger = 0
         stranger.connect(pair.address)
         stranger.send_multipart([b"", b"junk"])
-        stranger.send(b"\x92\x03\x90")
+        stranger.send(b"\x92\x04\x90")
         pair.until(lambda: pair.hub.dropped_frames == 2)
-        assert b"protocol version 3" in stranger.recv()
+        assert b"protocol version 4" in stranger.recv()
         with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as disconnects:
             stranger.send(bytes(limits.FRAME_BYTES + 1))
             assert disconnects.poll(20_000)
