@@ -28,7 +28,8 @@ _SEQUENCES = 256
 _PACES = (("saturated", 0.0, 250), ("paced", 50.0, 80))
 _ROUNDS = 3
 _Actor = tuple[str, psutil.Process]
-_ACTORS = ("gateway", "tokenizer", "scheduler")
+_FRONT_END = ("gateway", "tokenizer")
+_ACTORS = (*_FRONT_END, "scheduler")
 
 
 async def measure(model: str, settings: dict[str, Any], scale: float) -> AsyncIterator[Measurement]:
@@ -58,28 +59,46 @@ async def measure_front_end(model: str, settings: dict[str, Any], scale: float) 
 
     A process that has work queued puts several tokens in each write, and so spends far less on each. To compare like
     with like, the streams are either paced, so that none has, or run with all those processes on one core, so that all
-    have. The deployments take turns, since a machine's speed drifts.
+    have. Sharing a core costs something too, which as many deployments of one each show.
     """
-    each, counts = max(round(_SEQUENCES * min(scale, 1)), 1), (1, 2, 4) if scale >= 0.1 else (2,)
-    loads = list(dict.fromkeys((count, at_once) for count in counts for at_once in (each * count, each)))
-    for kind, step_ms, tokens in _PACES:
-        rounds: defaultdict[tuple[str, int, int], list[list[float]]] = defaultdict(list)
+    each, counts = max(round(_SEQUENCES * min(scale, 1)), 1), (1, 2, 4) if scale >= 0.1 else (1, 2)
+    for kind, step_ms, tokens in _PACES if scale >= 0.1 else _PACES[:1]:
+        paced = settings | {"fake_step_ms": step_ms, "max_sequences": each * (most := counts[-1]), "port": 0}
         async with contextlib.AsyncExitStack() as stack:
-            clients = {}
-            for count in counts:
-                own = {"tokenizers": count, "gateways": count, "max_sequences": each * counts[-1], "port": 0}
-                starting = serve_async(model, **settings | own | {"fake_step_ms": step_ms})
-                clients[count] = await stack.enter_async_context(await starting)
-                await _decode_every_token(clients[count], count)
-            length = min(max(round(tokens * min(scale, 1)), 2), clients[count].max_length - 16)
-            for count, at_once in loads * _ROUNDS:
-                for role, spent_s in (await _spent_s(clients[count], at_once, length, not step_ms)).items():
-                    rounds[role, count, at_once].append(spent_s)
-        for (role, count, at_once), own_rounds in sorted(rounds.items()):
-            what, spent_s = f"{role} x {count}, {at_once} streams, {kind}", [*map(sum, zip(*own_rounds, strict=True))]
-            yield Measurement(what, round(sum(spent_s) / (_ROUNDS * at_once * length) * 1e6, 2), "CPU us a token")
-            if count > 1 and sum(spent_s):
-                yield Measurement(what, round(max(spent_s) / statistics.mean(spent_s), 2), "busiest over mean")
+            clients = []
+            for count in (*counts, *[1] * (0 if step_ms else most - 1)):
+                starting = serve_async(model, **paced | {"tokenizers": count, "gateways": count})
+                clients.append(await stack.enter_async_context(await starting))
+                await _decode_every_token(clients[-1], count)
+            loads = {
+                f"x {count}, {at_once} streams, {kind}": ([client], at_once)
+                for count, client in zip(counts, clients, strict=False)
+                for at_once in (each, each * count)
+            }
+            if singles := clients[len(counts) :]:
+                loads[f"x {most} apart, {each * most} streams, {kind}"] = [clients[0], *singles], each
+            length = min(max(round(tokens * min(scale, 1)), 2), clients[0].max_length - 16)
+            for measurement in await _compare(loads, length, on_one_core=not step_ms):
+                yield measurement
+
+
+async def _compare(
+    loads: dict[str, tuple[list[AsyncClient], int]], tokens: int, on_one_core: bool
+) -> list[Measurement]:
+    """A load is some deployments, and the streams for each. Loads take turns, since a machine's speed drifts."""
+    rounds: defaultdict[tuple[str, str], list[list[float]]] = defaultdict(list)
+    for name, (clients, at_once) in [*loads.items()] * _ROUNDS:
+        for role, spent_s in (await _spent_s(clients, at_once, tokens, on_one_core)).items():
+            rounds[role, name].append(spent_s)
+    measurements = []
+    for role, (name, (clients, at_once)) in itertools.product(_FRONT_END, loads.items()):
+        what, spent_s = f"{role} {name}", [*map(sum, zip(*rounds[role, name], strict=True))]
+        cost_s = sum(spent_s) / (_ROUNDS * len(clients) * at_once * tokens)
+        measurements.append(Measurement(what, round(cost_s * 1e6, 2), "CPU us a token"))
+        if len(spent_s) > len(clients) and cost_s:
+            unevenness = max(spent_s) / statistics.mean(spent_s)
+            measurements.append(Measurement(what, round(unevenness, 2), "busiest over mean"))
+    return measurements
 
 
 async def _decode_every_token(client: AsyncClient, tokenizers: int) -> None:
@@ -91,17 +110,20 @@ async def _decode_every_token(client: AsyncClient, tokenizers: int) -> None:
                 await response.read()  # a model with no tokenizer refuses, and has nothing to fill
 
 
-async def _spent_s(client: AsyncClient, at_once: int, tokens: int, on_one_core: bool) -> dict[str, list[float]]:
+async def _spent_s(clients: list[AsyncClient], at_once: int, tokens: int, on_one_core: bool) -> dict[str, list[float]]:
     """Runs streams on new connections. Returns the CPU time that each gateway and each tokenizer spent on them."""
-    actors = [(one["role"], psutil.Process(one["pid"])) for one in (await client.status())["actors"]]
-    front_end, spent_s = [one for one in actors if one[0] in ("gateway", "tokenizer")], defaultdict(list)
-    with _set_apart(front_end, [*actors, ("", psutil.Process())]) if on_one_core else contextlib.nullcontext():
-        async with local_session(client) as session:
-            await (streams := _Streams(session, client.vocab_size)).many(at_once, at_once, 2)
-            before_s = [_cpu_s(process) for _, process in front_end]
-            await streams.many(at_once, at_once, tokens)
-            for (role, process), earlier_s in zip(front_end, before_s, strict=True):
-                spent_s[role].append(_cpu_s(process) - earlier_s)
+    listed = [actor for client in clients for actor in (await client.status())["actors"]]
+    actors = [(one["role"], psutil.Process(one["pid"])) for one in listed]
+    front_end, spent_s = [one for one in actors if one[0] in _FRONT_END], defaultdict(list)
+    async with contextlib.AsyncExitStack() as stack:
+        if on_one_core:
+            stack.enter_context(_set_apart(front_end, [*actors, ("", psutil.Process())]))
+        senders = [_Streams(await stack.enter_async_context(local_session(one)), one.vocab_size) for one in clients]
+        await asyncio.gather(*(streams.many(at_once, at_once, 2) for streams in senders))
+        before_s = [_cpu_s(process) for _, process in front_end]
+        await asyncio.gather(*(streams.many(at_once, at_once, tokens) for streams in senders))
+        for (role, process), earlier_s in zip(front_end, before_s, strict=True):
+            spent_s[role].append(_cpu_s(process) - earlier_s)
     return spent_s
 
 

@@ -10,7 +10,7 @@ import msgspec
 from octavo.protocol.errors import OctavoError
 
 # These tables are printed a row at a time, so their columns' widths are fixed.
-MEASUREMENT_WIDTHS, POINT_WIDTHS = (46, 10), (10, 8, 6, 9, 28, 24)
+MEASUREMENT_WIDTHS, POINT_WIDTHS = (48, 10), (10, 8, 6, 9, 28, 24)
 POINT_HEADER = ["requests/s", "requests", "failed", "tokens/s", "first token ms (p50/p90/p99)"]
 POINT_HEADER += ["each later token ms", "whole request ms"]
 

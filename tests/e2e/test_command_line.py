@@ -64,7 +64,7 @@ def test_bench_measures_the_control_plane(bare):
     figures = {(figure["what"], figure["unit"]): figure["value"] for figure in json.loads(run.stdout)}
     assert figures["scheduler, 2 x 256 sequences", "tokens/s"] > 0 < figures["20 HTTP streams, none lost", "tokens/s"]
     assert figures["gateway, after 1000 more requests", "MB"] > 10
-    assert {(f"gateway x 2, 6 streams, {kind}", "CPU us a token") for kind in ("saturated", "paced")} < figures.keys()
+    assert {(f"gateway x {n}, 6 streams, saturated", "CPU us a token") for n in (2, "2 apart")} < figures.keys()
     units = ("tokens/s", "a token", "ms", "MB", "over mean")
     assert sum(line.endswith(units) for line in run.stderr.splitlines()) == len(figures)
 
