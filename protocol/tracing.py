@@ -14,6 +14,10 @@ class ParentSpan(msgspec.Struct, array_like=True, frozen=True):
     flags: int
     state: str
 
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.flags & 1)
+
 
 def current_span() -> ParentSpan | None:
     """OpenTelemetry's current span: the gateway's, or that of a program that uses the SDK. This imports nothing."""

@@ -19,7 +19,8 @@ def trace_requests(actor: Actor, tokenizer: Tokenizer, loop: Background) -> None
     tokenizer.spans = RequestSpans(exporter.tracer, actor.settings.public_model_name)
 
     def end_process() -> None:
-        tokenizer.handle_scheduler(Lost(STOPPING))  # this ends the requests that outlasted the drain
+        if actor.draining:  # requests that outlasted the drain end here, and otherwise they move to another tokenizer
+            tokenizer.handle_scheduler(Lost(STOPPING))
         exporter.close()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

@@ -54,14 +54,14 @@ class _SdkLog(logging.Handler):
             causes = [one for one in record.args or () if isinstance(one, int | enum.Enum | Exception)]
             names = (type(one).__name__ if isinstance(one, Exception) else str(one) for one in causes)
             cause = next(names, "it does not answer, or asks to retry")
-            self._warn("export", f"cannot send spans to {self._address} ({cause}), so they are being dropped")
+            self._warn("export", f"cannot send spans to {self._address} ({cause}), so some may be lost")
         elif record.name == "opentelemetry.util.re":
             self._warn("headers", f"an entry of {' or '.join(_HEADERS_VARIABLES)} is not NAME=VALUE, and is left out")
         elif not record.name.startswith("opentelemetry.trace"):  # W3C has a caller's malformed header ignored
             self._warn(str(record.msg), f"OpenTelemetry: {record.getMessage()}")
 
     def note_success(self) -> None:
-        if self.is_failing and self._warned_s.pop("export", None):
+        if self._warned_s.pop("export", None) is not None:
             log.info("spans reach %s again", self._address)
         self.is_failing = False
 
@@ -91,6 +91,7 @@ def _otlp_exporter(collector: Collector) -> SpanExporter:
     if collector.http_url:
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
+        logging.getLogger("urllib3").setLevel(logging.ERROR)  # its warnings quote the whole URL
         return http.OTLPSpanExporter(collector.http_url, headers=headers)
     from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
 
@@ -100,7 +101,7 @@ def _otlp_exporter(collector: Collector) -> SpanExporter:
 def _resource(actor: Actor, version: str) -> Resource:
     """`--otlp-service-name` comes before the standard variables, and they before the defaults."""
     defaults = {"service.name": "octavo", "service.version": version, "host.name": socket.gethostname()}
-    own = {"process.pid": os.getpid(), "octavo.actor": actor.name}
+    own: dict[str, str | int] = {"process.pid": os.getpid(), "octavo.actor": actor.name}
     named = {"service.name": name} if (name := actor.settings.otlp_service_name) else {}
     return Resource.create({**defaults, **own, **OTELResourceDetector().detect().attributes, **named})
 

@@ -24,7 +24,7 @@ class RequestStats:
 
     def __init__(self, metrics: RequestMetrics, spans: "Spans | None", request: Generate | Pool, now_s: float) -> None:
         self.adapter: str | None = None
-        self.cached_tokens = 0
+        self.cached_tokens = request.resume.usage.cached_tokens if request.resume and request.resume.usage else 0
         self._metrics, self._spans, self._parent_span = metrics, spans, request.parent_span
         self._request_id, self._reply_id = request.label, request.reply_id
         # Each phase ends where the next begins. None stands for one that has not begun.
@@ -37,6 +37,7 @@ class RequestStats:
         self._first_token_s: float | None = None
         self._generated = 0
         self._resumed_at: int | None = None
+        self._longest_when_resumed = 0
         self._last_tokens_s: dict[int, float] = {}
         self._choices: Sequence[Choice] = ()
         self._sampling: dict[str, float] = {}
@@ -47,6 +48,7 @@ class RequestStats:
         self._choices = choices
         if submit.outputs:
             self._generated = self._resumed_at = sum(choice.generated_tokens for choice in choices)
+            self._longest_when_resumed = self._longest_generation
         if self._spans:
             self._sampling = {
                 "gen_ai.request.max_tokens": submit.max_new_tokens,
@@ -121,14 +123,14 @@ class RequestStats:
         return waited_s
 
     def _count_adapter(self, counts: dict[str, int] | None) -> None:
-        """Moves the request from one count of adapters in use to another."""
+        """Moves the request from one count of adapters in use to another. A count that is full takes no new name."""
         if (name := self.adapter) is None:
             return
         if (before := self._adapter_counts) is not None and (others := before.pop(name) - 1):
             before[name] = others
-        if counts is not None:
-            counts[name] = counts.get(name, 0) + 1
-        self._adapter_counts = counts
+        self._adapter_counts = None
+        if counts is not None and (name in counts or len(counts) < limits.METRIC_ADAPTERS):
+            counts[name], self._adapter_counts = counts.get(name, 0) + 1, counts
 
     def _phases(self, ended_s: float) -> Iterator[tuple[str, float, float]]:
         """The name, start and end of each phase that the request reached."""
@@ -152,10 +154,13 @@ class RequestStats:
         self._metrics.prefill_s.add((self._prefilled_s or ended_s) - self._started_s)
         if self._prefilled_s is not None:
             self._metrics.decode_s.add(decode_s := ended_s - self._prefilled_s)
-            if (decoded := self._longest_generation - 1) > 0:  # the prefill gave the first token
+            # The prefill gave one token.
+            if (decoded := self._longest_generation - self._longest_when_resumed - 1) > 0:
                 self._metrics.output_token_s.add(decode_s / decoded)
 
     def _record_spans(self, spans: Spans, ending: str | ErrorInfo, prompt_tokens: int, now_s: float) -> str | None:
+        if (parent := self._parent_span) and not parent.is_sampled:
+            return parent.trace_id
         phases = list(self._phases(now_s))
         phases_s = {name: end_s - start_s for name, start_s, end_s in phases}
         attributes = self._sampling | {
@@ -170,11 +175,12 @@ class RequestStats:
             "gen_ai.latency.time_in_model_prefill": phases_s.get("prefill"),
             "gen_ai.latency.time_in_model_decode": phases_s.get("decode"),
             "gen_ai.latency.time_in_model_inference": self._started_s and now_s - self._started_s,
+            "octavo.resumed_tokens": self._resumed_at,
             # Until the request is queued, the name may be any text of a client's.
             "octavo.adapter": self.adapter if phases else None,
         }
         error_kind = ending.kind if isinstance(ending, ErrorInfo) else None
-        return spans.record(self._parent_span, (self.arrived_s, now_s), phases, attributes, error_kind)
+        return spans.record(parent, (self.arrived_s, now_s), phases, attributes, error_kind)
 
     def _log_fields(self) -> dict[str, object]:
         counts = {"generated_tokens": self._generated, "resumed_tokens": self._resumed_at}

@@ -10,7 +10,10 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.protocol import limits
+from octavo.protocol.messages.metrics import RequestMetrics
+from octavo.protocol.messages.requests import Generate, Options
 from octavo.services.gateway.monitoring.info_metrics import list_adapters
+from octavo.services.tokenizer.outputs.stats import RequestStats
 from support.servers import wait_until
 from support.several_models import SeveralModels
 
@@ -101,6 +104,15 @@ def test_adapters_are_listed_while_their_requests_are_open(tuned_server):
 
 
 def test_a_list_of_adapters_is_bounded_and_splits_at_its_commas():
+    metrics, requests = RequestMetrics(), []
+    for number in range(300):
+        requests.append(stats := RequestStats(metrics, None, Generate(number, "", Options(), False), 1.0))
+        stats.adapter = f"adapter-{number % 100}"
+        stats.queue(2.0)
+    assert list(metrics.waiting_adapters.values()) == [3] * limits.METRIC_ADAPTERS
+    for stats in requests:
+        stats.close("abort", 1, 3.0)
+    assert metrics.waiting_adapters == {}
     names = list_adapters({f"adapter-{number}": 1 for number in range(5000)} | {"z,y": 2}).split(",")
     assert (len(names), names[-1]) == (limits.METRIC_ADAPTERS, "z%2Cy")
 

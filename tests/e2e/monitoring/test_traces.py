@@ -3,6 +3,9 @@
 import http.client
 import itertools
 import json
+import os
+import re
+import signal
 import time
 from urllib.parse import urlsplit
 
@@ -35,6 +38,7 @@ def server(collector, tiny, bare, tmp_path_factory):
     tables = {
         "text": {"model": tiny, "chat_template": refusing + CHAT_TEMPLATE},
         "narrow": {"model": bare, "max_sequences": 1, "max_waiting": 1},
+        "pair": {"model": bare, "tokenizers": 2},
         "bert": {"model": save_checkpoint(tmp_path_factory.mktemp("bert"))},
     }
     config = write_config(tmp_path_factory.mktemp("traced") / "octavo.toml", tables, fake_workers=True, fake_step_ms=2)
@@ -53,7 +57,7 @@ def server(collector, tiny, bare, tmp_path_factory):
         started.ready()
         wait_until(lambda: all(one["state"] == "ready" for one in started.status()["models"]))
         yield started
-        assert "Traceback" not in started.log and "WARNING" not in started.log
+        assert "Traceback" not in started.log and "OpenTelemetry" not in started.log
 
 
 def post(server, path, body, *headers):
@@ -242,6 +246,26 @@ def test_the_sdks_requests_join_the_programs_span_or_begin_a_trace(server, colle
     )
     assert [[phase.name for phase in collector.children(one)] for one in (joined, root)] == [PHASES] * 2
     assert root.parent_id == "" and wait_until(lambda: f'trace_id="{root.trace_id}"' in server.log)
+
+
+def test_a_request_that_moves_to_another_tokenizer_has_one_trace_and_counts_once(server, collector):
+    caller, body = Caller(), ENDLESS | {"model": "pair", "prompt": [[1], [2]], "max_tokens": 1500, "ignore_eos": True}
+    [victim] = server.pids("tokenizer", model="pair", number=0)
+    response, begun = post(server, "/v1/completions", body, *caller.headers.items()).getresponse(), set()
+    while len(begun) < 2:  # each tokenizer has one prompt
+        begun.update(re.findall(rb'"index":(\d)', response.readline()))
+    os.kill(victim, signal.SIGKILL)
+    assert response.read().count(b'"finish_reason":"length"') == 2
+    [served] = collector.children(caller, 1)
+    stayed, moved = sorted(collector.children(served, 2), key=lambda one: "octavo.resumed_tokens" in one.attributes)
+    assert "octavo.resumed_tokens" not in stayed.attributes and 0 < moved.attributes["octavo.resumed_tokens"] < 1500
+    for request in (stayed, moved):
+        assert [one.name for one in collector.children(request)] == PHASES
+        assert (request.attributes["gen_ai.usage.completion_tokens"], request.failed) == (1500, False)
+    text = server.send("/metrics").getresponse().read().decode()
+    counts = dict(re.findall(r'vllm:(\w+)_count{model_name="pair"} (\S+)', text))
+    assert counts.keys() > (others := {"inter_token_latency_seconds", "iteration_tokens_total"})
+    assert {name: count for name, count in counts.items() if count != "2.0"}.keys() == others
 
 
 def test_probes_and_scrapes_are_not_traced(server, collector):
