@@ -277,7 +277,7 @@ class Connection:
         if all(link.info for link in self._links):
             self._served.set()
         elif self.info is None:
-            self.loop.call_later(_OTHERS_WAIT_S, lambda: self.info and self._served.set())
+            self.loop.call_later(_OTHERS_WAIT_S, lambda: self._served.set() if self.info else None)
         self.info = info
         self._recovery.wake()
         self._send_failure_counts()

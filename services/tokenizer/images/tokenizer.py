@@ -15,7 +15,8 @@ from octavo.services.tokenizer.images.sender import ImageSender
 from octavo.services.tokenizer.inputs.processor import InputProcessor, Prepared, as_error_info
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
-from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
+from octavo.services.tokenizer.request_state import RequestState
+from octavo.services.tokenizer.tokenizer import Tokenizer
 
 
 class ImageTokenizer(Tokenizer):

@@ -21,10 +21,11 @@ from octavo.protocol.transport.codec import Message
 from octavo.protocol.transport.sockets import Peer
 from octavo.services.tokenizer.inputs.prompts import PromptEncoder
 from octavo.services.tokenizer.inputs.thread_pool import EncodingPool
+from octavo.services.tokenizer.request_state import RequestState
 from octavo.services.tokenizer.resuming.replay import origin_of
 from octavo.services.tokenizer.speech.processor import SpeechProcessor
 from octavo.services.tokenizer.speech.transcription import Transcription
-from octavo.services.tokenizer.tokenizer import RequestState, Tokenizer
+from octavo.services.tokenizer.tokenizer import Tokenizer
 
 _DECODING_THREADS = 2
 
