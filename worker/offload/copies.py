@@ -41,13 +41,15 @@ class Staging(NamedTuple):
 
 
 def host_rows(count: int, page_bytes: int, device: torch.device) -> Tensor:
-    """Host memory for pages. For a GPU it is pinned in place, since torch would round its size up to a power of two."""
+    """Resident memory for pages. For a GPU it is pinned in place, since torch would round it up to a power of two."""
     memory = huge_page_zeros(count * page_bytes)
     if device.type == "cuda":
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         if status := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
             raise StartupError(f"cannot pin {memory.nbytes / 1e9:.2f} GB for KV offloading: CUDA error {status}")
         weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+    else:  # or the step that first evicts to it would wait for the system to provide it
+        memory.zero_()
     return memory.view(_WORD).view(count, -1)
 
 

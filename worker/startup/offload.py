@@ -68,8 +68,8 @@ class Offloading:
         page_bytes, step_pages = kv_cache.page_bytes, -(-step_tokens // PAGE_TOKENS) * len(kv_cache.groups)
         self._staging = staging = Staging.choose(self._device, page_bytes, state_pages, step_pages)
         on_cpu = self._device.type == "cpu"
-        # A GPU's ranks pin theirs one after another, and a CPU's take it only as it fills.
-        if (wanted := self._host_bytes * (len(self._settings.all_cards) if on_cpu else 1)) > (
+        # A CPU's ranks are all on this host, unless Ray places them. Each of a GPU's finds out as it pins its own.
+        if (wanted := self._host_bytes * (len(self._settings.all_cards) if on_cpu and not self._settings.ray else 1)) > (
             free := host.free_bytes()
         ):
             raise StartupError(f"--kv-offload-gb needs {wanted / 1e9:.1f} GB here, and {free / 1e9:.1f} GB is free")
