@@ -4,13 +4,15 @@ import random
 
 import pytest
 
-from octavo.protocol.messages.capacity import OffloadCapacity
+from octavo.protocol.messages.capacity import Capacity, OffloadCapacity
 from octavo.protocol.messages.offload import OffloadMessage
-from octavo.protocol.messages.steps import StepFailed
+from octavo.protocol.messages.steps import Join, Step, StepFailed
 from octavo.scheduler.kv_cache.offload.offloader import Offloader
 from octavo.scheduler.kv_cache.offload.tiers import FolderTier, HostTier
+from support.engine import Requests
 from support.fake_offload import FakeStore
-from support.worlds import World, check_world, run
+from support.fake_runner import FakeRunner
+from support.worlds import VOCAB, World, check_world, run
 
 
 class OffloadingWorld(World):
@@ -67,6 +69,36 @@ def test_offloaded_pages_are_the_right_ones_and_every_page_comes_back(first_seed
         from_host += sum(store.loaded_from_host for store in world.all_stores)
         from_folder += sum(store.loaded_from_folder for store in world.all_stores)
     assert min(from_host, from_folder, hit_tokens) > 100, "the worlds are too gentle to test anything"
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_a_request_goes_to_the_replica_that_has_offloaded_its_prefix(has_folder):
+    capacity = Capacity(VOCAB, 400, "", 26, 16, 2, 512, 2, offload=OffloadCapacity(200 * (not has_folder), has_folder))
+    requests, workers = Requests(), {}
+
+    def join(replica):
+        runner = FakeRunner(capacity)
+        workers[peer := b"%d" % replica] = runner, FakeStore(capacity, runner._cells, {})
+        requests.scheduler.handle(peer, Join(replica, 0, 1, capacity))
+
+    def serve(*prompts):
+        outcomes = [requests.submit(prompt, 2) for prompt in prompts]
+        while messages := requests.flush():
+            for peer, message in messages:
+                runner, store = workers[peer]
+                if isinstance(message, Step):
+                    requests.scheduler.handle(peer, runner.launch(message).reply())
+                store.handle(message)
+                for key in list(store.writes):
+                    store.write(key)
+                for question in store.reads[:]:
+                    requests.scheduler.handle(peer, store.answer(question))
+        return [outcome.cached_tokens for outcome in outcomes]
+
+    join(0), join(1)
+    assert serve([0] * 390, [1] * 390) + serve([2] * 390, [3] * 390) == [0] * 4
+    assert serve([1] * 390) + serve([0] * 390) == [384] * 2
+    assert requests.scheduler.load().offload_hit_tokens >= 2 * 352
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,11 @@ class CopyThread(ThreadPoolExecutor):
         try:
             yield
         finally:
-            self._busy_since_s = math.inf
+            self.stop_clock()
+
+    def stop_clock(self) -> None:
+        """Call it before a wait for the device, whose steps may rightly take long."""
+        self._busy_since_s = math.inf
 
     def note_progress(self) -> None:
         self._busy_since_s = time.monotonic()
@@ -127,6 +131,7 @@ class Folder:
                     if entry.key not in self._doomed and self.files.read(folder, entry.key, content):
                         pages += entry.pages
                         filled.add(entry.key)
+                self.reader.stop_clock()
                 with permit.lock:
                     if not permit.is_valid:
                         break
@@ -154,6 +159,7 @@ class Folder:
             due = filter(self._is_due, entries)
             absent = [entry for entry in due if not files.touch(folder, entry.key, times_ns[entry.key])]
             for batch in self._batches(filter(self._is_due, absent)):
+                self._writer.stop_clock()
                 buffer.fetch([page for entry in batch for page in entry.pages], after)
                 first = 0
                 for entry, is_sound in [(entry, self._is_due(entry)) for entry in batch]:

@@ -86,5 +86,5 @@ class StoredPrefixes:
 
 
 def _distinct(group: SequenceGroup) -> list[Sequence]:
-    """Its sequences, or just the first while they all have only the prompt."""
-    return group.seqs if group.has_started else group.seqs[:1]
+    """Its first sequence, and any other that has more than the prompt."""
+    return group.seqs[:1] + [seq for seq in group.seqs[1:] if len(seq.tokens) > group.prompt_tokens]

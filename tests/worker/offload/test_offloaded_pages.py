@@ -7,13 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
+from octavo.worker.startup import share
+from octavo.worker.startup.startup import start_runner
 from support import vision
 from support.adapters import KINDS, save_adapter
 from support.engine import Engine
 from support.hybrids import save_hybrid
 from support.models import random_ids, reference_tokens, save_model
 from support.offload import answer, finish_writes, page_files, restarted
+from support.pooling import Pooling, save_checkpoint
 from support.speculation import FEW, acceptance
 
 SMALL = {"kv_cache_tokens": 512, "max_length": 128, "max_sequences": 4, "step_tokens": 48}
@@ -184,13 +188,36 @@ def test_a_size_that_cannot_work_is_refused(tiny, tmp_path, monkeypatch, setting
         Engine.of(tiny, **SMALL, **settings)
 
 
-@pytest.mark.gpu
+def test_host_memory_counts_in_a_models_share_of_a_cpu(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(share, "private_bytes", lambda _: 1 << 28)
+
+    def least_bytes(**given):
+        own = share.DeviceShare(settings := Settings(model=tiny, device="cpu", **SMALL, **given), None)
+        start_runner(settings, 0, tmp_path, share=own)
+        return own.memory.least_bytes
+
+    assert 50e6 <= least_bytes(kv_offload_gb=0.05) - least_bytes() < 60e6
+
+
+def test_a_decoder_that_pools_reuses_stored_pages_and_an_encoder_stores_none(tmp_path):
+    inputs, folder = [[token % 200 + 4 for token in PROMPT[:70]]], str(tmp_path / "kv")
+    Pooling(save_checkpoint(tmp_path / "bert"), kv_offload_folder=folder).embed(inputs)
+    assert not page_files(folder)
+    decoder = save_checkpoint(tmp_path / "qwen3", "qwen3")
+    expected = (first := Pooling(decoder, pooling="lasttoken", kv_offload_folder=folder)).embed(inputs)
+    finish_writes(first)
+    second = Pooling(decoder, pooling="lasttoken", kv_offload_folder=folder)
+    assert (second.embed(inputs) == expected).all()
+    assert second.scheduler.load().offload_hit_tokens == 64
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
-def test_on_a_card_copies_overlap_with_steps_and_change_no_token(family, tmp_path):
+def test_copies_overlap_with_the_steps_of_other_requests_and_change_no_token(family, device, tmp_path):
     model = save_hybrid(tmp_path / "model") if family == "hybrid" else save_model(tmp_path / "model")
     sizes = {"kv_cache_tokens": 4096, "max_length": 512, "max_sequences": 4, "dtype": "float32"}
-    engine = Engine.of(model, device="cuda", **sizes, kv_offload_gb=0.2, kv_offload_folder=str(tmp_path / "kv"))
-    assert engine.runner.page_store._host._rows.is_pinned()
+    engine = Engine.of(model, device=device, **sizes, kv_offload_gb=0.1, kv_offload_folder=str(tmp_path / "kv"))
+    assert engine.runner.page_store._host._rows.is_pinned() == (device == "cuda")
     prompts = [random_ids(400, seed) for seed in range(30)]
 
     def serve(engine):
@@ -199,6 +226,6 @@ def test_on_a_card_copies_overlap_with_steps_and_change_no_token(family, tmp_pat
         return [one.tokens for one in outcomes], min(one.cached_tokens for one in outcomes)
 
     expected, _ = serve(engine)
-    for session in (engine, restarted):
-        tokens, fewest_cached = serve(engine if session is engine else session(engine))
-        assert tokens == expected and fewest_cached >= 368
+    assert serve(engine) == (expected, 384)
+    tokens, _ = serve(engine := restarted(engine))
+    assert tokens == expected and engine.scheduler.load().offload_hit_tokens > 384
