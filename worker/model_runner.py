@@ -71,6 +71,8 @@ class PendingStep:
 class ModelRunner:
     """Runs a step from start to end: updates the input batch, runs the model, and samples."""
 
+    page_store: PageStore | None = None
+
     def __init__(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache, graphs: Graphs) -> None:
         self.executor, self.input_batch, self.kv_cache, self.graphs = executor, input_batch, kv_cache, graphs
         self.device = input_batch.tables.lengths.device
@@ -80,7 +82,6 @@ class ModelRunner:
         self._logprobs = Logprobs(input_batch.tables)
         self._beams = Beams(input_batch.tables)
         self.speculation: Speculation | None = None
-        self.page_store: PageStore | None = None
         # Fixed buffers, which graphs read and write. They carry a step through the forward pass and sampling.
         most_rows = input_batch.size
         self._row_slots = torch.full((most_rows,), input_batch.scratch_slot, dtype=torch.int32, device=self.device)

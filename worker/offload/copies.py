@@ -44,7 +44,7 @@ def host_rows(count: int, page_bytes: int, device: torch.device) -> Tensor:
     """Resident memory for pages. For a GPU it is pinned in place, since torch would round it up to a power of two."""
     memory = huge_page_zeros(count * page_bytes)
     if device.type == "cuda":
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         if status := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
             raise StartupError(f"cannot pin {memory.nbytes / 1e9:.2f} GB for KV offloading: CUDA error {status}")
         weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
@@ -57,7 +57,7 @@ class SideStream:
     """A CUDA stream beside that of the steps."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def after(self, *events: DeviceEvent) -> Iterator[None]:
@@ -153,7 +153,7 @@ class FileBuffer:
         self._pool, self._stream = pool, SideStream(pool.device)
         self._rows = host_rows(batch_pages, pool.page_bytes, pool.device)
         self._staging = self._rows if pool.device.type == "cpu" else pool.new_rows(batch_pages)
-        self._bytes = memoryview(self._rows.numpy()).cast("B")
+        self._bytes = self._rows.numpy().data.cast("B")
 
     def content(self, first: int, pages: int) -> memoryview:
         return self._bytes[first * self._pool.page_bytes : (first + pages) * self._pool.page_bytes]

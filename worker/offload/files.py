@@ -124,7 +124,7 @@ class PageFiles:
                 if _is_own(os.fstat(file.fileno())):
                     read_bytes = os.readv(file.fileno(), [header, content, checksum])
                     is_whole = read_bytes == _HEADER.size + len(content) + _CHECKSUM_BYTES
-                    if is_whole and (header, checksum[:-1]) == _wrapping(digest, content):
+                    if is_whole and (bytes(header), bytes(checksum[:-1])) == _wrapping(digest, content):
                         return True
             fault = "is truncated or damaged"
         except FileNotFoundError:

@@ -79,7 +79,7 @@ class PageStore(Background):
 
         steps = DeviceEvent(self._device)  # those in flight may still use these pages for their last owners
         if message.pages and self._host:
-            question.awaits_host, pages = True, map(codec.unpack, (message.pages, message.host_pages))
+            question.awaits_host, pages = True, (codec.unpack(message.pages), codec.unpack(message.host_pages))
             self.start(self._host_loader, partial(self._host.load, *pages, steps, self._host.evicted), note_host)
         if message.from_folder and self.folder:
             read = partial(self.folder.read, message.from_folder, steps, question.permit)

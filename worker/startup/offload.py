@@ -69,9 +69,8 @@ class Offloading:
         self._staging = staging = Staging.choose(self._device, page_bytes, state_pages, step_pages)
         on_cpu = self._device.type == "cpu"
         # A CPU's ranks are all on this host, unless Ray places them. Each of a GPU's finds out as it pins its own.
-        if (wanted := self._host_bytes * (len(self._settings.all_cards) if on_cpu and not self._settings.ray else 1)) > (
-            free := host.free_bytes()
-        ):
+        sharers = len(self._settings.all_cards) if on_cpu and not self._settings.ray else 1
+        if (wanted := self._host_bytes * sharers) > (free := host.free_bytes()):
             raise StartupError(f"--kv-offload-gb needs {wanted / 1e9:.1f} GB here, and {free / 1e9:.1f} GB is free")
         batches = (staging.eviction_batches + 1) * bool(self._host_bytes) + 2 * bool(self._folder)
         return batches * staging.batch_pages * page_bytes + self._host_bytes * on_cpu

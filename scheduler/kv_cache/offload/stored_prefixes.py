@@ -10,7 +10,7 @@ from octavo.scheduler.kv_cache.cross_attention import CrossAttention
 from octavo.scheduler.kv_cache.manager import KVCacheManager
 from octavo.scheduler.kv_cache.page_pool import PagePool
 from octavo.scheduler.kv_cache.recurrent import RecurrentStates
-from octavo.scheduler.kv_cache.self_attention import self_attention_kinds
+from octavo.scheduler.kv_cache.self_attention import FullAttention, self_attention_kinds
 from octavo.scheduler.sequence.sequence import UNLIMITED, Sequence, SequenceGroup
 
 
@@ -32,7 +32,7 @@ class StoredPrefixes:
         pool = cast(PagePool, _AllTiers([manager.pool.cached, *tiers]))
         self._kinds = self_attention_kinds(capacity, pool)
         self._states = RecurrentStates(capacity, pool) if capacity.state_pages else None
-        self._caches = (*self._kinds, self._states) if self._states else self._kinds
+        self._caches: list[FullAttention | RecurrentStates] = [*self._kinds, *filter(None, [self._states])]
         self._cross_attention = CrossAttention(capacity, pool)
 
     def tokens(self, group: SequenceGroup) -> int:
@@ -61,7 +61,8 @@ class StoredPrefixes:
         group, start = seq.group, start_tokens // self._page_tokens
         end = min(end_tokens, group.public_tokens) // self._page_tokens
         chain = group.page_keys(seq, end, self._page_tokens)
-        by_cache = [cache.keys(chain, start, end) for cache in (self._kinds if start_tokens else self._caches)]
+        caches = self._caches[: len(self._kinds)] if start_tokens else self._caches
+        by_cache = [cache.keys(chain, start, end) for cache in caches]
         encoder_keys = () if start_tokens else self._cross_attention.keys(group)
         return [*encoder_keys, *itertools.chain.from_iterable(zip(*by_cache, strict=True))]
 
