@@ -4,7 +4,8 @@ Every answer is compared with the same request's from an undisturbed run. The se
 how many requests end between faults. The exit status is 1 if an answer differs or hangs, a page stays held, or the
 control plane's memory keeps growing.
 
-With `--tokenizers 2` or more, half of the faults go to a tokenizer, and no answer may differ or fail for that either.
+With `--tokenizers 2` or more, up to half of the faults go to a tokenizer, and no answer may differ or fail for that.
+With `--gateways 2` or more, a third go to a gateway. Its own connections are cut, and those requests are sent again.
 
 With `--neighbours` the faults go to other models behind the same port. One is flooded throughout, while any of its
 processes is killed or frozen, or it is unloaded and loaded again. Another is asked for, and never loads. The first
@@ -72,6 +73,7 @@ class Run:
         self.client, self.session, self.requests, self.at_once = client, session, requests, at_once
         self.answers, self.resident_bytes, self.longest_s = {}, [], 0
         self.allowed = len(requests)
+        self.gateway_faults = self.sent_again = 0
 
     async def send_all(self):
         unsent = iter(enumerate(self.requests))
@@ -81,11 +83,21 @@ class Run:
                 while number >= self.allowed:
                     await asyncio.sleep(0.01)
                 began_s = time.monotonic()
-                self.answers[number] = await ask(self.session, *request)
+                self.answers[number] = await self.answer(request)
                 self.longest_s = max(self.longest_s, time.monotonic() - began_s)
 
         await asyncio.gather(*(send() for _ in range(self.at_once)))
         return self.answers
+
+    async def answer(self, request):
+        while True:
+            try:
+                return await ask(self.session, *request)
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+                # A new connection must never be refused, and only a gateway's end may cut one.
+                if isinstance(error, aiohttp.ClientConnectorError) or not self.gateway_faults:
+                    raise
+                self.sent_again += 1
 
     async def disturb(self, faults, pick):
         """Requests are held back until a victim is there, so that every fault lands under load."""
@@ -101,18 +113,20 @@ class Run:
             await self.strike(victims, pick)
             await asyncio.sleep(0.05)
             actors = own_actors(await self.client.status())
-            has_spare = sum(actor["role"] == "tokenizer" for actor in actors) > 1
-            victim_roles = ("worker", "tokenizer") if has_spare else ("worker",)
+            roles = [actor["role"] for actor in actors]
+            victim_roles = ["worker", *(role for role in ("tokenizer", "gateway") if roles.count(role) > 1)]
             steady = [psutil.Process(actor["pid"]) for actor in actors if actor["role"] not in victim_roles]
             self.resident_bytes.append(sum(process.memory_info().rss for process in steady))
         self.allowed = len(self.requests)
 
     async def victims(self):
-        """Every other fault waits until all tokenizers are up, if there are several."""
-        actors = [actor for actor in own_actors(await self.client.status()) if actor["role"] == "tokenizer"]
-        pids = [actor["state"] == "ready" and running_pid(actor["pid"]) for actor in actors]
-        if len(pids) > 1 and len(self.resident_bytes) % 2 == 0:
-            return pids if all(pids) else []
+        """Where there are several gateways or tokenizers, a fault that is for one waits until all are up."""
+        actors = own_actors(await self.client.status())
+        for role, period, turn in (("gateway", 3, 1), ("tokenizer", 2, 0)):
+            pids = [one["state"] == "ready" and running_pid(one["pid"]) for one in actors if one["role"] == role]
+            if len(pids) > 1 and len(self.resident_bytes) % period == turn:
+                self.gateway_faults += role == "gateway" and all(pids)
+                return pids if all(pids) else []
         return await self.ready_workers()
 
     async def strike(self, victims, pick):
@@ -181,7 +195,7 @@ def running_pid(pid):
 async def main(arguments):
     pick = random.Random(arguments.seed)
     settings = {"replicas": arguments.replicas, "tensor_parallel": arguments.tensor_parallel, "dtype": "float32"}
-    settings |= {"tokenizers": arguments.tokenizers}
+    settings |= {"tokenizers": arguments.tokenizers, "gateways": arguments.gateways}
     settings |= {"fake_workers": True, "fake_step_ms": 1} if arguments.fake_workers else {}
     # Faults come faster than in life, and must not be taken for a crash loop.
     settings |= {"stall_timeout_s": arguments.stall_timeout_s, "max_restarts": arguments.faults + 1}
@@ -214,6 +228,8 @@ async def main(arguments):
     report = {"requests": len(answers), "wrong": len(failed + wrong), "faults": arguments.faults}
     report["restarts"] = sum(actor.get("restarts", 0) for actor in own_actors(status) if not actor.get("rank"))
     report |= {"resumed": status["preemptions"], **held, "seconds": round(time.monotonic() - began_s)}
+    if run.gateway_faults:
+        report |= {"gateway_faults": run.gateway_faults, "sent_again": run.sent_again}
     if arguments.neighbours:
         report |= {"longest_request_s": [round(calm.longest_s, 2), round(run.longest_s, 2)], "others": run.statuses}
     was_harmed = arguments.neighbours and (report["restarts"] or report["resumed"])
@@ -229,7 +245,7 @@ if __name__ == "__main__":
     for flag, default in (
         *(("--requests", 10_000), ("--faults", 100), ("--seed", 0), ("--tokens", 64), ("--at-once", 64)),
         *(("--replicas", 2), ("--tensor-parallel", 1), ("--stall-timeout-s", 2.0), ("--log-level", "error")),
-        ("--tokenizers", 1),
+        *(("--tokenizers", 1), ("--gateways", 1)),
     ):
         parser.add_argument(flag, type=type(default), default=default)
     sys.exit(uvloop.run(main(parser.parse_args())))
