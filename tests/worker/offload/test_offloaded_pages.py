@@ -204,9 +204,9 @@ def test_a_decoder_that_pools_reuses_stored_pages_and_an_encoder_stores_none(tmp
     Pooling(save_checkpoint(tmp_path / "bert"), kv_offload_folder=folder).embed(inputs)
     assert not page_files(folder)
     decoder = save_checkpoint(tmp_path / "qwen3", "qwen3")
-    expected = (first := Pooling(decoder, pooling="lasttoken", kv_offload_folder=folder)).embed(inputs)
+    expected = (first := Pooling(decoder, task="embed", pooling="lasttoken", kv_offload_folder=folder)).embed(inputs)
     finish_writes(first)
-    second = Pooling(decoder, pooling="lasttoken", kv_offload_folder=folder)
+    second = Pooling(decoder, task="embed", pooling="lasttoken", kv_offload_folder=folder)
     assert (second.embed(inputs) == expected).all()
     assert second.scheduler.load().offload_hit_tokens == 64
 
