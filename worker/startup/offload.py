@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _FEWEST_GPU_TOKENS = 128
 # In a virtual machine, the first touch of a page's memory can take ten times as long as reading its file. So with a
 # folder, a CPU touches that of one whole sequence at start-up, up to this much.
-_MOST_RESIDENT_BYTES = 10**9
+_MOST_RESIDENT_BYTES = 2 * 10**9
 # These bear on a page's bytes. So does what they lead to, but that is not always known from outside a layer.
 _SHAPING_SETTINGS = (
     *("dtype", "quantize", "kv_cache_dtype", "model_impl", "random_weights", "language_model_only"),
