@@ -37,6 +37,7 @@ from octavo.protocol.transport.sockets import Hello, Lost, Peer
 from octavo.scheduler.adapters.service import AdapterMessage, AdapterService
 from octavo.scheduler.encoder_only import EncoderOnlyScheduler
 from octavo.scheduler.membership import Membership
+from octavo.scheduler.pipeline import PipelineScheduler
 from octavo.scheduler.replica.replica import Replica
 from octavo.scheduler.router import Router
 from octavo.scheduler.scheduler import Scheduler
@@ -302,6 +303,7 @@ class SchedulerServer:
             return
         replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids, self._totals)
         kind = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
+        kind = PipelineScheduler if join.capacity.stages > 1 else kind
         self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals, self._step_tokens))
         for rank in ranks:
             self._by_rank[rank] = scheduler

@@ -64,7 +64,8 @@ def _has_card_on_bus(root: Path) -> bool:
 def _open_card(index: int) -> torch.device:
     if index >= (count := torch.cuda.device_count()):
         raise StartupError(
-            f"a rank needs GPU {index}, and {count} are visible. Lower --tensor-parallel or --replicas, or set --device"
+            f"a rank needs GPU {index}, and {count} are visible. Lower --tensor-parallel, --pipeline-parallel or "
+            "--replicas, or set --device"
         )
     device = torch.device("cuda", index)
     try:

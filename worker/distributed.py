@@ -1,4 +1,4 @@
-"""Tensor parallelism: connects a replica's ranks and runs their collectives, which carry only tensors."""
+"""Connects a replica's ranks, for tensor and pipeline parallelism. In a step they exchange only tensors."""
 
 import datetime
 import logging
@@ -6,10 +6,12 @@ import os
 import socket
 import sys
 import time
+from collections import deque
 from concurrent import futures
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
 from torch import Tensor, distributed
 
@@ -22,6 +24,7 @@ from octavo.worker.loader.sharding import Shard
 
 log = logging.getLogger(__name__)
 
+Shared = TypeVar("Shared")
 # A rank may wait this long for another, which could be downloading the model. A dead one is noticed at once.
 _COLLECTIVE_TIMEOUT = datetime.timedelta(hours=24)
 _CAUSES = {
@@ -44,19 +47,23 @@ class Rendezvous(NamedTuple):
 class TensorParallel:
     """One rank's tensor-parallel group. With a single rank, every collective does nothing."""
 
+    # In a pipeline, the stage's process group, and the number of its first rank in the replica.
+    _group: Any = None
+    _first = 0
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.is_first_rank = shard.rank == 0
-        self.is_single = shard.ranks == 1
+        self.is_single = self.is_alone = shard.ranks == 1
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if not self.is_single:
-            distributed.all_reduce(x)
+            distributed.all_reduce(x, group=self._group)
         return x
 
     def broadcast(self, x: Tensor) -> None:
         if not self.is_single:
-            distributed.broadcast(x, src=0)
+            distributed.broadcast(x, src=self._first, group=self._group)
 
     def broadcast_ints(self, values: Ints, device: torch.device) -> Ints:
         """Returns rank 0's values on every rank's host. The other ranks wait for their devices."""
@@ -70,15 +77,16 @@ class TensorParallel:
         if self.is_single:
             return x
         if not self.is_first_rank:
-            distributed.gather(x, dst=0)
+            distributed.gather(x, dst=self._first, group=self._group)
             return x[:, :0]
         parts = x.new_empty((self.shard.ranks, *x.shape))
-        distributed.gather(x, list(parts), dst=0)
+        distributed.gather(x, list(parts), dst=self._first, group=self._group)
         return parts.transpose(0, 1).reshape(len(x), -1)
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
+        """The least value in the whole replica, over all its stages."""
         values = torch.tensor([value], device=device)
-        if not self.is_single:
+        if not self.is_alone:
             distributed.all_reduce(values, distributed.ReduceOp.MIN)
         return int(values)
 
@@ -87,9 +95,86 @@ class TensorParallel:
         self.all_reduce_min(0, device)
 
 
+class Transfer(NamedTuple):
+    """A tensor that is being sent or received, which must be kept until then."""
+
+    work: Any
+    values: Tensor
+
+    def wait(self) -> Tensor:
+        """On a GPU, only the stream waits."""
+        self.work.wait()
+        return self.values
+
+
+class StageRanks(TensorParallel):
+    """A rank of a pipeline. Its collectives stay within its stage, and it exchanges tensors with the ranks that have
+    the same shard in the other stages.
+
+    Each link has a process group of its own, since NCCL runs a group's transfers in order, whatever their direction.
+    """
+
+    def __init__(self, shard: Shard, stage: int, stages: int, store: Any) -> None:
+        super().__init__(shard)
+        self.stages, self.is_first_stage, self.is_last_stage = stages, stage == 0, stage == stages - 1
+        self.is_alone, self._stage, self._first = False, stage, stage * shard.ranks
+        self._peers = range(shard.rank, stages * shard.ranks, shard.ranks)
+        self._store, self._gathers = store, 0
+        # The groups of the links to the next stage, by the sending stage, and that of the way back.
+        self._onward: dict[int, Any] = {}
+        self._back: Any = None
+        # What it has sent for each of the latest steps.
+        self._sent: deque[list[Transfer]] = deque([[]])
+
+    def make_groups(self) -> None:
+        """Every rank must make every group, in the same order."""
+        width, count = self.shard.ranks, self.shard.ranks * self.stages
+
+        def make(members: range) -> Any:
+            return distributed.new_group(list(members), _COLLECTIVE_TIMEOUT)
+
+        if not self.is_single:
+            self._group = [make(range(first, first + width)) for first in range(0, count, width)][self._stage]
+        links = [make(range(sender, sender + 2 * width, width)) for sender in range(count - width)]
+        self._onward = {stage: links[sender] for stage, sender in enumerate(self._peers[:-1])}
+        self._back = [make(range(shard, count, width)) for shard in range(width)][self.shard.rank]
+
+    def gather(self, value: Shared, kind: type[Shared]) -> list[Shared]:
+        """Each stage's value, through the store. It is for start-up, since it blocks."""
+        self._gathers += 1
+        keys = [f"gathered-{self._gathers}-{peer}" for peer in self._peers]
+        self._store.set(keys[self._stage], msgspec.msgpack.encode(value))
+        self._store.wait(keys, _COLLECTIVE_TIMEOUT)
+        return [msgspec.msgpack.decode(self._store.get(key), type=kind) for key in keys]
+
+    def begin_step(self, unanswered_steps: int) -> None:
+        """Lets go of what was sent for the steps that have been answered, since it has arrived."""
+        while len(self._sent) > unanswered_steps:
+            for transfer in self._sent.popleft():
+                transfer.wait()
+        self._sent.append([])
+
+    def send_on(self, values: Tensor) -> None:
+        """Sends to the next stage without waiting for it. Nothing may write to the tensor afterwards."""
+        work = distributed.isend(values, self._peers[self._stage + 1], self._onward[self._stage])
+        self._sent[-1].append(Transfer(work, values))
+
+    def receive_into(self, values: Tensor) -> None:
+        """Takes the next tensor that the stage before has sent on."""
+        Transfer(distributed.irecv(values, self._peers[self._stage - 1], self._onward[self._stage - 1]), values).wait()
+
+    def send_back(self, values: Tensor) -> None:
+        """Sends from the last stage to all the others. The first needs it soonest."""
+        self._sent[-1] += [Transfer(distributed.isend(values, peer, self._back), values) for peer in self._peers[:-1]]
+
+    def await_tokens(self, values: Tensor) -> Transfer:
+        """Begins to receive the next tensor that the last stage sends back."""
+        return Transfer(distributed.irecv(values, self._peers[-1], self._back), values)
+
+
 def _open_store(settings: Settings, rank: int, rendezvous: Path | Rendezvous) -> Any:
     if isinstance(rendezvous, Path):
-        return distributed.FileStore(str(rendezvous), settings.tensor_parallel)  # type: ignore[attr-defined]
+        return distributed.FileStore(str(rendezvous), settings.ranks)  # type: ignore[attr-defined]
     try:
         return distributed.TCPStore(  # type: ignore[attr-defined]
             *split_address(rendezvous.address),
@@ -106,7 +191,7 @@ def connect_ranks(
     settings: Settings, rank: int, device: torch.device, rendezvous: Path | Rendezvous | TensorParallel
 ) -> TensorParallel:
     """Joins the process group. Ranks listen on loopback, unless their environment names an interface."""
-    count = settings.tensor_parallel
+    count = settings.ranks
     if isinstance(rendezvous, TensorParallel):
         return rendezvous
     if count == 1:
@@ -124,11 +209,13 @@ def connect_ranks(
             store.wait([f"arrived-{other}"], datetime.timedelta(seconds=settings.handshake_timeout_s))
         except RuntimeError:
             raise StartupError(f"rank {other} did not join within {settings.handshake_timeout_s:g} s") from None
-    ranks, began_s = TensorParallel(Shard(rank, count)), time.monotonic()
+    stage, place = divmod(rank, settings.tensor_parallel)
+    shard, stages, began_s = Shard(place, settings.tensor_parallel), settings.pipeline_parallel, time.monotonic()
+    ranks = StageRanks(shard, stage, stages, store) if stages > 1 else TensorParallel(shard)
     log.info("trying the first collectives between %d ranks", count)
     # A stuck collective cannot be interrupted, so it runs on a thread that this process may leave behind.
     pool = futures.ThreadPoolExecutor(1)
-    first = pool.submit(_first_collectives, ranks, store, device)
+    first = pool.submit(_first_collectives, ranks, rank, count, store, device)
     pool.shutdown(wait=False)
     try:
         first.result(settings.handshake_timeout_s)
@@ -140,10 +227,9 @@ def connect_ranks(
     return ranks
 
 
-def _first_collectives(ranks: TensorParallel, store: Any, device: torch.device) -> None:
+def _first_collectives(ranks: TensorParallel, rank: int, count: int, store: Any, device: torch.device) -> None:
     """Runs one collective of each kind, since NCCL connects for each when it is first used."""
-    rank, count, on_gpu = ranks.shard.rank, ranks.shard.ranks, device.type == "cuda"
-    if on_gpu:
+    if on_gpu := device.type == "cuda":
         torch.cuda.set_device(device)  # each thread has its own
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -153,7 +239,25 @@ def _first_collectives(ranks: TensorParallel, store: Any, device: torch.device) 
         timeout=_COLLECTIVE_TIMEOUT,
         device_id=device if on_gpu else None,
     )
+    if isinstance(ranks, StageRanks):
+        ranks.make_groups()
+        _first_transfers(ranks, device)
     total = ranks.all_reduce(torch.ones((1, 1), device=device))
     ranks.broadcast(total)
-    if (ranks.gather_columns(total) != count).any() or int(total) != count:
+    if (ranks.gather_columns(total) != ranks.shard.ranks).any() or int(total) != ranks.shard.ranks:
         raise RuntimeError("it gave a wrong sum")
+
+
+def _first_transfers(ranks: StageRanks, device: torch.device) -> None:
+    """Counts the stages on the way forward, and sends the count back."""
+    count = torch.zeros(1, device=device)
+    if not ranks.is_first_stage:
+        ranks.receive_into(count)
+    if ranks.is_last_stage:
+        ranks.send_back(count := count + 1)
+    else:
+        ranks.send_on(count + 1)
+        ranks.await_tokens(count).wait()
+    ranks.begin_step(0)
+    if int(count) != ranks.stages:
+        raise RuntimeError("it gave a wrong count of the stages")

@@ -25,6 +25,8 @@ from octavo.worker.layers.recurrent import RecurrentLayer
 
 # Each group costs the scheduler and every step a little.
 _MOST_GROUPS = 8
+# For each spec, how many of a rank's layers have it, and the bytes that the widest of them keeps for a token.
+LayerCounts = list[tuple[KVCacheSpec, int, int]]
 
 
 def _window(spec: KVCacheSpec | None) -> float:
@@ -57,6 +59,7 @@ class KVCache:
     """A draft model's layers use the same pages as the model's. `has_draft` is true even on ranks that lack them.
 
     `least_of_ranks` gives the least of a number over the ranks, whose groups must be alike though their heads are not.
+    In a pipeline, `of_all_stages` joins every stage's counts, so that their groups are alike too.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class KVCache:
         max_length: int,
         step_tokens: int,
         least_of_ranks: Callable[[int], int],
+        of_all_stages: Callable[[LayerCounts], LayerCounts] = list,
     ) -> None:
         self._format = kv_format
         layers, draft_layers = (
@@ -80,10 +84,13 @@ class KVCache:
             if layer.cache_spec
         }
         specs = specs or {layers[0]: FullAttentionSpec()}  # an encoder's layers all use the first one's memory
-        if has_draft and FullAttentionSpec() not in specs.values():  # the draft model may need every token
+        counts = of_all_stages(self._count(specs))
+        if has_draft and all(spec != FullAttentionSpec() for spec, _, _ in counts):  # the draft may need every token
             specs = dict.fromkeys(specs, FullAttentionSpec())
-        packing = {spec: least_of_ranks(count) for spec, count in self._packing(specs).items()}
-        self.groups = make_groups(list(specs.values()), max_length, step_tokens, packing)
+            counts = of_all_stages(self._count(specs))
+        most = {spec: max(count for own, count, _ in counts if own == spec) for spec, _, _ in counts}
+        packing = {spec: least_of_ranks(count) for spec, count in _packing(counts).items()}
+        self.groups = make_groups(list(Counter(most).elements()), max_length, step_tokens, packing)
         self.packing = [packing[spec] for spec in self.groups]
         # The groups of self-attention. Cross-attention's pages are listed with the encoder's input.
         self.page_tables = len(self.groups) - (CrossAttentionSpec() in self.groups)
@@ -173,11 +180,15 @@ class KVCache:
         self._members[group, width] += 1
         layer.params = replace(layer.params, page_table=group if group < self.page_tables else 0)
 
-    def _packing(self, specs: dict[CachingLayer, KVCacheSpec]) -> dict[KVCacheSpec, int]:
-        """How many of each spec's layers are together as wide as the widest layer."""
-        widths = {
-            spec: max(self._token_bytes(one) for one in specs if specs[one] == spec)
-            for spec in dict.fromkeys(specs.values())
-        }
-        widest = max(widths.values())
-        return {spec: 1 if widest % width else widest // width for spec, width in widths.items()}
+    def _count(self, specs: dict[CachingLayer, KVCacheSpec]) -> LayerCounts:
+        return [
+            (spec, count, max(self._token_bytes(one) for one in specs if specs[one] == spec))
+            for spec, count in Counter(specs.values()).items()
+        ]
+
+
+def _packing(counts: LayerCounts) -> dict[KVCacheSpec, int]:
+    """How many of each spec's layers are together as wide as the widest layer."""
+    widths = {spec: max(width for own, _, width in counts if own == spec) for spec, _, _ in counts}
+    widest = max(widths.values())
+    return {spec: 1 if widest % width else widest // width for spec, width in widths.items()}

@@ -24,6 +24,9 @@ from octavo.worker.recurrent_state import RecurrentLayers
 from octavo.worker.vision.encoder import ImageEncoder, StepImages
 from octavo.worker.vision.mrope import MRope
 
+# What a pass may be given besides its batch.
+_IMAGES, _RECEIVED = 1, 2
+
 
 class ModelExecutor:
     """Builds the batch for a model's forward pass and runs it. A draft model has an executor of its own."""
@@ -42,7 +45,7 @@ class ModelExecutor:
         self.model, self.kernels, self.ranks, self.adapters = model, kernels, ranks, adapters
         tables, recurrent = input_batch.tables, model.find(RecurrentLayer)
         self.recurrent = RecurrentLayers(recurrent, tables, input_batch.states) if recurrent else None
-        self.vocab_size, self._tables, self._dtype = vocab_size, tables, dtype
+        self.vocab_size, self._tables, self.dtype = vocab_size, tables, dtype
         self._keys = PageTables(tables.lengths, tables.pages, tables.page_tokens, tables.indirection)
         self._forward, self._compute_logits = graphs.compile(self._run_model), graphs.compile(model.compute_logits)
         max_length, device = tables.tokens.shape[1], tables.tokens.device
@@ -57,6 +60,8 @@ class ModelExecutor:
 
         # Start-up sets it, for a model that takes images.
         self.images: ImageEncoder | None = None
+        # Start-up sets it in a pipeline's later stages: a fixed buffer, which the stage before fills for each pass.
+        self.received: Tensor | None = None
         self.encoder_inputs: EncoderInputs | None = None
         self.chunked_encoder: ChunkedEncoder | None = None
         if isinstance(model, EncoderDecoder):
@@ -105,7 +110,9 @@ class ModelExecutor:
         if self.encoder_inputs and cross_rows:
             attend_encoder = kernels.plan_attention(cross_rows, self.encoder_inputs.keys)
         batch = self._batch(inputs, attend, attend_encoder, apply_lora, states)
-        return batch, self._forward(batch, 1, *images.embeddings) if images else self._forward(batch)
+        if self.received is not None:
+            return batch, self._forward(batch, _RECEIVED, self.received[: len(inputs.token_ids)])
+        return batch, self._forward(batch, _IMAGES, *images.embeddings) if images else self._forward(batch)
 
     def run_encoder(
         self, rows: Rows, keys: PageTables, inputs: Inputs, apply_lora: ApplyLora | None
@@ -122,9 +129,10 @@ class ModelExecutor:
         """Computes logits for some of the step's tokens, given each one's slot, by which its adapter is found."""
         return self.logits(replace(batch, apply_lora=self.adapters.plan(slots, np.ones_like(slots))), hidden_states)
 
-    def _run_model(self, batch: Batch, has_images: int = 0, *images: Tensor) -> Tensor:
-        """The images' embeddings come as arguments, since a compiled pass takes no other activations."""
-        batch = replace(batch, images=ImageEmbeddings(*images)) if has_images else batch
+    def _run_model(self, batch: Batch, given: int = 0, *tensors: Tensor) -> Tensor:
+        """Embeddings or hidden states come as arguments, since a compiled pass takes no other activations."""
+        batch = replace(batch, images=ImageEmbeddings(*tensors)) if given == _IMAGES else batch
+        batch = replace(batch, received=tensors[0]) if given == _RECEIVED else batch
         embed, positions = batch.kernels.embed, batch.positions
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
         return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))
@@ -151,9 +159,7 @@ class ModelExecutor:
         states: StatePlan | None = None,
     ) -> Batch:
         by_token = (inputs.token_ids, inputs.positions, inputs.slot_mapping)
-        return Batch(
-            self.kernels, self.ranks, self._dtype, *by_token, attend, attend_encoder, apply_lora, states=states
-        )
+        return Batch(self.kernels, self.ranks, self.dtype, *by_token, attend, attend_encoder, apply_lora, states=states)
 
     def _chunk_batch(self, slot: int, encoder_input: EncoderInput, chunk: range) -> Batch:
         return self._encoder_batch([(slot, encoder_input, chunk)])

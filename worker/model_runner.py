@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from octavo.worker.graphs.base import DecodeWork, Graphs
 from octavo.worker.input_batch import InputBatch, ints
 from octavo.worker.kernels.interface import Ints, Rows
 from octavo.worker.kv_cache import KVCache
+from octavo.worker.layers import Batch
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.offload.store import PageStore
 from octavo.worker.sampling.beams import Beams
@@ -22,6 +24,19 @@ from octavo.worker.sampling.sampler import Sampler
 from octavo.worker.spec_decode.proposers import Proposer
 from octavo.worker.spec_decode.verifier import DraftTokens, Speculation
 from octavo.worker.vision.encoder import StepImages
+
+
+class StepRows(NamedTuple):
+    """A step's rows on the host. The counts include draft tokens."""
+
+    step: Step
+    slots: Ints
+    starts: Ints
+    counts: Ints
+    # The slots, and then the scratch slot for each row that a graph adds.
+    padded: Ints
+    drafts: DraftTokens | None
+    images: StepImages | None
 
 
 @dataclass
@@ -72,11 +87,13 @@ class ModelRunner:
     """Runs a step from start to end: updates the input batch, runs the model, and samples."""
 
     page_store: PageStore | None = None
+    # False in a pipeline's earlier stages.
+    samples = True
 
     def __init__(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache, graphs: Graphs) -> None:
         self.executor, self.input_batch, self.kv_cache, self.graphs = executor, input_batch, kv_cache, graphs
         self.device = input_batch.tables.lengths.device
-        has_encoder, is_first_rank = executor.encoder_inputs is not None, executor.ranks.is_first_rank
+        has_encoder, is_first_rank = executor.encoder_inputs is not None, executor.ranks.is_first_rank and self.samples
         self._sampler = Sampler(input_batch.tables, executor.vocab_size, has_encoder) if is_first_rank else None
         self.masks = GrammarMasks(executor.vocab_size, self.device) if is_first_rank else None
         self._logprobs = Logprobs(input_batch.tables)
@@ -103,6 +120,25 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> PendingStep:
+        faults = self._apply(step)
+        slots, counts = ints(step.slots), ints(step.counts)
+        if not len(slots):  # the step only encodes
+            nothing = torch.empty((0, 2), dtype=torch.int32)
+            return PendingStep(step.id, slots, nothing, None, None, None, None, None, DeviceEvent(self.device), faults)
+        starts = self.input_batch.length_bounds[slots]
+        drafts = self.speculation.begin(step, slots, starts, counts) if self.speculation else None
+        counts = drafts.counts if drafts else counts
+        self.input_batch.length_bounds[slots] += counts
+        padded = np.full(self.graphs.padded_rows(len(slots)), self.input_batch.scratch_slot, np.int32)
+        padded[: len(slots)] = slots
+        images = self.executor.images.gather(slots, starts, counts) if self.executor.images else None
+        rows = StepRows(step, slots, starts, counts, padded, drafts, images)
+        launched = self._sample(rows, self._forward(rows))
+        launched.image_faults = faults
+        return launched
+
+    def _apply(self, step: Step) -> dict[bytes, str]:
+        """Takes the step's changes, and does its encoding. Returns why any images failed."""
         if self.masks:
             self.masks.update(step)
         self.executor.adapters.load(step.adapter_loads)
@@ -113,27 +149,19 @@ class ModelRunner:
                     part.admit(step.admissions)
         if self.executor.chunked_encoder:
             self.executor.chunked_encoder.apply(step)
-        faults = self.executor.images.apply(step) if self.executor.images else {}
-        slots, counts = ints(step.slots), ints(step.counts)
-        if not len(slots):  # the step only encodes
-            nothing = torch.empty((0, 2), dtype=torch.int32)
-            return PendingStep(step.id, slots, nothing, None, None, None, None, None, DeviceEvent(self.device), faults)
-        starts = self.input_batch.length_bounds[slots]
-        drafts = self.speculation.begin(step, slots, starts, counts) if self.speculation else None
-        counts = drafts.counts if drafts else counts
-        self.input_batch.length_bounds[slots] += counts
-        rows, with_beams = len(slots), self._beams.any_beam(slots)
-        padded = np.full(self.graphs.padded_rows(rows), self.input_batch.scratch_slot, np.int32)
-        padded[:rows] = slots
+        return self.executor.images.apply(step) if self.executor.images else {}
 
-        prompt_scores = None
-        images = self.executor.images.gather(slots, starts, counts) if self.executor.images else None
-        can_replay = self.graphs.replays_decode and counts.max() == 1 and not images
-        if can_replay and not self._logprobs.prompt_rows(slots, starts):
-            self.graphs.replay(self._forward_decode, len(padded), self._load_decode(padded))
-        else:
-            self._row_slots[: len(padded)] = upload(padded, self.device)
-            prompt_scores = self._forward_mixed(slots, starts, counts, step.decode_rows, drafts, images)
+    def _forward(self, rows: StepRows) -> PromptScores | None:
+        can_replay = self.graphs.replays_decode and rows.counts.max() == 1 and not rows.images
+        if can_replay and not self._logprobs.prompt_rows(rows.slots, rows.starts):
+            self.graphs.replay(self._forward_decode, len(rows.padded), self._load_decode(rows.padded))
+            return None
+        self._row_slots[: len(rows.padded)] = upload(rows.padded, self.device)
+        return self._forward_mixed(rows)
+
+    def _sample(self, step_rows: StepRows, prompt_scores: PromptScores | None) -> PendingStep:
+        step, slots, starts, counts, padded, drafts, _ = step_rows
+        rows, with_beams = len(slots), self._beams.any_beam(slots)
         token_scores = self._logprobs.score_tokens(self._scores, slots) if self._sampler else None
         masks = self.masks.apply(self._scores, slots, starts + counts) if self.masks else None
         self.graphs.replay(self._select, len(padded), with_beams)
@@ -146,7 +174,7 @@ class ModelRunner:
         chosen, picks = download(self._chosen[:rows]), download(self._picks[:rows]) if with_beams else None
         epochs = self.input_batch.epochs[slots]
         scores = (token_scores, prompt_scores)
-        launched = PendingStep(step.id, epochs, chosen, picks, *scores, masks, drafts, DeviceEvent(self.device), faults)
+        launched = PendingStep(step.id, epochs, chosen, picks, *scores, masks, drafts, DeviceEvent(self.device))
         if self.masks and masks:
             self.masks.set_pending_tokens(launched.tokens_by_row)
         return launched
@@ -181,25 +209,22 @@ class ModelRunner:
 
     def _forward_decode(self, rows: int, with_adapters: bool) -> None:
         """The forward pass for one token a row. It uses no lengths from the host, so it can be captured."""
+        batch, hidden_states = self._run_decode(rows, with_adapters)
+        batch.kernels.run_in_torch(Tensor.copy_, self._scores[:rows], self.executor.logits(batch, hidden_states))
+
+    def _run_decode(self, rows: int, with_adapters: bool) -> tuple[Batch, Tensor]:
         ones, encoder_inputs = np.ones(rows, np.int32), self.executor.encoder_inputs
         bounds = ones * self.input_batch.tables.tokens.shape[1]
-        batch, hidden_states = self.executor.run(
+        return self.executor.run(
             Rows(self._row_slots[:rows], self._single_starts[: rows + 1], rows, ones, bounds),
             encoder_inputs.rows_for_graph(rows) if encoder_inputs else None,
             self.executor.adapters.plan_for_graph(rows) if with_adapters else None,
         )
-        batch.kernels.run_in_torch(Tensor.copy_, self._scores[:rows], self.executor.logits(batch, hidden_states))
 
-    def _forward_mixed(
-        self,
-        slots: Ints,
-        starts: Ints,
-        counts: Ints,
-        decode_rows: int,
-        drafts: DraftTokens | None,
-        images: StepImages | None,
-    ) -> PromptScores:
-        rows, encoder_inputs = len(slots), self.executor.encoder_inputs
+    def _run_mixed(self, step_rows: StepRows) -> tuple[Batch, Tensor, Tensor]:
+        """Also returns where each row's tokens start."""
+        step, slots, starts, counts, _, _, images = step_rows
+        rows, decode_rows, encoder_inputs = len(slots), step.decode_rows, self.executor.encoder_inputs
         query_starts = upload(np.cumsum([0, *counts.tolist()], dtype=np.int32), self.device)
         batch, hidden_states = self.executor.run(
             Rows(self._row_slots[:rows], query_starts, decode_rows, counts, starts + counts),
@@ -207,6 +232,11 @@ class ModelRunner:
             self.executor.adapters.plan(slots, counts),
             images=images,
         )
+        return batch, hidden_states, query_starts
+
+    def _forward_mixed(self, step_rows: StepRows) -> PromptScores:
+        _, slots, starts, counts, _, drafts, _ = step_rows
+        rows, (batch, hidden_states, query_starts) = len(slots), self._run_mixed(step_rows)
         logits = partial(self.executor.logits_of, batch)
         if drafts:
             tokens, owners = drafts.scored_tokens(counts.cumsum() - 1, slots)

@@ -31,6 +31,11 @@ class RecurrentLayers:
         for layer in self._layers:
             layer.allocate_draft_inputs(most_tokens, dtype, self._slots.lengths.device)
 
+    @property
+    def draft_inputs(self) -> list[Tensor]:
+        """The buffers in which the layers have kept the last such step's inputs."""
+        return [buffer for layer in self._layers for buffer in layer.draft_inputs]
+
     def commit(self, kernels: Kernels, step: Rows, lengths_before: Tensor) -> None:
         """Brings the states of the step's rows with draft tokens up to their slots' present lengths."""
         count = step.decode_rows

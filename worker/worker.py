@@ -51,16 +51,19 @@ _SAMPLES, _SAMPLE_BYTES = 256, 256
 
 class Worker:
     def __init__(self, actor: Actor) -> None:
-        self._actor, self._ranks, settings = actor, actor.settings.tensor_parallel, actor.settings
+        self._actor, self._ranks, settings = actor, actor.settings.ranks, actor.settings
+        # The first rank of the last stage samples, and so answers for the replica.
+        self._answers = actor.rank == settings.ranks - settings.tensor_parallel
         self._weight_bytes = 0
         self._peak_device_bytes: Callable[[], int | None] = lambda: None
-        # A fake worker has neither of these, and only the first rank has grammars.
+        # A fake worker has neither of these, and only the rank that answers has grammars.
         self._adapters: HostLoraCache | None = None
         self._grammars: GrammarCompiler | None = None
         self._pages: PageStore | None = None
         files = ModelFiles(settings.model, settings.revision)
         self._pooling = read_pooling(settings, files)
         runner, self._capacity = self._start_fake(files) if settings.fake_workers else self._start_model()
+        self._capacity.use_stages(settings.pipeline_parallel)
         self._capacity.config_digest = model_digest(settings, files, self._pooling)
         self._capacity.weights_digest = _weights_digest(settings, files)
         self._loop = StepLoop(runner, alone=self._ranks == 1)
@@ -82,14 +85,14 @@ class Worker:
         settings = replace(actor.settings, lazy=False, idle_unload_s=None)  # those are the supervisor's business
         settings = replace(settings, only="replica", replica=actor.replica, name=actor.name)
         given = actor.folder.read_share()
-        host.limit_threads(settings.tensor_parallel * settings.replicas, given.memory_bytes is not None)
+        host.limit_threads(settings.ranks * settings.replicas, given.memory_bytes is not None)
         with importing():
             from octavo.worker.distributed import Rendezvous
+            from octavo.worker.pipeline.startup import choose_phases
             from octavo.worker.startup.gpu.paths import GpuOptions
-            from octavo.worker.startup.pooling import PoolingStartup
             from octavo.worker.startup.share import DeviceShare
             from octavo.worker.startup.sizing import peak_device_bytes
-            from octavo.worker.startup.startup import Startup, start_runner
+            from octavo.worker.startup.startup import start_runner
 
         log.info("importing torch took %.2f s", time.monotonic() - began_s)
         store = actor.shared_folder.path
@@ -100,7 +103,7 @@ class Worker:
         )
         options = GpuOptions(actor.info.fallbacks, self._note_attempt)
         share = DeviceShare(settings, given.memory_bytes)
-        phases = partial(PoolingStartup, self._pooling) if self._pooling else Startup
+        phases = choose_phases(settings, self._pooling)
         started = start_runner(settings, actor.rank, store, rendezvous, options, phases, share=share)
         runner, capacity, self._weight_bytes, paths = started
         actor.info.gpu_path, actor.info.tuned = paths.path, paths.tuned
@@ -112,7 +115,7 @@ class Worker:
             signal.signal(signal.SIGTERM, self._stop_after_writes)
         if share.use_threads is None or actor.settings.fixes_model:
             return runner, capacity
-        threads = (share.threads, host.usable_cores() // (settings.tensor_parallel * settings.replicas))
+        threads = (share.threads, host.usable_cores() // (settings.ranks * settings.replicas))
         return SharedCores(runner, actor.deployment_folder.busy_file, given.slot, *threads, share.use_threads), capacity
 
     def _stop_after_writes(self, number: int, _: object) -> None:
@@ -161,7 +164,7 @@ class Worker:
     def _answer(self, may_wait: bool) -> None:
         for reply in self._loop.replies(may_wait):
             self._actor.expect_progress(self._step_timeout_s)
-            if self._actor.rank == 0:
+            if self._answers:
                 self._socket.send(reply)
 
     def _handle(self, message: Message) -> None:
@@ -173,7 +176,7 @@ class Worker:
                 adapters.drop(message.digest)
             case TokenBytes() | CompileGrammar() | DropGrammar() if grammars:
                 grammars.handle(message, self._socket.send)
-            case CompileGrammar() if actor.rank == 0:
+            case CompileGrammar() if self._answers:
                 self._socket.send(GrammarCompiled(message.key, "the workers are fake"))
             case _ if self._pages and isinstance(message, OffloadMessage):
                 self._pages.handle(message, self._socket.send)

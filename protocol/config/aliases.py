@@ -7,6 +7,8 @@ from collections.abc import Collection
 VLLM_ALIASES = {
     "--tensor-parallel-size": "tensor_parallel",
     "-tp": "tensor_parallel",
+    "--pipeline-parallel-size": "pipeline_parallel",
+    "-pp": "pipeline_parallel",
     "--data-parallel-size": "replicas",
     "-dp": "replicas",
     "--max-model-len": "max_length",
@@ -45,7 +47,12 @@ _TGI_NAMES = {
     "lora_adapters": "lora",
     "validation_workers": "tokenizers",
 }
-_OURS = _TGI_NAMES | {flag.split()[0].lstrip("-").replace("-", "_"): name for flag, name in VLLM_FLAGS.items()}
+_TRITON_NAMES = {
+    **dict.fromkeys(("tensor_para_size", "tp_size"), "tensor_parallel"),
+    **dict.fromkeys(("pipeline_para_size", "pp_size"), "pipeline_parallel"),
+}
+_OURS = _TGI_NAMES | _TRITON_NAMES
+_OURS |= {flag.split()[0].lstrip("-").replace("-", "_"): name for flag, name in VLLM_FLAGS.items()}
 
 
 def likely_setting(unknown: str, known: Collection[str]) -> str | None:

@@ -19,6 +19,7 @@ DEPLOYMENT_SETTINGS = (
 _FIRST_MODEL_SETTINGS = (
     *("served_model_name", "model_alias", "revision", "tokenizer", "chat_template", "hf_overrides", "speculate"),
     *("tool_call_parser", "reasoning_parser", "override_generation_config", "task", "pooling", "mm_processor_kwargs"),
+    "pipeline_partition",
     *(name for name in FIELDS if TOPICS[name] == TOPICS["lora"]),
 )
 # These were chosen for the models that the deployment began with, so one that is loaded later does not take them.

@@ -75,6 +75,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     served_model_name: Annotated[Text | None, _common("The model's name in requests. By default, MODEL.")] = None
     max_length: Annotated[Length | None, _common("The most tokens in a prompt and its output together.")] = None
     tensor_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _common("How many ranks share the model.")] = 1
+    pipeline_parallel: Annotated[int, Meta(ge=1, le=limits.RANKS), _common("How many stages divide its layers.")] = 1
     replicas: Annotated[int, Meta(ge=0, le=limits.REPLICAS), _common("How many copies of the model to run.")] = 1
     memory_fraction: Annotated[float, Meta(gt=0, le=1), _common("The share of free memory that may be used.")] = 0.9
     quantize: Annotated[
@@ -110,6 +111,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     speculate: Annotated[Text, _model("Speculative decoding: auto, off, ngram, or a draft model.")] = "auto"
 
     device: Annotated[str, _device("auto, cpu, cuda, or one card for each rank, as in cuda:2,3.")] = "auto"
+    pipeline_partition: Annotated[Text | None, _device("The layers in each stage, as in 17,15.")] = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], _device("auto, float32, bfloat16 or float16.")
     ] = "auto"
@@ -207,8 +209,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", self.device):
             forms = "auto, cpu, cuda or a list of cards such as cuda:2,3"
             raise ValueError(f"device: must be {forms}, not {self.device!r}")
-        if ":" in self.device and (cards := len(self.all_cards)) != (ranks := self.tensor_parallel * self.replicas):
-            raise ValueError(f"device: names {cards} cards, and tensor_parallel times replicas is {ranks}")
+        if ":" in self.device and (cards := len(self.all_cards)) != (ranks := self.ranks * self.replicas):
+            factors = "tensor_parallel" + " times pipeline_parallel" * (self.pipeline_parallel > 1)
+            raise ValueError(f"device: names {cards} cards, and {factors} times replicas is {ranks}")
+        self._check_stages()
         self._check_cluster()
         self._check_access()
         if self.otlp_traces_endpoint:
@@ -268,6 +272,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.replica is not None and self.only != "replica":
             raise ValueError("replica: would have no effect unless only is replica")
 
+    def _check_stages(self) -> None:
+        if self.ranks > limits.RANKS:
+            raise ValueError(f"pipeline_parallel: times tensor_parallel may be at most {limits.RANKS}")
+        if (text := self.pipeline_partition) and not re.fullmatch(r"[1-9][0-9]{0,5}(, ?[1-9][0-9]{0,5})*", text):
+            raise ValueError(f"pipeline_partition: must be a number of layers for each stage, not {text[:100]!r}")
+        if text and (count := text.count(",") + 1) != self.pipeline_parallel:
+            raise ValueError(
+                f"pipeline_partition: lists {count} stages, and pipeline_parallel is {self.pipeline_parallel}"
+            )
+
     def _check_access(self) -> None:
         if self.api_key and self.api_key_file:
             raise ValueError("api_key: give it or api_key_file, and not both")
@@ -321,15 +335,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return bool(self.lora or self.lora_folder or self.lora_slots)
 
     @property
+    def ranks(self) -> int:
+        """The workers of one replica. Those of a stage are numbered together."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
     def all_cards(self) -> list[int]:
         """The GPU of each rank, replica by replica."""
         listed = self.device.partition(":")[2]
-        return list(map(int, listed.split(",") if listed else range(self.tensor_parallel * self.replicas)))
+        return list(map(int, listed.split(",") if listed else range(self.ranks * self.replicas)))
 
     @property
     def cards(self) -> list[int]:
         """The GPUs of this replica."""
-        return self.all_cards[(self.replica or 0) * self.tensor_parallel :][: self.tensor_parallel]
+        return self.all_cards[(self.replica or 0) * self.ranks :][: self.ranks]
 
     @property
     def public_model_name(self) -> str:

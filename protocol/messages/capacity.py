@@ -100,6 +100,8 @@ class Capacity(Message):
     sets_draft_length: bool = False
     # How many pages one state of all the recurrent layers takes, if the model has any.
     state_pages: int = 0
+    # The stages of its pipeline. Each works on another of the steps in flight.
+    stages: int = 1
     # For a pooling model, the numbers in an input's result. An input has at most `max_length - 1` tokens.
     pooled_width: int = 0
     # In what the tokenizers are told, how many replicas there were when the last one joined.
@@ -125,6 +127,11 @@ class Capacity(Message):
     def cache_tokens(self) -> int:
         """The size of the pool, in tokens that have KV in every self-attention layer."""
         return self.pages * self.page_tokens // max(len(self.kv_cache_groups) - self.has_encoder, 1)
+
+    def use_stages(self, stages: int) -> None:
+        """In a pipeline, each stage has a step to run and one that waits behind it."""
+        if stages > 1:
+            self.stages, self.steps_in_flight = stages, 2 * stages
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)

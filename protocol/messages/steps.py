@@ -151,6 +151,8 @@ class Step(Message):
     image_work: list[ImageWork] = []
     # If it is given, the workers first drop every other image.
     kept_images: list[bytes] | None = None
+    # For a pipeline: how many of the steps before this one had no result yet when it was sent.
+    unanswered_steps: int = 0
 
 
 class ChunkScores(msgspec.Struct, array_like=True):

@@ -1,6 +1,7 @@
 """Rewrites vLLM's spelling of the flags of `serve` as Octavo's."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,7 +40,6 @@ _CHOICES: dict[str, dict[str, str | None]] = {
         **{name: f"--kv-cache-dtype={name}" for name in ("int16", "int8", "q8_0")},
         "fp8_e4m3": "--kv-cache-dtype=fp8",
     },
-    "--pipeline-parallel-size": {"1": None},
     "--model-impl": {
         "transformers": "--model-impl=transformers",
         **dict.fromkeys(("auto", "vllm"), "--model-impl=auto"),
@@ -121,6 +121,9 @@ def translate(arguments: list[str]) -> list[str]:
         translated = ["--lora-slots=8", *(argument for argument in translated if argument != "--enable-lora")]
     if "--task=pooling" in translated:  # likewise, so that --convert overrides it
         translated = ["--task=pooling", *(argument for argument in translated if argument != "--task=pooling")]
+    has_stages = any(argument.partition("=")[0] == "--pipeline-parallel" for argument in translated)
+    if has_stages and (partition := os.environ.get("VLLM_PP_LAYER_PARTITION")):
+        translated = [f"--pipeline-partition={partition}", *translated]
     return translated
 
 

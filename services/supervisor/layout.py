@@ -106,7 +106,7 @@ class Layout:
         for part in settings.parts:
             if part == "replica":
                 numbers = range(settings.replicas) if settings.replica is None else [settings.replica]
-                spawns += [partial(self._spawn_replica, folder, number, settings.tensor_parallel) for number in numbers]
+                spawns += [partial(self._spawn_replica, folder, number, settings.ranks) for number in numbers]
             elif part != "gateway":
                 spawns += self._actor_spawns(part, folder, settings.tokenizers if part == "tokenizer" else 1)
         return [Unit(settings, folder, spawn) for spawn in spawns]

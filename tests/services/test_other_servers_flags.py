@@ -47,8 +47,19 @@ def test_vllms_spelling(theirs, ours):
 def test_what_has_no_meaning_is_said_and_what_is_missing_is_refused(capsys):
     assert vllm.translate(["m", "--enable-prefix-caching"]) == ["m"]
     assert "--enable-prefix-caching has no meaning here" in capsys.readouterr().err
-    with pytest.raises(StartupError, match="--pipeline-parallel-size 2 is not supported"):
-        vllm.translate(["m", "--pipeline-parallel-size", "2"])
+    with pytest.raises(StartupError, match="--block-size 32 is not supported"):
+        vllm.translate(["m", "--block-size", "32"])
+
+
+def test_vllms_stages_and_their_partition_carry_over(monkeypatch):
+    assert vllm.translate(["m", "-pp", "2"]) == ["m", "--pipeline-parallel", "2"]
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "17,15")
+    assert vllm.translate(["m", "--pipeline-parallel-size=2"]) == [
+        "--pipeline-partition=17,15",
+        "m",
+        "--pipeline-parallel=2",
+    ]
+    assert vllm.translate(["m"]) == ["m"]
 
 
 def test_the_launchers_flags_override_its_variables(tmp_path, capsys):

@@ -54,6 +54,8 @@ class Batch:
     states: StatePlan | None = None
     # None in a step that has no image's token.
     images: ImageEmbeddings | None = None
+    # In a pipeline, the hidden states from the stage before. None in the first.
+    received: Tensor | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of `x` over the tensor-parallel ranks. It may overwrite `x`."""

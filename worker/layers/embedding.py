@@ -86,7 +86,10 @@ class PositionEmbedding(Layer):
     """Learned positions, whole on every rank. Position 0 is the stored table's row `offset`."""
 
     def __init__(self, loader: Loader, name: str, count: int, size: int, offset: int = 0) -> None:
-        self.table = loader.place([loader.view(f"{name}.weight", offset + count, size)[offset:]])
+        if loader.stage.is_first:
+            self.table = loader.place([loader.view(f"{name}.weight", offset + count, size)[offset:]])
+        else:
+            loader.source.skip(loader.prefix + name)
 
     def forward(self, batch: Batch) -> Tensor:
         return batch.kernels.embed(self.table, batch.positions, batch.dtype, None)
@@ -94,6 +97,17 @@ class PositionEmbedding(Layer):
 
 class UnloadedHead(Linear):
     """Takes the head's place in a pooling model. It says where the weights are, for a score that needs two rows."""
+
+    def __init__(self, stored: StoredLinear) -> None:
+        self.stored = stored
+
+
+class MissingHead(UnloadedHead):
+    """Takes the head's place in all of a pipeline's stages but the last."""
+
+
+class MissingEmbedding(VocabParallelEmbedding):
+    """Takes the embedding's place in all of a pipeline's stages but the first."""
 
     def __init__(self, stored: StoredLinear) -> None:
         self.stored = stored
@@ -112,16 +126,28 @@ def load_vocabulary(
     has_own = not tied or any(loader.has(f"{head}.{part}") for part in ("weight", "qweight", "weight_packed"))
     has_bias, own_bias = bias == f"{head}.bias", None
     stored = StoredLinear(loader.prefix + (head if has_own else name), size, vocab_size, has_bias, sensitive=True)
-    if not loader.loads_head:
+    is_shared = tied and (stored.name == loader.prefix + name or loader.are_equal(f"{head}.weight", f"{name}.weight"))
+
+    def load_matrix(bias: Tensor | None) -> Matrix:
+        weight = loader.read(stored, _own_rows(loader, vocab_size), range(size), is_head=True)
+        return loader.matrix([weight], bias, len(share), is_table=is_shared)
+
+    def load_embedding(tied_head: Matrix | None) -> VocabParallelEmbedding:
+        if loader.stage.is_first:
+            return VocabParallelEmbedding(loader, names[0], vocab_size, size, name, tied_head)
+        loader.source.skip(loader.prefix + name)
+        return MissingEmbedding(StoredLinear(loader.prefix + name, vocab_size, size, transposed=True))
+
+    if not (loader.loads_head and loader.stage.is_last):
         loader.source.skip(loader.prefix + head)
-        return VocabParallelEmbedding(loader, names[0], vocab_size, size, name), UnloadedHead(stored)
-    weight = loader.read(stored, _own_rows(loader, vocab_size), range(size), is_head=True)
+        # The first stage looks tokens up in a copy of a tied head, so that they are rounded as on one rank.
+        tied_head = load_matrix(None) if is_shared and loader.loads_head and loader.stage.is_first else None
+        return load_embedding(tied_head), (UnloadedHead if loader.stage.is_last else MissingHead)(stored)
     if bias and has_bias:
         own_bias = loader.place([loader.view(bias, vocab_size)[share.start : share.stop]], len(share))
     elif bias and loader.has(bias):  # BART's is optional, and has one row
         own_bias = loader.place([loader.view(bias, 1, vocab_size)[0, share.start : share.stop]], len(share))
-    is_shared = tied and (stored.name == loader.prefix + name or loader.are_equal(f"{head}.weight", f"{name}.weight"))
-    matrix = loader.matrix([weight], own_bias, len(share), is_table=is_shared)
-    embedding = VocabParallelEmbedding(loader, names[0], vocab_size, size, name, matrix if is_shared else None)
+    matrix = load_matrix(own_bias)
+    embedding = load_embedding(matrix if is_shared else None)
     targets = loader.add_lora_targets({loader.prefix + head: LoraTarget(stored, [share], range(size))})
     return embedding, Linear(matrix, size, targets)

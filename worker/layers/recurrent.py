@@ -23,7 +23,7 @@ class RecurrentLayer(Layer):
 
     def __init__(self, state_shape: tuple[int, int], input_widths: Sequence[int]) -> None:
         self.state_shape, self._input_widths = state_shape, input_widths
-        self._draft_inputs: list[Tensor] = []
+        self.draft_inputs: list[Tensor] = []
 
     def mix(self, kernels: Kernels, plan: StatePlan, *inputs: Tensor) -> Tensor:
         raise NotImplementedError
@@ -37,17 +37,17 @@ class RecurrentLayer(Layer):
         batch.attended.add(self)
         for x, width in zip(inputs, self._input_widths, strict=True):
             self.check_width(x, width)
-        for x, buffer in zip(inputs, self._draft_inputs, strict=False):
+        for x, buffer in zip(inputs, self.draft_inputs, strict=False):
             batch.kernels.keep_draft_inputs(x, buffer, batch.states)
         return self.mix(batch.kernels, batch.states, *inputs)
 
     def allocate_draft_inputs(self, most_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._draft_inputs = [torch.zeros(most_tokens, one, dtype=dtype, device=device) for one in self._input_widths]
+        self.draft_inputs = [torch.zeros(most_tokens, one, dtype=dtype, device=device) for one in self._input_widths]
 
     def replay(self, kernels: Kernels, plan: StatePlan, tokens: int) -> None:
         """Updates the state from the inputs that were kept."""
-        assert tokens <= len(self._draft_inputs[0])
-        self.mix(kernels, plan, *(buffer[:tokens] for buffer in self._draft_inputs))
+        assert tokens <= len(self.draft_inputs[0])
+        self.mix(kernels, plan, *(buffer[:tokens] for buffer in self.draft_inputs))
 
 
 class CausalConv(RecurrentLayer):

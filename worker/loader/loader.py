@@ -14,7 +14,7 @@ from octavo.worker.kernels.interface import LoraTargets, Panels, Stacked
 from octavo.worker.loader.checkpoint import Checkpoint
 from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.matrices import ConcatenatedMatrix, Matrix
-from octavo.worker.loader.sharding import Shard
+from octavo.worker.loader.sharding import Shard, Stage
 from octavo.worker.loader.stored import LoraTarget, StoredLinear
 from octavo.worker.quantization.codes import Codes, pack
 from octavo.worker.quantization.formats import QuantizationConfig
@@ -46,14 +46,24 @@ class Loader:
         self.shard = replace(shard, alignment=_QUANTISED_ALIGNMENT) if quant_config else shard
         # False for a pooling model, which computes no logits.
         self.loads_head = True
-        # The layers that an adapter may change, by the name of their module.
+        # Start-up sets it in a pipeline. `divided` names the lists of layers of which only its own were loaded.
+        self.stage, self.divided = Stage(), set[str]()
+        # The layers that an adapter may change, by the name of their module, and the names of other stages' ones.
         self.lora_targets: dict[str, LoraTarget] = {}
+        self.other_lora_targets: set[str] = set()
 
     def scope(self, name: str) -> Self:
         """A loader for the module of that name."""
         inner = copy.copy(self)
         inner.prefix = f"{self.prefix}{name}."
         return inner
+
+    def layers(self, name: str, count: int) -> list[tuple[int, Self]]:
+        """The index and the loader of each layer in the decoder's list of that name that this stage holds."""
+        own = self.stage.layers(count)
+        self.divided.add(name)
+        self.source.skip(*(f"{self.prefix}{name}.{index}" for index in range(count) if index not in own))
+        return [(index, self.scope(f"{name}.{index}")) for index in own]
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)

@@ -78,3 +78,25 @@ class Shard:
         """This rank's shard of the vocabulary. Shards are equal, so the last ones run past `size`, into padding."""
         share = -(-size // (self.ranks * 64)) * 64
         return range(self.rank * share, (self.rank + 1) * share)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One rank's place in a pipeline. By default it has the whole model."""
+
+    index: int = 0
+    # How many layers each stage has.
+    partition: tuple[int, ...] = ()
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index >= len(self.partition) - 1
+
+    def layers(self, count: int) -> range:
+        """Its own, of a model with that many."""
+        start = sum(self.partition[: self.index])
+        return range(start, count if self.is_last else start + self.partition[self.index])

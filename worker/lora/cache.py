@@ -34,7 +34,9 @@ class HostLoraCache(Background):
         self.loras: dict[str, PackedLora] = {}
         self._store, self._converter, self._target_count = store, converter, len(loader.lora_targets)
         self._device, self._dtype = loader.device, loader.dtype
-        self._file = f"rank-{loader.shard.rank}-of-{loader.shard.ranks}-{loader.dtype}.safetensors"
+        layers = loader.stage.layers(sum(loader.stage.partition))
+        stage = f"-layers-{layers.start}-{layers.stop}" if layers else ""
+        self._file = f"rank-{loader.shard.rank}-of-{loader.shard.ranks}{stage}-{loader.dtype}.safetensors"
         # Set on a remote host, to download an adapter's files into this rank's own store.
         self.download: Callable[[str, Path], None] | None = None
         # A first conversion can take seconds, and must not hold up the reading of those that are converted.

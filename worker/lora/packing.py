@@ -49,7 +49,8 @@ def pack_lora(updates: Iterable[LoraUpdate], target_count: int, dtype: torch.dty
         a_at, b_at = append(a, target), append(_own_outputs(update.b.T, target), target)
         vectors_at = NO_VECTORS if update.vectors is None else append(_own_outputs(update.vectors, target), target)
         places[target.number] = torch.tensor([len(update.a), a_at, b_at, vectors_at])
-    return PackedLora(torch.cat(pieces), places)
+    # An adapter may change no layer of a pipeline's stage.
+    return PackedLora(torch.cat(pieces) if pieces else torch.zeros(_ALIGNMENT, dtype=dtype), places)
 
 
 def _own_outputs(tensor: Tensor, target: LoraTarget) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -56,7 +56,10 @@ def changes_tower(tensors: dict[str, Tensor]) -> bool:
 
 
 class LoraConverter:
-    """Checks an adapter against the model's LoRA targets. `open_base` is called only if base weights are needed."""
+    """Checks an adapter against the model's LoRA targets. `open_base` is called only if base weights are needed.
+
+    `elsewhere` names the targets of a pipeline's other stages, which check and convert their own.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,9 @@ class LoraConverter:
         most_rank: int,
         open_base: Callable[[], Checkpoint],
         quant_config: QuantizationConfig | None,
+        elsewhere: Iterable[str] = (),
     ) -> None:
+        self._elsewhere = set(map(_plain, elsewhere))
         self._targets = {_plain(name): target for name, target in targets.items()}
         self._most_rank, self._base, self._quant_config = most_rank, functools.cache(open_base), quant_config
 
@@ -72,12 +77,14 @@ class LoraConverter:
         layers = self._by_layer(tensors, options)
         adapted = [module for module, parts in layers.items() if parts.keys() - {"weight", "bias"}]
         for module, parts in layers.items():
-            self._check_unchanged(module, parts)
+            if _plain(module) in self._targets:
+                self._check_unchanged(module, parts)
         if not adapted:
             raise RequestError("it has no LoRA tensors")
         options.check_targets(adapted)
         for module, (rank, scaling) in options.ranks_and_scalings(adapted).items():
-            yield self._update(module, layers[module], rank, scaling, bool(options.use_dora))
+            if _plain(module) in self._targets:
+                yield self._update(module, layers[module], rank, scaling, bool(options.use_dora))
 
     def _by_layer(self, tensors: dict[str, Tensor], options: LoraOptions) -> dict[str, dict[str, Tensor]]:
         layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -88,8 +95,8 @@ class LoraConverter:
             module = name.removesuffix(f".{ending}")
             if is_in_tower(module):  # common `target_modules` match there too, and text never does
                 continue
-            if not ending or _plain(module) not in self._targets:
-                kinds = ", ".join(sorted({name.rpartition(".")[2] for name in self._targets}))
+            if not ending or not (_plain(module) in self._targets or _plain(module) in self._elsewhere):
+                kinds = ", ".join(sorted({name.rpartition(".")[2] for name in (*self._targets, *self._elsewhere)}))
                 hint = ", and modules_to_save is not supported" * bool(options.modules_to_save and "lora_" not in key)
                 raise RequestError(
                     f"the tensor {key[:200]!r} matches no layer that an adapter may change ({kinds}){hint}"

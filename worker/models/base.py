@@ -5,6 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from octavo.worker.layers import MLP, Batch, CrossAttention, FusedMoE, Layer, Linear, VocabParallelEmbedding
+from octavo.worker.layers.embedding import MissingHead
 from octavo.worker.layers.norm import NormLayer
 
 
@@ -26,6 +27,7 @@ class CausalLM(Model):
     """An embedding, layers that each take the residual stream and return it, a norm and a head.
 
     No attention reads the result of a final `MLP`. So it runs with the head, only for tokens whose logits are wanted.
+    In a pipeline, `layers` are those of one stage, and the embedding or the head may be another stage's.
     """
 
     # A family may scale its embeddings, and soft-cap its logits.
@@ -36,7 +38,8 @@ class CausalLM(Model):
         self, embed_tokens: VocabParallelEmbedding, layers: list[Layer], norm: NormLayer | None, lm_head: Linear
     ) -> None:
         self.embed_tokens, self.norm, self.lm_head = embed_tokens, norm, lm_head
-        self.last_mlp = layers[-1] if type(layers[-1]) in (MLP, FusedMoE) else None
+        self.is_last_stage = not isinstance(lm_head, MissingHead)
+        self.last_mlp = layers[-1] if self.is_last_stage and type(layers[-1]) in (MLP, FusedMoE) else None
         self.layers = layers[:-1] if self.last_mlp else layers
 
     def embed(self, batch: Batch) -> Tensor:
@@ -44,8 +47,12 @@ class CausalLM(Model):
         x = x if self.embedding_scale == 1 else batch.kernels.rescale(x, self.embedding_scale, 0.0)
         return batch.images.merge(x, batch.kernels) if batch.images else x
 
+    def first_states(self, batch: Batch) -> Tensor:
+        """What this stage's first layer takes."""
+        return self.embed(batch) if batch.received is None else batch.received
+
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed(batch)
+        x = self.first_states(batch)
         for layer in self.layers:
             x = layer(x, batch)
         return x

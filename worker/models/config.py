@@ -104,6 +104,16 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         return None
 
     @property
+    def stage_width(self) -> int:
+        """The numbers that a pipeline's stage passes on for each token."""
+        assert self.depth_and_width
+        return self.depth_and_width[1]
+
+    def why_not_a_stage(self, layers: range) -> str | None:
+        """Why these layers cannot be one stage of a pipeline, if they cannot."""
+        return None
+
+    @property
     def why_no_cuda_graphs(self) -> str | None:
         """What in the model waits for the device, if anything does."""
         return None

@@ -63,6 +63,9 @@ class GlmMoeDsaConfig(DeepseekV32Config, kw_only=True):
             return listed[layer] in ("full", "F")
         return max(layer - self.index_skip_topk_offset + 1, 0) % max(self.index_topk_freq, 1) == 0
 
+    def why_not_a_stage(self, layers: range) -> str | None:
+        return None if self.has_indexer(layers.start) else "a layer must be with the one whose indexer it shares"
+
 
 class LightningIndexer(Layer):
     """The checkpoint's `indexer`. `transformers` also scales its scores, which changes no choice."""
@@ -108,7 +111,7 @@ class DeepseekV32ForCausalLM(DeepseekForCausalLM):
         return SparseAttention(config, loader, index)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, selected = self.embed(batch), None
+        x, selected = self.first_states(batch), None
         for layer in self.layers:
             if isinstance(layer, SparseAttention):
                 x, selected = layer.attend(x, selected, batch)

@@ -114,8 +114,7 @@ class GemmaForCausalLM(CausalLM):
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
         embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
         layers: list[Layer] = []
-        for index in range(config.num_hidden_layers):
-            own = loader.scope(f"model.layers.{index}")
+        for index, own in loader.layers("model.layers", config.num_hidden_layers):
             layers += [GemmaAttention(config, own, index), _mlp(config, own)]
         super().__init__(embed_tokens, layers, _norm(config, loader, "model.norm"), lm_head)
         self.embedding_scale, self.softcap = config.hidden_size**0.5, config.final_logit_softcapping

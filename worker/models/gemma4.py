@@ -111,6 +111,15 @@ class Gemma4Config(SlidingWindowConfig, kw_only=True):
     def activation(self) -> Activation:
         return activation_named(self.hidden_activation)
 
+    @property
+    def stage_width(self) -> int:
+        """The per-layer embeddings travel beside the hidden states."""
+        return self.hidden_size + self.num_hidden_layers * self.hidden_size_per_layer_input
+
+    def why_not_a_stage(self, layers: range) -> str | None:
+        has_sources = all(self.kv_source(layer) in layers for layer in layers)
+        return None if has_sources else "a layer must be with the one whose KV it shares"
+
     def slides(self, layer: int) -> bool:
         return layer < self.num_hidden_layers - 1 and super().slides(layer)
 
@@ -277,17 +286,22 @@ class Gemma4ForCausalLM(CausalLM):
     def __init__(self, config: Gemma4Config, loader: Loader) -> None:
         sizes, tied, body = (config.vocab_size, config.hidden_size), config.tie_word_embeddings, loader.scope("model")
         embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
-        self.per_layer_embedding = PerLayerEmbedding(config, body) if config.hidden_size_per_layer_input else None
-        layers: list[Gemma4DecoderLayer] = []
-        for index in range(config.num_hidden_layers):
+        embeds_each = config.hidden_size_per_layer_input and loader.stage.is_first
+        self.per_layer_embedding, self._size = PerLayerEmbedding(config, body) if embeds_each else None, sizes[1]
+        if not loader.stage.is_first:
+            loader.source.skip("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
+        layers: dict[int, Gemma4DecoderLayer] = {}
+        for index, own in body.layers("layers", config.num_hidden_layers):
             source = layers[shared].self_attn.attn if (shared := config.kv_source(index)) < index else None
-            layers.append(Gemma4DecoderLayer(config, body.scope(f"layers.{index}"), index, source))
-        super().__init__(embed_tokens, [*layers], _norm(config, body, "norm"), lm_head)
+            layers[index] = Gemma4DecoderLayer(config, own, index, source)
+        super().__init__(embed_tokens, [*layers.values()], _norm(config, body, "norm"), lm_head)
         self.embedding_scale, self.softcap = config.hidden_size**0.5, config.final_logit_softcapping
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed(batch)
+        x = self.first_states(batch)
         embeddings = self.per_layer_embedding(x, batch) if self.per_layer_embedding else None
+        if x.shape[1] > self._size:
+            x, embeddings = x[:, : self._size].contiguous(), x[:, self._size :].contiguous()
         for layer in self.layers:
             x = layer(x, embeddings, batch)
-        return x
+        return x if self.is_last_stage or embeddings is None else torch.cat([x, embeddings], dim=1)

@@ -87,8 +87,7 @@ class GPT2LMHeadModel(CausalLM):
         self.wpe = PositionEmbedding(loader, "transformer.wpe", config.n_positions, size)
         shape = (size, config.n_inner or 4 * size, activation_named(config.activation_function))
         layers: list[Layer] = []
-        for index in range(config.n_layer):
-            own = loader.scope(f"transformer.h.{index}")
+        for index, own in loader.layers("transformer.h", config.n_layer):
             attention, norm = GPT2Attention(config, own, index), LayerNorm(own, "ln_2", size, eps)
             mlp = MLP(own.scope("mlp"), *shape, norm, names=("c_fc", "c_proj"), bias=True, transposed=config.transposed)
             layers += [attention, mlp]

@@ -66,6 +66,6 @@ class GPTNeoXForCausalLM(CausalLM):
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
         body, head = loader.scope("gpt_neox"), "lm_head" if loader.has("lm_head.weight") else "embed_out"
         embed_in, embed_out = load_vocabulary(loader, ["gpt_neox.embed_in"], head, *sizes, tied=tied)
-        layers: list[Layer] = [GPTNeoXLayer(config, body.scope(f"layers.{i}")) for i in range(config.num_hidden_layers)]
+        layers: list[Layer] = [GPTNeoXLayer(config, own) for _, own in body.layers("layers", config.num_hidden_layers)]
         norm = LayerNorm(body, "final_layer_norm", config.hidden_size, config.layer_norm_eps)
         super().__init__(embed_in, layers, norm, embed_out)

@@ -24,6 +24,14 @@ class HybridConfig(DecoderConfig, kw_only=True):
         super().check_settings(settings)
         self.recurrent_heads(Shard(0, settings.tensor_parallel))
 
+    def why_not_a_stage(self, layers: range) -> str | None:
+        """States lie in the pages that attention layers bring."""
+        return (
+            None
+            if "full_attention" in self.layer_kinds[layers.start : layers.stop]
+            else "each stage needs an attention layer"
+        )
+
     def listed_layers(self) -> list[str]:
         """Each layer's type, as config.json gives or implies it."""
         raise NotImplementedError

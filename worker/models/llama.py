@@ -103,8 +103,8 @@ class LlamaForCausalLM(CausalLM):
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
         embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
         layers = []
-        for index in range(config.num_hidden_layers):
-            layers += self.decoder_layer(config, loader.scope(f"model.layers.{index}"), index)
+        for index, own in loader.layers("model.layers", config.num_hidden_layers):
+            layers += self.decoder_layer(config, own, index)
         super().__init__(embed_tokens, layers, self.final_norm(config, loader), lm_head)
 
     def decoder_layer(self, config: Any, loader: Loader, index: int) -> list[Layer]:

@@ -126,9 +126,8 @@ class NemotronHForCausalLM(CausalLM):
     def __init__(self, config: NemotronHConfig, loader: Loader) -> None:
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
         embeddings, lm_head = load_vocabulary(loader, ["model.embeddings"], "lm_head", *sizes, tied=tied)
-        layers = [
-            _block(config, loader.scope(f"model.layers.{at}"), kind) for at, kind in enumerate(config.layer_kinds)
-        ]
+        kinds = config.layer_kinds
+        layers = [_block(config, own, kinds[index]) for index, own in loader.layers("model.layers", len(kinds))]
         norm = RMSNorm(loader, "model.norm_f", config.hidden_size, config.layer_norm_epsilon)
         super().__init__(embeddings, layers, norm, lm_head)
         loader.source.skip("mtp")

@@ -51,7 +51,7 @@ class DeepStackCausalLM(LlamaForCausalLM):
     """An image has further embeddings, which are added to its tokens after each of the first layers."""
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed(batch)
+        x = self.first_states(batch)
         size = x.shape[1]
         for blocks, block in enumerate(self.layers, 1):
             x = block(x, batch)

@@ -65,6 +65,10 @@ class Qwen4Config(Qwen35Config, kw_only=True):
     def listed_layers(self) -> list[str]:
         return [name.replace("indexed", "full") for name in super().listed_layers()]
 
+    @property
+    def stage_width(self) -> int:
+        return self.hc_count * self.hidden_size
+
     def check(self) -> None:
         super().check()
         if self.indexer_budget % self.indexer_compress_ratio:
@@ -223,9 +227,12 @@ class Qwen4ForCausalLM(CausalLM):
         sizes, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
         embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
         self._streams, layers = config.hc_count, []
-        for index in range(config.num_hidden_layers):
-            layers += self.decoder_layer(config, loader.scope(f"model.layers.{index}"), index)
-        layers.append(HyperConnection(config, loader.scope("model.hyper_connection_mixer"), None))
+        for index, own in loader.layers("model.layers", config.num_hidden_layers):
+            layers += self.decoder_layer(config, own, index)
+        if loader.stage.is_last:
+            layers.append(HyperConnection(config, loader.scope("model.hyper_connection_mixer"), None))
+        else:
+            loader.source.skip("model.hyper_connection_mixer")
         super().__init__(embed_tokens, layers, None, lm_head)
         loader.source.skip("mtp")
 

@@ -41,6 +41,8 @@ class PageStore(Background):
         self._host_loader = CopyThread(pool.device, "load")
         self._questions: set[_Question] = set()
         self._takes_writes = True
+        # A pipeline's stage sets it, since some of a step's writes to its pages wait for the last stage.
+        self.finish_steps: Callable[[], None] = lambda: None
 
     @property
     def busy(self) -> bool:
@@ -49,6 +51,7 @@ class PageStore(Background):
 
     def handle(self, message: OffloadMessage, answer: Answer) -> None:
         """Call it in order with the steps, whose work so far is what each copy waits for."""
+        self.finish_steps()
         match message:
             case EvictPages() if self._host:
                 self._host.evict(codec.unpack(message.pages), codec.unpack(message.host_pages))

@@ -65,11 +65,8 @@ class PoolingRunner(ModelRunner):
 
     @torch.inference_mode()
     def launch(self, step: Step) -> PendingRows:  # type: ignore[override]
-        self.executor.adapters.load(step.adapter_loads)
-        if step.admissions:
-            self.executor.admit(step.admissions)
-            self._pooler.admit(step.admissions)
-        slots, epochs, starts, counts, batch, hidden_states = self._forward(step)
+        self._admit(step)
+        slots, epochs, starts, counts, batch, hidden_states = self._run(step)
         self._pooler.add(slots, starts, counts, partial(self._final_states, batch, hidden_states, slots.repeat(counts)))
         finishes = starts + counts == self._pooler.lengths[slots]
         values = self._pooler.vectors(slots[finishes])
@@ -77,7 +74,13 @@ class PoolingRunner(ModelRunner):
             values = layer(values)
         return PendingRows(step.id, epochs, finishes, download(values), DeviceEvent(self.device))
 
-    def _forward(self, step: Step) -> tuple[Ints, Ints, Ints, Ints, Batch, Tensor]:
+    def _admit(self, step: Step) -> None:
+        self.executor.adapters.load(step.adapter_loads)
+        if step.admissions:
+            self.executor.admit(step.admissions)
+            self._pooler.admit(step.admissions)
+
+    def _run(self, step: Step) -> tuple[Ints, Ints, Ints, Ints, Batch, Tensor]:
         """Returns each row's slot, epoch, first position and number of tokens, and then the pass's results."""
         self.input_batch.apply(step)
         slots, counts = ints(step.slots), ints(step.counts)
@@ -106,7 +109,7 @@ class EncoderRunner(PoolingRunner):
     All layers write their KV to the same few pages, in which a step's inputs lie one after another.
     """
 
-    def _forward(self, step: Step) -> tuple[Ints, Ints, Ints, Ints, Batch, Tensor]:
+    def _run(self, step: Step) -> tuple[Ints, Ints, Ints, Ints, Batch, Tensor]:
         model, tables, news = self.executor.model, self.input_batch.tables, step.admissions
         assert isinstance(model, Encoder)
         columns = [(new.seqs[0].slot, new.seqs[0].epoch, new.prompt_tokens) for new in news]

@@ -67,7 +67,7 @@ class PromptLookup(Proposer):
         self._balance_tokens, self._row_bytes = balance_tokens, tables.tokens.shape[1] * _TOKEN_BYTES
         self._tokens, self._lengths = tables.tokens.numpy().data.cast("B"), tables.lengths.numpy().data
         self._records: dict[int, MatchRecord] = {}
-        # By slot, for the running step: the match's length, its draft tokens, and the slot's length if none holds.
+        # By slot, for its running step: the match's length, its draft tokens, and the slot's length if none holds.
         self._drafted: dict[int, tuple[int, int, int]] = {}
 
     def admit(self, admissions: list[Admission]) -> None:
@@ -106,7 +106,7 @@ class PromptLookup(Proposer):
         return best_count
 
     def commit(self, draft_rows: DraftRows, lengths_before: Tensor) -> None:
-        for slot, (matched, count, length) in self._drafted.items():
+        for slot in self._drafted.keys() & draft_rows.slots.tolist():
+            matched, count, length = self._drafted.pop(slot)
             if (accepted := self._lengths[slot] - length) >= 0:
                 self._records[slot].update(matched, count, accepted)
-        self._drafted.clear()

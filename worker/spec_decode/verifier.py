@@ -45,22 +45,30 @@ class Speculation:
         drafts = DraftTokens(self, rows, slots, known, widths - counts)
         return drafts if has_drafts else None
 
+    def share(self, values: Tensor) -> None:
+        """Gives every rank the values of the one that proposes."""
+        self.executor.ranks.broadcast(values)
+
     def _use_spare_tokens(
         self, step: Step, slots: Ints, starts: Ints, counts: Ints
     ) -> tuple[dict[int, list[int]], Ints]:
         """Returns the draft tokens that rank 0's host knows, by row, and the rows' counts with room for them."""
+        known, widths = self._extend(step, slots, starts, counts)
+        if not self.executor.ranks.is_single:
+            widths = self.executor.ranks.broadcast_ints(widths, self.input_batch.tables.lengths.device)
+        return known, widths
+
+    def _extend(self, step: Step, slots: Ints, starts: Ints, counts: Ints) -> tuple[dict[int, list[int]], Ints]:
         known, widths = {}, counts
-        if self.proposer and self.masks:
+        if self.proposer:
             own_slots, own_counts = slots.tolist(), counts.tolist()
             rooms = {row: own_counts[row] - 1 + spare for row, spare in step.spare_tokens.items()}
-            forced = self.masks.forced_tokens(slots, starts, counts, rooms)
+            forced = self.masks.forced_tokens(slots, starts, counts, rooms) if self.masks else {}
             for row, room in rooms.items():
                 if tokens := self.proposer.extend(own_slots[row], forced.get(row, []), room, step.decode_rows):
                     known[row], own_counts[row] = tokens, max(own_counts[row], 1 + len(tokens))
             if known:
                 widths = np.array(own_counts, np.int32)
-        if not self.executor.ranks.is_single:
-            widths = self.executor.ranks.broadcast_ints(widths, self.input_batch.tables.lengths.device)
         return known, widths
 
 
@@ -86,10 +94,11 @@ class DraftTokens:
         self._drafts = upload(drafts, device)
         self._step, self._lengths_before = step, tables.lengths.clone()
         self._sampled: list[tuple[Tensor, TokenScores | None]] = []
+        self._kept_inputs: list[Tensor] = []
         if spec.proposer and spec.sampling:
             spec.proposer.draft(step, self._draft_rows, spec.sampling, self._drafts)
         if rows_by_position:
-            spec.executor.ranks.broadcast(self._drafts.clamp_(min=0))
+            spec.share(self._drafts.clamp_(min=0))
             own_slots = self._draft_rows.slots[:, None]
             places = tables.lengths[own_slots] + torch.arange(1, 1 + len(rows_by_position), device=device)
             tables.tokens[own_slots, places.clamp(max=tables.tokens.shape[1] - 1)] = self._drafts
@@ -134,10 +143,33 @@ class DraftTokens:
             if token_scores:
                 token_scores.take_chosen(chosen)
             self._sampled.append((download(chosen), token_scores))
-        if spec.executor.recurrent:
-            spec.executor.recurrent.commit(kernels, self._step, self._lengths_before)
+        self.commit()
+
+    def keep_inputs(self) -> None:
+        """Call it after the forward pass if other steps will run before `commit`, as they do in a pipeline."""
+        if recurrent := self._spec.executor.recurrent:
+            self._kept_inputs = [buffer.clone() for buffer in recurrent.draft_inputs]
+
+    def commit(self) -> None:
+        """Call it once the slots' lengths include the accepted tokens."""
+        spec = self._spec
+        if recurrent := spec.executor.recurrent:
+            for buffer, kept in zip(
+                recurrent.draft_inputs if self._kept_inputs else (), self._kept_inputs, strict=True
+            ):
+                buffer.copy_(kept)
+            recurrent.commit(spec.executor.kernels, self._step, self._lengths_before)
         if spec.proposer:
             spec.proposer.commit(self._draft_rows, self._lengths_before)
+
+    def gains(self) -> Tensor:
+        """How many tokens each row with drafts has gained, once its slot's length includes them."""
+        return (self._spec.input_batch.tables.lengths - self._lengths_before)[self._draft_rows.slots]
+
+    def shorten_bounds(self, gains: Ints) -> None:
+        """Takes the rejected tokens off the host's length bounds."""
+        batch = self._spec.input_batch
+        batch.length_bounds[self._slots] -= (self._widths - gains) * (batch.epochs[self._slots] == self._epochs)
 
     def _mask(
         self, masks: GrammarMasks, scores: Tensor, tokens: Tensor, accepted: Tensor, constrained: list[int]
@@ -165,5 +197,4 @@ class DraftTokens:
                     result.scores[row] += scores
         result.counts, result.tokens = codec.pack(map(len, tokens)), codec.pack(one for own in tokens for one in own)
         result.used_spare_tokens = {row: used for row, used in enumerate(self._used_spare.tolist()) if used}
-        batch, gained = self._spec.input_batch, np.array([len(tokens[row]) for row in self.rows], np.int32)
-        batch.length_bounds[self._slots] -= (self._widths - gained) * (batch.epochs[self._slots] == self._epochs)
+        self.shorten_bounds(np.array([len(tokens[row]) for row in self.rows], np.int32))

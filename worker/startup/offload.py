@@ -59,7 +59,9 @@ class Offloading:
     def note_weights(self, source: ModelSource, loader: Loader) -> None:
         """Any write to a checkpoint moves its ctime, even one that keeps its size and restores its mtime."""
         files = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in loader.source.files.values()]
-        self._identity.append([files, source.stored, scalars(loader), type(loader.layout), scalars(loader.layout)])
+        self._identity.append(
+            [files, loader.stage, source.stored, scalars(loader), type(loader.layout), scalars(loader.layout)]
+        )
 
     def reserve(self, kv_cache: KVCache, state_pages: int, step_tokens: int) -> int:
         """Returns how much of the device's memory it will take. For a CPU, that includes the pool in host memory."""

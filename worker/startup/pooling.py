@@ -1,5 +1,6 @@
 """Starts a pooling model. These phases take the place of the ones in `startup.py` that assume generation."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from octavo.worker.loader.layouts import Layout
 from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.model_runner import ModelRunner
 from octavo.worker.models.base import CausalLM
 from octavo.worker.models.config import FAMILIES
 from octavo.worker.models.encoder import ENCODERS, Encoder, EncoderConfig
@@ -97,15 +99,17 @@ class PoolingStartup(Startup):
             slots = max(slots, int(step_tokens * _ENCODER_SLOTS_PER_STEP_TOKEN))
         return slots, step_tokens
 
-    def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> PoolingRunner:
+    def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> ModelRunner:
         model = self.model
         tokens = model.embed_tokens if isinstance(model, CausalLM) else model.find(VocabParallelEmbedding)[0]
         self._hidden_size = size = tokens.stored.outputs
         loader = self.source.loader(self.settings, Shard(), Layout(self.device, torch.float32), torch.float32)
         head = load_head(self.pooling, self.config, model, size, loader, self.source.files)
         pooler = Pooler(self.pooling.modes, self.slots, size, self.device)
-        kind = EncoderRunner if isinstance(model, Encoder) else PoolingRunner
-        return kind(executor, input_batch, kv_cache, self.graphs, pooler, head)
+        return self.runner_class()(executor, input_batch, kv_cache, self.graphs, pooler, head)
+
+    def runner_class(self) -> Callable[..., ModelRunner]:
+        return EncoderRunner if isinstance(self.model, Encoder) else PoolingRunner
 
     def allocate_cache(self) -> None:
         if not isinstance(self.model, Encoder):

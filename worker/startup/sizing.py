@@ -94,8 +94,8 @@ def cache_pages(settings: Settings, needed_tokens: int, room_bytes: int, token_b
     if affordable < (wanted if settings.kv_cache_tokens else fewest):
         raise StartupError(
             f"after the weights and a step's working memory, {max(room_bytes, 0) / GIB:.2f} GiB is left, which holds "
-            f"{max(affordable, 0) * PAGE_TOKENS} tokens of KV. Raise --memory-fraction or --tensor-parallel, or "
-            "lower --kv-cache-tokens, --step-tokens or --max-sequences"
+            f"{max(affordable, 0) * PAGE_TOKENS} tokens of KV. Raise --memory-fraction, --tensor-parallel or "
+            "--pipeline-parallel, or lower --kv-cache-tokens, --step-tokens or --max-sequences"
             + ", or --kv-offload-gb"
             * bool(settings.kv_offload_gb)
         )

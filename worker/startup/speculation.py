@@ -1,11 +1,18 @@
-"""Settles what `--speculate` means for this model on this device, and how long its drafts may be."""
+"""Settles what `--speculate` means for this model on this device, and makes the proposer of draft tokens."""
 
 import logging
 from dataclasses import dataclass
 
 from octavo.protocol.config.settings import Settings
+from octavo.worker.distributed import TensorParallel
 from octavo.worker.layers.moe import FusedMoE
+from octavo.worker.loader.sharding import Shard
+from octavo.worker.lora.slots import LoraSlots, make_tables
+from octavo.worker.model_executor import ModelExecutor
+from octavo.worker.model_runner import ModelRunner
 from octavo.worker.models.base import Model
+from octavo.worker.spec_decode.prompt_lookup import PromptLookup
+from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer, RecurrentDraftModelProposer
 from octavo.worker.startup.model_config import ModelSource
 
 log = logging.getLogger(__name__)
@@ -43,6 +50,17 @@ def choose_draft_limits(
     balance_tokens = _QUANTISED_BALANCE_TOKENS if source.quant_config or settings.quantize else _FLOAT_BALANCE_TOKENS
     balance_tokens = _EXPERTS_BALANCE_TOKENS if model.find(FusedMoE) else balance_tokens
     return DraftLimits(_MOST_LOOKUP_TOKENS, _MOST_LOOKUP_TOKENS, balance_tokens)
+
+
+def make_proposer(settings: Settings, runner: ModelRunner, limits: DraftLimits, draft_model: Model | None) -> Proposer:
+    tables, main = runner.input_batch.tables, runner.executor
+    if not draft_model:
+        return PromptLookup(tables, limits.balance_tokens) if limits.balance_tokens else NgramProposer(tables)
+    no_tables = make_tables(settings, [], runner.device, main.dtype, 0)
+    no_adapters = LoraSlots(no_tables, main.adapters.cache, main.kernels, tables)
+    shared = (runner.input_batch, no_adapters, main.dtype, main.vocab_size, runner.graphs)
+    draft = ModelExecutor(draft_model, main.kernels, TensorParallel(Shard()), *shared)
+    return (RecurrentDraftModelProposer if draft.recurrent else DraftModelProposer)(draft, tables)
 
 
 def _why_tokens_could_change(settings: Settings, source: ModelSource, has_cpu_kernels: bool) -> str | None:

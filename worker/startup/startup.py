@@ -26,15 +26,14 @@ from octavo.worker.kernels.choice import choose_library
 from octavo.worker.kernels.cpu.kernels import cpu_kernels
 from octavo.worker.kernels.cpu.launcher import Launcher
 from octavo.worker.kernels.interface import FP8, MOST_GATHERED_KEYS, PAGE_TOKENS
-from octavo.worker.kernels.trials import choose_trials, find_obstacles, is_wanted
-from octavo.worker.kv_cache import KVCache
+from octavo.worker.kernels.trials import choose_trials, find_obstacles
+from octavo.worker.kv_cache import KVCache, LayerCounts
 from octavo.worker.layers.attention import Attention, CachingLayer
 from octavo.worker.layers.recurrent import RecurrentLayer
 from octavo.worker.loader.cache.keys import scalars
 from octavo.worker.loader.cache.loader import load_cached
-from octavo.worker.loader.layouts import Fp8Layout, Int4Layout, Layout, PanelLayout
 from octavo.worker.loader.loader import Loader
-from octavo.worker.loader.sharding import Shard
+from octavo.worker.loader.sharding import Shard, Stage
 from octavo.worker.lora.cache import HostLoraCache
 from octavo.worker.lora.slots import LoraSlots, make_tables
 from octavo.worker.lora.updates import LoraConverter
@@ -42,16 +41,15 @@ from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
 from octavo.worker.models.base import Model
 from octavo.worker.quantization.formats import wants_int8_dots
-from octavo.worker.spec_decode.prompt_lookup import PromptLookup
-from octavo.worker.spec_decode.proposers import DraftModelProposer, NgramProposer, Proposer, RecurrentDraftModelProposer
 from octavo.worker.startup import sizing, warmup
 from octavo.worker.startup.gpu import checks
 from octavo.worker.startup.gpu.paths import GpuOptions, GpuPaths
+from octavo.worker.startup.layout import choose_layout
 from octavo.worker.startup.model_config import ModelSource, read_draft_model
 from octavo.worker.startup.offload import Offloading
 from octavo.worker.startup.share import DeviceShare
 from octavo.worker.startup.sizing import MemoryProfiler
-from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits
+from octavo.worker.startup.speculation import DraftLimits, choose_draft_limits, make_proposer
 from octavo.worker.startup.vision import Vision, load_vision
 
 log = logging.getLogger(__name__)
@@ -136,6 +134,7 @@ class Startup:
             )
         config.check_settings(settings)
         self.offloading = Offloading(settings, device, rank)
+        self.stage = self.choose_stage(rank)
         self.limit = sizing.length_limit(settings, config)
         self.dtype = choose_dtype(settings, source.stored, device, config.overflows_float16)
         self.draft_source = draft = read_draft_model(settings, config, self.limit.tokens, self.dtype)
@@ -157,20 +156,24 @@ class Startup:
         settings = self.settings
         return ModelSource.read(settings.model, settings.revision, settings.hf_overrides, settings.model_impl)
 
+    def choose_stage(self, rank: int) -> Stage:
+        assert self.settings.pipeline_parallel == 1, "a stage has phases of its own"
+        return Stage()
+
     def load_weights(self) -> None:
         settings, device, ranks = self.settings, self.device, self.ranks
         if not ranks.is_first_rank:
             ranks.barrier(device)  # the first rank downloads, and shows the progress
-        self.layout = self._choose_layout()
+        self.layout = choose_layout(settings, self.source, device, self.dtype, self.library, self.paths)
         self.loader = self.source.loader(settings, ranks.shard, self.layout, self.dtype)
+        self.loader.stage = self.stage
         if ranks.is_first_rank:
             ranks.barrier(device)
         self.model, self.draft_model = self._load(self.source, self.loader), None
-        if (draft := self.draft_source) and ranks.is_first_rank:
+        if (draft := self.draft_source) and ranks.is_first_rank and self.stage.is_first:
             self.draft_model = self._load(draft, draft.loader(settings, Shard(), self.layout, self.dtype))
         if self.loader.loads_head:
-            open_loader = partial(self.source.loader, settings, ranks.shard, self.layout, self.dtype)
-            self.vision, self.why_no_images = load_vision(settings, self.source, open_loader)
+            self.vision, self.why_no_images = self.load_vision()
         if self.vision:
             self.vision.mark_bidirectional(self.model)
         self.memory.mapped_bytes = self.layout.mapped_bytes
@@ -179,25 +182,15 @@ class Startup:
         if method := self.source.quant_config.method if self.source.quant_config else settings.quantize:
             log.info("the %s weights stay packed, and take %.2f GB a rank", method, self.layout.placed_bytes / 1e9)
 
+    def load_vision(self) -> tuple[Vision | None, str]:
+        open_loader = partial(self.source.loader, self.settings, self.ranks.shard, self.layout, self.dtype)
+        return load_vision(self.settings, self.source, open_loader)
+
     def _load(self, source: ModelSource, loader: Loader) -> Model:
         self.offloading.note_weights(source, loader)
         if self.library:
             return load_cached(source.load, loader, source.stored, self.library, self.settings)
         return source.load(loader)
-
-    def _choose_layout(self) -> Layout:
-        settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
-        if self.library:
-            return PanelLayout(self.library, dtype, int8_inputs=settings.dtype != "float32")
-        if settings.quantize == "fp8" and not self.source.quant_config:
-            with paths.trying("triton"):
-                if paths.path == "torch":
-                    log.info("fp8 is for the weights only: FP8 matmuls need the Triton kernels")
-                elif choice.multiplies_in_fp8(device, dtype):
-                    return Fp8Layout(device, dtype)
-        if is_wanted("matmuls", settings, paths.tuned_trials) and cards.capability(device) == cards.HOPPER:
-            return Int4Layout(device, dtype)
-        return Layout(device, dtype)
 
     def choose_kernels(self) -> None:
         settings, device, dtype, paths = self.settings, self.device, self.dtype, self.paths
@@ -206,6 +199,8 @@ class Startup:
         paths.obstacles = find_obstacles(settings, device, dtype, layers[0], self.why_no_graphs, longest_prompt)
         if any(model and model.find(RecurrentLayer) for model in (self.model, self.draft_model)):
             paths.obstacles["step-graphs"] = "it does not take recurrent layers"
+        if settings.pipeline_parallel > 1:
+            paths.obstacles["step-graphs"] = "it does not take a pipeline's stages"
         self.trials = choose_trials(settings, paths.obstacles, paths.tuned_trials)
         self.kernels, self.graphs = reference.KERNELS, cuda.CudaGraphs() if paths.graphs else Graphs()
         if paths.triton:
@@ -226,7 +221,9 @@ class Startup:
         layers = [model.find(CachingLayer) if model else [] for model in (self.model, self.draft_model)]
         sizes = (self.kv_format, self.limit.tokens, self.step_tokens)
         least_of_ranks = partial(self.ranks.all_reduce_min, device=device)
-        kv_cache = KVCache(layers[0], layers[1], self.draft_source is not None, *sizes, least_of_ranks)
+        kv_cache = KVCache(
+            layers[0], layers[1], self.draft_source is not None, *sizes, least_of_ranks, self.count_layers
+        )
         recurrent = [one for model in (self.model, self.draft_model) if model for one in model.find(RecurrentLayer)]
         self.state_pages = -self.ranks.all_reduce_min(-kv_cache.place_states(recurrent), device)
         lora_tables = make_tables(settings, self.loader.lora_targets.values(), device, dtype, self.memory.spare_bytes())
@@ -245,7 +242,8 @@ class Startup:
         )
         tables = input_batch.tables
         open_base = partial(self.source.open_weights, settings, torch.device("cpu"), self.dtype)
-        converter = LoraConverter(self.loader.lora_targets, settings.max_lora_rank, open_base, self.source.quant_config)
+        targets, elsewhere = self.loader.lora_targets, self.loader.other_lora_targets
+        converter = LoraConverter(targets, settings.max_lora_rank, open_base, self.source.quant_config, elsewhere)
         lora_cache = HostLoraCache(AdapterStore(run_folder), converter, self.loader)
         shared = (dtype, config.vocab_size, self.graphs)
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
@@ -254,28 +252,25 @@ class Startup:
             executor.images = self.vision.make_encoder(executor, self.kv_format, self.layout, self.step_tokens)
         self.runner = self.make_runner(executor, input_batch, kv_cache)
 
+    def count_layers(self, own: LayerCounts) -> LayerCounts:
+        return own
+
+    def runner_class(self) -> Callable[..., ModelRunner]:
+        return ModelRunner
+
     def batch_limits(self) -> tuple[int, int]:
         return sizing.batch_limits(self.settings, self.defaults)
 
     def make_runner(self, executor: ModelExecutor, input_batch: InputBatch, kv_cache: KVCache) -> ModelRunner:
-        runner = ModelRunner(executor, input_batch, kv_cache, self.graphs)
+        runner = self.runner_class()(executor, input_batch, kv_cache, self.graphs)
         on_cpu_kernels, usual_tokens = self.library is not None, self.defaults.draft_step_tokens
         self.draft_limits = choose_draft_limits(self.settings, self.source, self.model, on_cpu_kernels, usual_tokens)
         if limits := self.draft_limits:
-            runner.speculate(self._make_proposer(runner, limits) if self.ranks.is_first_rank else None)
+            proposes = self.ranks.is_first_rank and self.stage.is_first
+            runner.speculate(make_proposer(self.settings, runner, limits, self.draft_model) if proposes else None)
             if executor.recurrent:
                 executor.recurrent.allow_drafts(limits.draft_step_tokens, self.layout.dtype)
         return runner
-
-    def _make_proposer(self, runner: ModelRunner, limits: DraftLimits) -> Proposer:
-        tables, dtype = runner.input_batch.tables, self.layout.dtype
-        if not self.draft_model:
-            return PromptLookup(tables, limits.balance_tokens) if limits.balance_tokens else NgramProposer(tables)
-        no_tables = make_tables(self.settings, [], self.device, dtype, 0)
-        no_adapters = LoraSlots(no_tables, runner.executor.adapters.cache, self.kernels, tables)
-        shared = (runner.input_batch, no_adapters, dtype, self.config.vocab_size, self.graphs)
-        draft = ModelExecutor(self.draft_model, self.kernels, TensorParallel(Shard()), *shared)
-        return (RecurrentDraftModelProposer if draft.recurrent else DraftModelProposer)(draft, tables)
 
     def allocate_cache(self) -> None:
         """Sizes and allocates the KV cache, and settles the limits that all ranks must share."""

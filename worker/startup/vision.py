@@ -44,6 +44,9 @@ class Vision:
     text: DecoderConfig
     # The size of the cache of embeddings, and so of the largest image.
     cache_tokens: int = _CACHE_TOKENS
+    # A pipeline's later stages change these, since they encode nothing.
+    encoder_class: type[ImageEncoder] = ImageEncoder
+    embedding_width: int | None = None
 
     def mark_bidirectional(self, model: Model) -> None:
         """Marks the decoder's layers in which an image attends both ways. A model without a tower has none."""
@@ -69,7 +72,8 @@ class Vision:
         shared = (kernels, executor.ranks, layout.dtype, none, none, none)
         batch = PatchBatch(*shared, kv_format=kv_format, chunk_patches=_STEPS_PER_CHUNK * step_tokens)
         mrope = executor.use_mrope(section, step_tokens) if (section := self.tower.mrope_section) else None
-        return ImageEncoder(self.tower, batch, self.tower.streams * self.text.hidden_size, mrope)
+        width = self.tower.streams * self.text.hidden_size if self.embedding_width is None else self.embedding_width
+        return self.encoder_class(self.tower, batch, width, mrope)
 
     def fit(self, spare_values: int, step_tokens: int, max_length: int) -> int:
         """Settles the limit on an image's size, so that a small device still has room for KV. Returns what it takes."""

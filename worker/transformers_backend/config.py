@@ -125,7 +125,7 @@ class TransformersConfig(ModelConfig, kw_only=True):
         split_fused_blocks(logits, loader.shard)
         fuser.fuse_neighbours(loader.shard.ranks)
         self._report(walk(logits), loader.shard.ranks)
-        loaded = TransformersModel(logits, model.state_dict(keep_vars=True), loader)
+        loaded = TransformersModel(logits, model.state_dict(keep_vars=True), loader, self.stage_width)
         if isinstance(loader.source, ConvertedCheckpoint):
             loader.source.skip_all_but(loaded.weight_names)
         return loaded

@@ -38,14 +38,18 @@ from octavo.worker.transformers_backend.graph import (
     walk,
 )
 from octavo.worker.transformers_backend.program import LoadedLayer, Program
+from octavo.worker.transformers_backend.stages import RECEIVED, cut_stage
 
 _INPUTS = (TOKEN_IDS, POSITIONS)
 
 
 class TransformersModel(Model):
-    """`logits` is the graph, fused and split among the ranks. `state` has the class's tensors, without values."""
+    """`logits` is the graph, fused and split among the ranks. `state` has the class's tensors, without values.
 
-    def __init__(self, logits: Node, state: dict[str, Tensor], loader: Loader) -> None:
+    `width` is that of the hidden states, at which a pipeline cuts the graph.
+    """
+
+    def __init__(self, logits: Node, state: dict[str, Tensor], loader: Loader, width: int) -> None:
         head = _find_head(logits)
         tail = _elementwise_tail(logits, head)
         logits = _contiguous(tail or logits)
@@ -53,14 +57,23 @@ class TransformersModel(Model):
             if isinstance(node.op, LayerOp):
                 node.args = tuple(map(_contiguous, node.args))
         nodes, hidden = walk(logits), head.args[0] if head else logits
-        weights = _Weights(nodes, state, loader, head if tail else None)
+        embeddings = [(one.op, one.shape[1]) for one in nodes if isinstance(one.op, EmbeddingOp)]
+        if loader.stage.partition:
+            loader.divided.add("graph")
+            if passed_on := cut_stage(nodes, loader.stage, width, loader.dtype):
+                hidden = logits = passed_on
+            nodes = walk(logits)
+        weights = _Weights(nodes, state, loader, head if tail else None, embeddings)
         self.layers, self.weight_names = weights.layers, weights.names
         inputs = [next((one for one in nodes if one.op is op), Node(op, (), (TOKENS,), torch.int32)) for op in _INPUTS]
+        inputs += [one for one in nodes if one.op is RECEIVED]
         self._body = Program(inputs, hidden, weights.loaded, weights.constants)
         self._head = Program([hidden], logits, weights.loaded, weights.constants)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self._body(batch, batch.token_ids, batch.positions)
+        return self._body(
+            batch, batch.token_ids, batch.positions, *([] if batch.received is None else [batch.received])
+        )
 
     def compute_logits(self, batch: Batch, x: Tensor) -> Tensor:
         """A head that is not split gives each rank all logits. Once they are gathered, the first rank's are kept."""
@@ -98,7 +111,15 @@ def _contiguous(node: Node) -> Node:
 class _Weights:
     """Loads each layer of a graph, and computes each value that is the same for all batches."""
 
-    def __init__(self, nodes: list[Node], state: dict[str, Tensor], loader: Loader, head: Node | None) -> None:
+    def __init__(
+        self,
+        nodes: list[Node],
+        state: dict[str, Tensor],
+        loader: Loader,
+        head: Node | None,
+        embeddings: list[tuple[EmbeddingOp, int]],
+    ) -> None:
+        """`head` and `embeddings`, which come with their widths, are the whole model's, even in a pipeline."""
         self._loader, self._state, self._users = loader, state, find_users(nodes)
         self.layers: list[Layer] = []
         self.names: set[str] = set()
@@ -107,7 +128,7 @@ class _Weights:
         varying = _sized_by_batch(nodes)
         self.constants = self._compute_constants([node for node in nodes if node not in varying], varying)
         if head:
-            self._load_vocabulary(nodes, head)
+            self._load_vocabulary(embeddings, head)
         for node in nodes:
             if isinstance(node.op, LayerOp):
                 self.loaded[node] = self._load(node)
@@ -141,13 +162,11 @@ class _Weights:
             self.layers.append(self._shared[key])
         return self._shared[key]
 
-    def _load_vocabulary(self, nodes: list[Node], head: Node) -> None:
+    def _load_vocabulary(self, tables: list[tuple[EmbeddingOp, int]], head: Node) -> None:
         """Splits the head among the ranks. On a GPU it shares the memory of an embedding that it is tied to."""
         stored, _ = head.op.parts[0]
         shape = (stored.outputs, stored.inputs)
-        embeddings = [
-            one.op for one in nodes if isinstance(one.op, EmbeddingOp) and (one.op.rows, one.shape[1]) == shape
-        ]
+        embeddings = [op for op, width in tables if (op.rows, width) == shape]
         if embeddings and not stored.transposed:
             tied = self._state[f"{embeddings[0].name}.weight"] is self._state[f"{stored.name}.weight"]
             bias = f"{stored.name}.bias" if stored.has_bias else None

@@ -53,7 +53,7 @@ def survey_model(settings: Settings, known_commits: dict[str, str]) -> Survey:
     if card_bytes and (card := max(settings.all_cards)) >= len(card_bytes):
         raise StartupError(f"a rank needs GPU {card}, and {len(card_bytes)} are visible")
     files = _open(settings.model, settings.revision, commits)
-    pooling, weight_bytes = read_pooling(settings, files), files.weight_bytes() / settings.tensor_parallel
+    pooling, weight_bytes = read_pooling(settings, files), files.weight_bytes() / settings.ranks
     if settings.draft_model:
         weight_bytes += _open(settings.speculate, None, commits).weight_bytes()
     weight_bytes *= _ROUNDED_SHARES.get(settings.quantize or "", 1) * (1 + _KV_SHARE)

@@ -92,7 +92,7 @@ class RankActor:
 
 def _device(config: ReplicaConfig, rank: int, card: int) -> str:
     """The `--device` for a rank. It opens only its own card; the other entries just have to differ from it."""
-    ranks = config.settings.tensor_parallel
+    ranks = config.settings.ranks
     count, own = ranks * config.settings.replicas, config.replica * ranks + rank
     return "cuda:" + ",".join(str((index - own + card) % count) for index in range(count))
 

@@ -82,7 +82,7 @@ class PlacedReplica:
 
     def __init__(self, config: ReplicaConfig) -> None:
         settings, self._config, self._stopping = config.settings, config, threading.Event()
-        self.ranks = [PlacedRank(config, rank, self._stopping) for rank in range(settings.tensor_parallel)]
+        self.ranks = [PlacedRank(config, rank, self._stopping) for rank in range(settings.ranks)]
         self._resource = "CPU" if settings.device == "cpu" else "GPU"
         self._deadline_s = time.monotonic() + settings.handshake_timeout_s
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -128,7 +128,11 @@ class PlacedReplica:
             kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, index), **needs).remote()
             for index in range(len(self.ranks))
         ]
-        placements, rendezvous = [self._get(actor.placement.remote()) for actor in actors], None
+        placed = {actor: self._get(actor.placement.remote()) for actor in actors}
+        # Neighbouring ranks form a stage, whose collectives should stay within a node.
+        nodes = [placement.ip for placement in placed.values()]
+        actors.sort(key=lambda actor: nodes.index(placed[actor].ip))
+        placements, rendezvous = [placed[actor] for actor in actors], None
         for number, (rank, actor) in enumerate(zip(self.ranks, actors, strict=True)):
             rank.silent_since_s = time.monotonic()
             info, rendezvous = self._get(actor.start.remote(self._config, number, placements, rendezvous))

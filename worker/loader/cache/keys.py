@@ -29,7 +29,7 @@ def file_name(loader: Loader, config: dict[str, Any], library: Library, settings
     """It covers what a user chooses, and not what an edit or an upgrade changes. So an outdated file is replaced."""
     paths = [str(path.resolve()) for path in loader.source.files]
     chosen = [settings.dtype, settings.model_impl, *map(scalars, (loader, loader.layout, library))]
-    return f"{_digest([os.geteuid(), paths, config, loader.shard, chosen]).hex()}.weights"
+    return f"{_digest([os.geteuid(), paths, config, loader.shard, loader.stage, chosen]).hex()}.weights"
 
 
 def file_key(name: str, loader: Loader) -> bytes:

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each stage holds some of the layers, and passes its hidden states on to the next."""
