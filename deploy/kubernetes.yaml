@@ -46,7 +46,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            # tensor_parallel times replicas, as octavo.toml gives them.
+            # tensor_parallel times pipeline_parallel times replicas, as octavo.toml gives them.
             limits: {nvidia.com/gpu: 1}
           # Two hours to download and load.
           startupProbe:

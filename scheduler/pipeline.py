@@ -52,8 +52,9 @@ class PipelineScheduler(Scheduler):
     def _schedule_running(self, groups: Iterable[SequenceGroup], output: SchedulerOutput) -> list[SequenceGroup]:
         due = self._micro_batch(list(groups))
         prefilling = super()._schedule_running((group for group in due if group.is_running), output)
-        self._withheld_tokens = max(output.budget_tokens - self._prefill_budget(prefilling), 0)
-        output.budget_tokens -= self._withheld_tokens
+        if prefilling or self.waiting:  # otherwise the rest is for draft tokens
+            self._withheld_tokens = max(output.budget_tokens - self._prefill_budget(prefilling), 0)
+            output.budget_tokens -= self._withheld_tokens
         return prefilling
 
     def _micro_batch(self, groups: list[SequenceGroup]) -> list[SequenceGroup]:

@@ -114,12 +114,12 @@ class StageRanks(TensorParallel):
     Each link has a process group of its own, since NCCL runs a group's transfers in order, whatever their direction.
     """
 
-    def __init__(self, shard: Shard, stage: int, stages: int, store: Any) -> None:
+    def __init__(self, shard: Shard, stage: int, stages: int, device: torch.device, store: Any) -> None:
         super().__init__(shard)
         self.stages, self.is_first_stage, self.is_last_stage = stages, stage == 0, stage == stages - 1
         self.is_alone, self._stage, self._first = False, stage, stage * shard.ranks
         self._peers = range(shard.rank, stages * shard.ranks, shard.ranks)
-        self._store, self._gathers = store, 0
+        self.device, self._store, self._gathers = device, store, 0
         # The groups of the links to the next stage, by the sending stage, and that of the way back.
         self._onward: dict[int, Any] = {}
         self._back: Any = None
@@ -162,6 +162,13 @@ class StageRanks(TensorParallel):
     def receive_into(self, values: Tensor) -> None:
         """Takes the next tensor that the stage before has sent on."""
         Transfer(distributed.irecv(values, self._peers[self._stage - 1], self._onward[self._stage - 1]), values).wait()
+
+    def relay(self, values: Tensor) -> None:
+        """Gives every stage the first one's values, each in its turn. Nothing may write to them afterwards."""
+        if not self.is_first_stage:
+            self.receive_into(values)
+        if not self.is_last_stage:
+            self.send_on(values)
 
     def send_back(self, values: Tensor) -> None:
         """Sends from the last stage to all the others. The first needs it soonest."""
@@ -211,7 +218,7 @@ def connect_ranks(
             raise StartupError(f"rank {other} did not join within {settings.handshake_timeout_s:g} s") from None
     stage, place = divmod(rank, settings.tensor_parallel)
     shard, stages, began_s = Shard(place, settings.tensor_parallel), settings.pipeline_parallel, time.monotonic()
-    ranks = StageRanks(shard, stage, stages, store) if stages > 1 else TensorParallel(shard)
+    ranks = StageRanks(shard, stage, stages, device, store) if stages > 1 else TensorParallel(shard)
     log.info("trying the first collectives between %d ranks", count)
     # A stuck collective cannot be interrupted, so it runs on a thread that this process may leave behind.
     pool = futures.ThreadPoolExecutor(1)
@@ -241,16 +248,16 @@ def _first_collectives(ranks: TensorParallel, rank: int, count: int, store: Any,
     )
     if isinstance(ranks, StageRanks):
         ranks.make_groups()
-        _first_transfers(ranks, device)
+        _first_transfers(ranks)
     total = ranks.all_reduce(torch.ones((1, 1), device=device))
     ranks.broadcast(total)
     if (ranks.gather_columns(total) != ranks.shard.ranks).any() or int(total) != ranks.shard.ranks:
         raise RuntimeError("it gave a wrong sum")
 
 
-def _first_transfers(ranks: StageRanks, device: torch.device) -> None:
+def _first_transfers(ranks: StageRanks) -> None:
     """Counts the stages on the way forward, and sends the count back."""
-    count = torch.zeros(1, device=device)
+    count = torch.zeros(1, device=ranks.device)
     if not ranks.is_first_stage:
         ranks.receive_into(count)
     if ranks.is_last_stage:

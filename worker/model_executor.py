@@ -67,7 +67,7 @@ class ModelExecutor:
         if isinstance(model, EncoderDecoder):
             self.encoder_inputs = EncoderInputs(tables, model.window_shape[0] if isinstance(model, SpeechModel) else 0)
             self._encode = graphs.compile(model.encode)
-            self.chunked_encoder = ChunkedEncoder(model, max_length, graphs, self._chunk_batch)
+            self.chunked_encoder = self._make_chunked_encoder(model, max_length, graphs)
 
     def use_mrope(self, section: tuple[int, int, int], step_tokens: int) -> MRope:
         """Call it before any pass has run, since compiled passes hold the tables that it replaces."""
@@ -137,12 +137,14 @@ class ModelExecutor:
         cos_sin = {key: embed(table, positions, torch.float32, None) for key, table in self._rope_tables.items()}
         return self.model(replace(batch, cos_sin=cos_sin, rope_tables=self._rope_tables, attended=set()))
 
-    def _encode_whole(self, inputs: list[tuple[int, EncoderInput, range]]) -> None:
-        batch = self._encoder_batch(inputs)
-        if isinstance(self.model, SpeechModel):
-            self._encode(batch, embed_windows(self.model, [window for _, window, _ in inputs], batch))
-        else:
-            self._encode(batch)
+    def _make_chunked_encoder(self, model: EncoderDecoder, max_length: int, graphs: Graphs) -> ChunkedEncoder:
+        return ChunkedEncoder(model, max_length, graphs, self._chunk_batch)
+
+    def _encode_whole(self, inputs: list[tuple[int, EncoderInput, range]]) -> Tensor:
+        batch, windows = self._encoder_batch(inputs), [window for _, window, _ in inputs]
+        embedded = [embed_windows(self.model, windows, batch)] if isinstance(self.model, SpeechModel) else []
+        encoded: Tensor = self._encode(batch, *embedded)
+        return encoded
 
     def _encoder_batch(self, chunks: list[tuple[int, EncoderInput, range]]) -> Batch:
         assert self.encoder_inputs

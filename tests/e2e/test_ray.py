@@ -90,9 +90,10 @@ def ranks_of(server):
     return processes
 
 
-def test_two_ranks_equal_transformers_through_a_kill_and_a_stop_leaves_none(cluster, tiny):
+@pytest.mark.parametrize("shape", ["--tensor-parallel", "--pipeline-parallel"])
+def test_two_ranks_equal_transformers_through_a_kill_and_a_stop_leaves_none(cluster, tiny, shape):
     prompt = random_ids(9)
-    with cluster.serve(tiny, "--tensor-parallel", 2) as server:
+    with cluster.serve(tiny, shape, 2) as server:
         first = ranks_of(server.ready())
         with server.sdk() as client:
             stream = client.stream(prompt, max_new_tokens=48)

@@ -26,7 +26,7 @@ CODES = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{20}$"},
 CODES["x-guidance"] = {"whitespace_flexible": False}
 
 
-@pytest.mark.parametrize("shape", ["--replicas", "--tensor-parallel"])
+@pytest.mark.parametrize("shape", ["--replicas", "--tensor-parallel", "--pipeline-parallel"])
 def test_seeded_streams_beams_adapters_and_schemas_go_through_a_kill_and_a_freeze_unchanged(tiny, shape, tmp_path):
     adapter = save_adapter(tiny, tmp_path, target_modules=["q_proj", "v_proj"])
     wishes = [

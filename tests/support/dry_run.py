@@ -8,6 +8,7 @@ import json
 import random
 import re
 import sys
+from collections import defaultdict
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -35,6 +36,7 @@ from octavo.worker.kernels.triton import kernels as triton_kernels
 from octavo.worker.loader.checkpoint import RandomWeights
 from octavo.worker.loader.sharding import Shard
 from octavo.worker.model_runner import ModelRunner
+from octavo.worker.pipeline.startup import choose_phases
 from octavo.worker.quantization.ggml import BLOCK_TYPES
 from octavo.worker.quantization.random_codes import random_packed
 from octavo.worker.startup import startup
@@ -79,6 +81,9 @@ class RecordedTensorParallel(distributed.TensorParallel):
 
     def __init__(self, shard, ints):
         super().__init__(shard)
+        self._listen(ints)
+
+    def _listen(self, ints):
         self.collectives, self.ints, self.ints_read = [], ints, 0
         names = ("all_reduce", "broadcast", "gather")
         self._backend = SimpleNamespace(**{name: partial(self._note, name) for name in names})
@@ -105,6 +110,42 @@ class RecordedTensorParallel(distributed.TensorParallel):
         return value
 
 
+class RecordedStageRanks(RecordedTensorParallel, distributed.StageRanks):
+    """Also lists its transfers, by the other rank. Stages that have yet to start are taken to be like this one."""
+
+    def __init__(self, shard, stage, stages, gathered):
+        distributed.StageRanks.__init__(self, shard, stage, stages, META, None)
+        self._listen([])
+        self.sent, self.received, self._gathered = defaultdict(list), defaultdict(list), gathered
+        self._onward = defaultdict(int)
+        self._backend.isend, self._backend.irecv = (partial(self._transfer, own) for own in (self.sent, self.received))
+        for name in ("send_on", "receive_into", "send_back", "await_tokens"):
+            setattr(self, name, partial(self._record, getattr(self, name)))
+
+    def _transfer(self, listed, x, peer, _):
+        assert x.is_contiguous() and x.is_meta
+        listed[peer].append((x.shape, x.dtype))
+        return SimpleNamespace(wait=lambda: None)
+
+    def gather(self, value, kind):
+        self._gathers += 1
+        (values := self._gathered[self._gathers, self.shard.rank]).append(value)
+        return values + [value] * (self.stages - len(values))
+
+
+def check_exchanges(every):
+    """A stage's ranks must run the same collectives, and each tensor that is sent must be the next to be received."""
+    for rank, own in enumerate(every):
+        assert own.collectives == every[rank - own.shard.rank].collectives
+        assert own.collectives.count(("least", 0)) == every[0].collectives.count(("least", 0))
+        if isinstance(own, RecordedStageRanks):
+            assert own.sent and own.sent == {
+                peer: other.received[rank] for peer, other in enumerate(every) if rank in other.received
+            }
+    if every[-1].shard.ranks > 1:
+        assert {one[0] for one in every[-1].collectives} == {"all_reduce", "broadcast", "gather", "least"}
+
+
 def blank_adapter(runner, digest):
     adapters = runner.executor.adapters
     adapters.cache.loras[digest] = torch.empty(64, device=META), adapters.tables.places[0]
@@ -122,7 +163,8 @@ def launch_without_early_beams(runner, step, launch=ModelRunner.launch):
         for seq in new.seqs:
             ends[seq.slot] = new.length(seq) * new.beams
     pending, slots = launch(runner, step), codec.unpack(step.slots)
-    pending.chosen.numpy()[runner.input_batch.length_bounds[slots] < ends[slots]] = 0
+    if runner.samples:
+        pending.chosen.numpy()[runner.input_batch.length_bounds[slots] < ends[slots]] = 0
     return pending
 
 
@@ -176,7 +218,11 @@ def start_ranks(folder, dtype, layout, options):
     settings = Settings(**Variation(adapters=2, random_layout=layout or None).settings(given))
     ranks, ints = settings.tensor_parallel, []
     every = [RecordedTensorParallel(Shard(rank, ranks), ints) for rank in range(ranks)]
-    return every, [startup.start_runner(settings, one.shard.rank, Path("unused"), one) for one in every]
+    if (stages := settings.pipeline_parallel) > 1:
+        gathered = defaultdict(list)
+        every = [RecordedStageRanks(one.shard, stage, stages, gathered) for stage in range(stages) for one in every]
+    start = partial(startup.start_runner, settings, phases=choose_phases(settings, None))
+    return every, [start(rank, Path("unused"), one) for rank, one in enumerate(every)]
 
 
 def follow(runner, first_rank):
@@ -275,7 +321,8 @@ def check_binaries(kernels, capability):
 def serve(compiled, checked, capability, folder, dtype, layout, options, requests=60):
     """Starts the model, serves requests, and returns its capacity and the kernels that it launched."""
     compiled.clear(), checked.clear()
-    (first, *others), (started, *followers) = start_ranks(folder, dtype, layout, options)
+    every, followers = start_ranks(folder, dtype, layout, options)
+    started = followers.pop(-every[0].shard.ranks)  # the rank that samples
     warm, engine = dict(compiled), Engine(*started)
     compiled.clear()
     serve_varied_requests(engine, requests)
@@ -287,10 +334,9 @@ def serve(compiled, checked, capability, folder, dtype, layout, options, request
         serve_images(
             engine, json.loads(Path(folder, "config.json").read_text()), values * getattr(torch, dtype).itemsize
         )
-    for own, follower in zip(others, followers, strict=True):
+    for follower in followers:
         follow(follower.runner, engine)
-        assert own.collectives == first.collectives
-        assert {one[0] for one in own.collectives} == {"all_reduce", "broadcast", "gather", "least"}
+    check_exchanges(every)
     check_kernels(compiled, warm, capability)
     # An encoder's other kinds of attention are left to the check on the loaded model.
     is_checked = engine.capacity.has_encoder or _attentions(compiled) <= _attentions(checked)

@@ -17,6 +17,7 @@ USUAL = ("llama-3.1-8b", "bfloat16", "", {})
 MADE_UP = {"mixtral": {"hidden_size": 384, "intermediate_size": 256}, "gemma3_text": {"head_dim": 256}}
 TWO_GROUPS = {"hf_overrides": {"num_hidden_layers": 2}, "max_sequences": 21}
 OFFLOADING = {"kv_cache_tokens": 4096, "kv_offload_gb": 0.1, "kv_offload_folder": "kv"}
+THREE_STAGES = {"hf_overrides": {"num_hidden_layers": 3}, "pipeline_parallel": 3, "max_sequences": 20}
 DRY_RUNS = {
     80: [
         USUAL,
@@ -29,6 +30,7 @@ DRY_RUNS = {
     90: [
         USUAL,
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "speculate": "ngram"}),
+        ("llama-3.1-8b", "bfloat16", "", THREE_STAGES | {"tensor_parallel": 2, "speculate": "ngram"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {"model_impl": "transformers"}),

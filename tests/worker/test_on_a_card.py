@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from support.engine import Engine
-from support.models import GPT2, SMOL, random_ids, reference_tokenizer, reference_tokens, save_model
+from support.models import GPT2, SMOL, random_ids, reference_beams, reference_tokenizer, reference_tokens, save_model
 from support.parity import error_ratio, ratio_of_errors
 from support.servers import Server
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "It was a dark and stormy night. " * 40]
-TWO_RANKS = ("--device", "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0", "--tensor-parallel", 2)
-TWO_RANKS += ("--kv-cache-tokens", 16384, "--max-sequences", 8)
+TWO_CARDS = ("--device", "cuda:0,1" if torch.cuda.device_count() > 1 else "cuda:0,0")
+TWO_CARDS += ("--kv-cache-tokens", 16384, "--max-sequences", 8)
+TWO_RANKS = (*TWO_CARDS, "--tensor-parallel", 2)
 WITH_AND_WITHOUT_TRIALS = pytest.mark.parametrize("trials", [[], ["all"]], ids=["default", "trials"])
 _LONG = {"spread": 0.03, "max_position_embeddings": 16384, "num_hidden_layers": 3}
 SHAPES = {
@@ -74,6 +75,19 @@ def test_launching_a_step_never_waits_for_the_card(trials, tiny, settings, monke
         engine.turn()
     engine.finish()
     assert [outcome.endings for outcome in engine.outcomes.values()] == [[None]] * 3
+
+
+@pytest.mark.gpu
+@WITH_AND_WITHOUT_TRIALS
+def test_two_nccl_stages_give_the_reference_tokens_and_beams(trials, tiny):
+    flags = (*TWO_CARDS, "--pipeline-parallel", 2, *(f"--gpu-trial={one}" for one in trials), "--dtype", "float32")
+    prompts = [random_ids(50, seed) for seed in range(6)]
+    with Server(tiny, *flags, "--speculate", "ngram") as server, server.ready().sdk() as client:
+        results = client.generate(prompts, max_new_tokens=20, ignore_eos=True)
+        assert [one.token_ids for one in results] == [reference_tokens(tiny, prompt, 20) for prompt in prompts]
+        beams = client.generate(prompts[0], max_new_tokens=8, num_beams=3, num_return_sequences=3, ignore_eos=True)
+        assert [one.token_ids for one in beams] == reference_beams(tiny, prompts[0], 8, 3)[0]
+        server.assert_healthy()
 
 
 @pytest.mark.gpu

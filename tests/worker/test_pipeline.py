@@ -10,6 +10,7 @@ from octavo.protocol.config.settings import Settings
 from octavo.protocol.errors import StartupError
 from octavo.protocol.messages.grammars import TokenBytes
 from octavo.protocol.messages.requests import Abort
+from octavo.worker.models.encoder import ENCODERS
 from octavo.worker.pipeline.partition import choose_stage
 from octavo.worker.startup.model_config import read_model_config
 from support import vision, vision_families
@@ -25,11 +26,13 @@ from support.multimodal import FULL, GEMMA4_DENSE, GEMMA4_SMALL, SLIDING
 from support.observing import observe
 from support.parity import assert_matches_reference
 from support.quantised import save_packed
-from support.speculation import FEW, LOOPING, SAMPLING_PARAMS, assert_same, run
+from support.speculation import FEW, LOOP, LOOPING, SAMPLING_PARAMS, assert_same, run
 from support.stages import OtherRanks
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 LIMITS = {"step_tokens": 24, "max_length": 128, "max_sequences": 16}
+# It enters the loop from any prompt, so that prompt lookup has something to draft.
+REPEATS = LOOPING | {"logit_bias": {LOOP[0]: 40.0}}
 LINEAR = "linear_attention"
 HYBRID = {"num_hidden_layers": 4, "layer_types": [LINEAR, FULL, FULL, LINEAR]}
 SHARED_KV = GEMMA4_SMALL | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, FULL]}
@@ -45,6 +48,7 @@ FAMILIES = {
     "several streams": (save_model, "qwen4_moe_text", HYBRID | {"ple_layer_ids": [1, 4]}),
     "mamba": (save_hybrid, "nemotron_h", {"hybrid_override_pattern": "M*E*-"}),
     "delta net and experts": (save_hybrid, "qwen3_next", HYBRID),
+    "bart": (save_model, "bart", {}),
     "transformers, with post-norms": (save_tiny, "olmo2", {}),
     "transformers, tied, in parallel": (save_tiny, "cohere", {}),
 }
@@ -86,12 +90,12 @@ def test_two_stages_compute_what_transformers_does(name, others, tmp_path, caplo
     ids=str,
 )
 def test_tokens_beams_and_scores_equal_those_of_one_rank_with_drafts(model, settings, others, request):
-    folder, requests = request.getfixturevalue(model), [*SAMPLING_PARAMS, LOOPING, LOOPING | {"seqs": 2}]
+    folder, requests = request.getfixturevalue(model), [*SAMPLING_PARAMS, REPEATS, REPEATS | {"seqs": 2}]
     expected = run(Engine.of(folder, speculate="off", **LIMITS), requests)
     settings = settings | ({"speculate": folder} if settings.get("speculate") == "self" else {})
     with others.engine(folder, **settings) as engine:
         assert_same(run(engine, requests), expected)
-        assert engine.scheduler.load().accepted_tokens > 5
+        assert engine.scheduler.load().accepted_tokens > 20
 
 
 @pytest.mark.parametrize("model", ["llama", "hybrid"])
@@ -100,7 +104,7 @@ def test_answers_survive_preemption_aborts_and_cached_prefixes(model, others, re
     calm = Engine.of(folder, speculate="off", **LIMITS)
     for _ in range(40):
         prompt = random_ids(pick.choice([3, 40, 70])) + random_ids(pick.randint(1, 9), pick.random())
-        options = pick.choice([{}, FEW, LOOPING, FEW | {"seqs": 2, "temperature": 1.0}, {"seqs": 2, "beams": {}}])
+        options = pick.choice([{}, FEW, REPEATS, FEW | {"seqs": 2, "temperature": 1.0}, {"seqs": 2, "beams": {}}])
         asked.append((prompt, count := pick.randint(1, 45), options, calm.generate(prompt, count, **options).seqs))
     with others.engine(folder, kv_cache_tokens=384 + 16 * 5 * calm.capacity.state_pages) as engine:
         outcomes, aborted = [], set()
@@ -116,6 +120,17 @@ def test_answers_survive_preemption_aborts_and_cached_prefixes(model, others, re
     assert [one.seqs for one in outcomes if one.id not in aborted] == [
         seqs for one, (*_, seqs) in zip(outcomes, asked, strict=True) if one.id not in aborted
     ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"), [("t5", {"num_decoder_layers": 3}), ("whisper", {"decoder_layers": 3})]
+)
+def test_the_first_stage_encodes_short_and_long_inputs_for_all(model_type, sizes, others, tmp_path):
+    folder, limits = save_model(tmp_path, model_type, **sizes), LIMITS | {"max_length": 48}
+    expected = run(Engine.of(folder, **limits), requests := [*SAMPLING_PARAMS[:3], REPEATS, SAMPLING_PARAMS[-1]])
+    with others.engine(folder, stages=3, **limits) as engine:
+        assert_same(run(engine, requests), expected)
+        assert any(step.encoder_chunks for step in engine.steps)
 
 
 def test_each_stage_holds_only_its_own_weights_and_kv(llama, others):
@@ -187,6 +202,11 @@ def test_later_stages_place_the_images_that_the_first_encodes(name, partition, o
     assert "the vision tower failed on an image" in bad.endings[0].reason
 
 
+def test_an_encoder_alone_is_refused():
+    with pytest.raises(StartupError, match="divides a decoder's layers, and this model has none"):
+        choose_stage(Settings(model="unused", pipeline_parallel=2), ENCODERS["bert"].read({"vocab_size": 9}), 0)
+
+
 def partition_of(stored, stages, given=None):
     settings = Settings(model="unused", pipeline_parallel=stages, pipeline_partition=given)
     return choose_stage(settings, read_model_config(stored), 0).partition
@@ -197,7 +217,7 @@ def shape(name):
 
 
 def test_stages_with_the_embedding_or_the_head_have_fewer_layers():
-    assert partition_of(shape("llama-3.1-8b"), 4) == (8, 9, 8, 7)
+    assert partition_of(shape("llama-3.1-8b"), 4) == (8, 8, 9, 7)
     assert partition_of(shape("qwen3-0.6b"), 2) == (16, 12)
     assert partition_of(shape("qwen3-0.6b"), 28) == (1,) * 28
 
@@ -205,12 +225,11 @@ def test_stages_with_the_embedding_or_the_head_have_fewer_layers():
 @pytest.mark.parametrize(
     ("stored", "stages", "given", "cause"),
     [
-        (shape("llama-3.1-8b"), 33, None, "is 33, and the model has only 32 layers"),
-        (shape("llama-3.1-8b"), 2, "16,15", "adds up to 31 layers, and the model has 32"),
+        (shape("llama-3.1-8b"), 33, None, "is 33, and the decoder has only 32 layers"),
+        (shape("llama-3.1-8b"), 2, "16,15", "adds up to 31 layers, and the decoder has 32"),
         (shape("qwen3.5-0.8b"), 7, None, "7 is too many for this model: each stage needs an attention layer"),
         (shape("qwen3.5-0.8b"), 2, "3,21", "layers 0 to 2 cannot be a stage, since each stage needs an attention"),
         (SHARED_KV | {"model_type": "gemma4_text"}, 2, "3,3", "must be with the one whose KV it shares"),
-        (shape("flan-t5-large"), 2, None, "divides only decoders, and this model has an encoder"),
     ],
 )
 def test_what_cannot_be_divided_is_refused_before_any_download(stored, stages, given, cause):

@@ -122,7 +122,10 @@ class ChunkedEncoder:
             self._run_chunk(slot, progress, stage, range(first, first + count))
             progress.done += count
             progress.credit -= count * costs[stage]
-        del self._inputs[slot]
+        self._finish(self._inputs.pop(slot).activations["hidden"])
+
+    def _finish(self, encoded: Tensor) -> None:
+        """Takes the last encoder layer's output, which only a pipeline needs."""
 
     def _run_chunk(self, slot: int, progress: _Progress, number: int, chunk: range) -> None:
         stage, activations, length = self._stages[number], progress.activations, progress.encoder_input.length

@@ -86,10 +86,8 @@ class PositionEmbedding(Layer):
     """Learned positions, whole on every rank. Position 0 is the stored table's row `offset`."""
 
     def __init__(self, loader: Loader, name: str, count: int, size: int, offset: int = 0) -> None:
-        if loader.stage.is_first:
+        if loader.owns_first(name):
             self.table = loader.place([loader.view(f"{name}.weight", offset + count, size)[offset:]])
-        else:
-            loader.source.skip(loader.prefix + name)
 
     def forward(self, batch: Batch) -> Tensor:
         return batch.kernels.embed(self.table, batch.positions, batch.dtype, None)
@@ -133,9 +131,8 @@ def load_vocabulary(
         return loader.matrix([weight], bias, len(share), is_table=is_shared)
 
     def load_embedding(tied_head: Matrix | None) -> VocabParallelEmbedding:
-        if loader.stage.is_first:
+        if loader.owns_first(name):
             return VocabParallelEmbedding(loader, names[0], vocab_size, size, name, tied_head)
-        loader.source.skip(loader.prefix + name)
         return MissingEmbedding(StoredLinear(loader.prefix + name, vocab_size, size, transposed=True))
 
     if not (loader.loads_head and loader.stage.is_last):

@@ -65,6 +65,12 @@ class Loader:
         self.source.skip(*(f"{self.prefix}{name}.{index}" for index in range(count) if index not in own))
         return [(index, self.scope(f"{name}.{index}")) for index in own]
 
+    def owns_first(self, *names: str) -> bool:
+        """Whether to load these modules, which belong to a pipeline's first stage. A later one skips them."""
+        if not self.stage.is_first:
+            self.source.skip(*(self.prefix + name for name in names))
+        return self.stage.is_first
+
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
 

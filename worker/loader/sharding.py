@@ -99,4 +99,4 @@ class Stage:
     def layers(self, count: int) -> range:
         """Its own, of a model with that many."""
         start = sum(self.partition[: self.index])
-        return range(start, count if self.is_last else start + self.partition[self.index])
+        return range(start, start + self.partition[self.index] if self.partition else count)

@@ -55,6 +55,10 @@ class BartLikeConfig(ModelConfig, kw_only=True):
         return self.decoder_attention_heads, self.decoder_attention_heads
 
     @property
+    def pipeline_shape(self) -> tuple[int, int, int]:
+        return self.encoder_layers, self.decoder_layers, self.d_model
+
+    @property
     def encoder_activations(self) -> int:
         return 8 * self.d_model + 2 * self.encoder_ffn_dim
 
@@ -128,19 +132,19 @@ class BartForConditionalGeneration(EncoderDecoder):
         tokens, lm_head = load_vocabulary(
             loader, _EMBEDDING_NAMES, "lm_head", *sizes, tied=tied, bias="final_logits_bias"
         )
-        if not tied and loader.has(f"{_ENCODER_TOKENS}.weight"):
-            encoder_tokens = VocabParallelEmbedding(loader, _ENCODER_TOKENS, *sizes)
-        else:
-            encoder_tokens = tokens.shared_as(loader, _ENCODER_TOKENS)
         heads = loader.shard.heads(*config.heads, config.d_model // config.decoder_attention_heads)
         encoder, decoder = loader.scope("model.encoder"), loader.scope("model.decoder")
-        self.embed_encoder_input = BartEmbedding(config, encoder, encoder_tokens)
-        self.encoder_layers = [
-            BartEncoderLayer(config, encoder.scope(f"layers.{index}"), heads) for index in range(config.encoder_layers)
-        ]
+        if loader.owns_first("model.encoder"):
+            if not tied and loader.has(f"{_ENCODER_TOKENS}.weight"):
+                encoder_tokens = VocabParallelEmbedding(loader, _ENCODER_TOKENS, *sizes)
+            else:
+                encoder_tokens = tokens.shared_as(loader, _ENCODER_TOKENS)
+            self.embed_encoder_input = BartEmbedding(config, encoder, encoder_tokens)
+            scopes = (encoder.scope(f"layers.{index}") for index in range(config.encoder_layers))
+            self.encoder_layers = [BartEncoderLayer(config, own, heads) for own in scopes]
         self.decoder_embedding = BartEmbedding(config, decoder, tokens)
         layers: list[Layer] = [
-            BartDecoderLayer(config, decoder.scope(f"layers.{index}"), heads) for index in range(config.decoder_layers)
+            BartDecoderLayer(config, own, heads) for _, own in decoder.layers("layers", config.decoder_layers)
         ]
         super().__init__(tokens, layers, None, lm_head)
 

@@ -78,7 +78,10 @@ class EncoderLayer(Layer):
 
 
 class EncoderDecoder(CausalLM):
-    """Its `forward` is the decoder's. The encoder runs once for each request, and leaves only cross-attention's KV."""
+    """Its `forward` is the decoder's. The encoder runs once for each request, and leaves only cross-attention's KV.
+
+    In a pipeline, only the first stage has the encoder's embedding and layers.
+    """
 
     embed_encoder_input: Layer
     encoder_layers: list[EncoderLayer]
@@ -94,11 +97,13 @@ class EncoderDecoder(CausalLM):
     def _cross_attentions(self) -> list[CrossAttention]:
         return self.find(CrossAttention)
 
-    def encode(self, batch: Batch, embedded: Tensor | None = None) -> None:
+    def encode(self, batch: Batch, embedded: Tensor | None = None) -> Tensor:
+        """Also returns the last encoder layer's output, for a pipeline's later stages."""
         x = self.embed_encoder_input(batch) if embedded is None else embedded
         for layer in self.encoder_layers:
             x = layer(x, layer.store_kv(x, batch), batch)
         self.store_cross_attention(x, batch)
+        return x
 
 
 class SpeechModel(EncoderDecoder):

@@ -104,10 +104,15 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         return None
 
     @property
+    def pipeline_shape(self) -> tuple[int, int, int] | None:
+        """The layers of the encoder and of the decoder, and their width. None for an encoder alone."""
+        return self.depth_and_width and (0, *self.depth_and_width)
+
+    @property
     def stage_width(self) -> int:
         """The numbers that a pipeline's stage passes on for each token."""
-        assert self.depth_and_width
-        return self.depth_and_width[1]
+        assert self.pipeline_shape
+        return self.pipeline_shape[2]
 
     def why_not_a_stage(self, layers: range) -> str | None:
         """Why these layers cannot be one stage of a pipeline, if they cannot."""

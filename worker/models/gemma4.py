@@ -34,6 +34,7 @@ from octavo.worker.models.config import Size, SlidingWindowConfig, activation_na
 from octavo.worker.models.mixtral import check_expert_counts
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+_PER_LAYER_MODULES = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
 _DEFAULT_ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -286,10 +287,8 @@ class Gemma4ForCausalLM(CausalLM):
     def __init__(self, config: Gemma4Config, loader: Loader) -> None:
         sizes, tied, body = (config.vocab_size, config.hidden_size), config.tie_word_embeddings, loader.scope("model")
         embed_tokens, lm_head = load_vocabulary(loader, ["model.embed_tokens"], "lm_head", *sizes, tied=tied)
-        embeds_each = config.hidden_size_per_layer_input and loader.stage.is_first
+        embeds_each = config.hidden_size_per_layer_input and body.owns_first(*_PER_LAYER_MODULES)
         self.per_layer_embedding, self._size = PerLayerEmbedding(config, body) if embeds_each else None, sizes[1]
-        if not loader.stage.is_first:
-            loader.source.skip("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
         layers: dict[int, Gemma4DecoderLayer] = {}
         for index, own in body.layers("layers", config.num_hidden_layers):
             source = layers[shared].self_attn.attn if (shared := config.kv_source(index)) < index else None

@@ -74,6 +74,10 @@ class T5Config(ModelConfig, kw_only=True):
         return self.num_heads, self.num_heads
 
     @property
+    def pipeline_shape(self) -> tuple[int, int, int]:
+        return self.num_layers, self.num_decoder_layers or self.num_layers, self.d_model
+
+    @property
     def encoder_activations(self) -> int:
         return 4 * (self.d_model + self.num_heads * self.d_kv + self.d_ff)
 
@@ -163,18 +167,19 @@ class T5ForConditionalGeneration(EncoderDecoder):
         heads = loader.shard.heads(*config.heads, config.d_kv)
 
         encoder = loader.scope("encoder")
-        self.embed_encoder_input = embed_tokens.shared_as(encoder, "embed_tokens")
-        bias = _position_bias(config, encoder, heads, causal=False)
-        blocks = (encoder.scope(f"block.{index}.layer") for index in range(config.num_layers))
-        self.encoder_layers = [T5EncoderLayer(config, block, heads, bias) for block in blocks]
+        if loader.owns_first("encoder"):
+            self.embed_encoder_input = embed_tokens.shared_as(encoder, "embed_tokens")
+            bias = _position_bias(config, encoder, heads, causal=False)
+            blocks = (encoder.scope(f"block.{index}.layer") for index in range(config.num_layers))
+            self.encoder_layers = [T5EncoderLayer(config, block, heads, bias) for block in blocks]
         self.encoder_norm = _norm(config, encoder, "final_layer_norm")
 
         decoder = loader.scope("decoder")
         loader.source.skip("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias")  # T5 never used it
         bias = _position_bias(config, decoder, heads, causal=True)
         layers: list[Layer] = []
-        for index in range(config.num_decoder_layers or config.num_layers):
-            block = decoder.scope(f"block.{index}.layer")
+        for _, own in decoder.layers("block", config.num_decoder_layers or config.num_layers):
+            block = own.scope("layer")
             layers += [T5DecoderAttention(config, block, heads, bias), _mlp(config, block.scope("2"))]
         norm = _norm(config, decoder, "final_layer_norm", config.d_model**-0.5 if config.scales_outputs else 1.0)
         super().__init__(embed_tokens, layers, norm, lm_head)

@@ -140,14 +140,14 @@ class WhisperForConditionalGeneration(SpeechModel):
         size, encoder, decoder = config.d_model, loader.scope("model.encoder"), loader.scope("model.decoder")
         heads = loader.shard.heads(*config.heads, size // config.decoder_attention_heads)
         self.window_shape = (config.max_source_positions, 2, config.num_mel_bins)
-        self.embed_encoder_input = WhisperAudioEmbedding(config, encoder)
-        self.encoder_layers = [
-            WhisperEncoderLayer(config, encoder.scope(f"layers.{at}"), heads) for at in range(config.encoder_layers)
-        ]
+        if loader.owns_first("model.encoder"):
+            self.embed_encoder_input = WhisperAudioEmbedding(config, encoder)
+            scopes = (encoder.scope(f"layers.{index}") for index in range(config.encoder_layers))
+            self.encoder_layers = [WhisperEncoderLayer(config, own, heads) for own in scopes]
         self.encoder_norm = LayerNorm(encoder, "layer_norm", size, _EPS)
         self.positions = PositionEmbedding(decoder, "embed_positions", config.max_target_positions, size)
         layers: list[Layer] = []
-        for own in (decoder.scope(f"layers.{index}") for index in range(config.decoder_layers)):
+        for _, own in decoder.layers("layers", config.decoder_layers):
             layers += [WhisperDecoderAttention(config, own, heads), _mlp(config, own, config.decoder_ffn_dim)]
         tokens, lm_head = load_vocabulary(
             loader, ["model.decoder.embed_tokens"], "proj_out", config.vocab_size, size, tied=config.tie_word_embeddings

@@ -27,14 +27,10 @@ class ImageFollower(ImageEncoder):
         self.embeddings[work.key] = self._batch.upload(np.empty((work.tokens, 0), np.float32))
 
 
-def pass_faults(ranks: StageRanks, keys: list[bytes], faults: dict[bytes, str], device: torch.device) -> Tensor:
+def pass_faults(ranks: StageRanks, keys: list[bytes], faults: dict[bytes, str]) -> Tensor:
     """Takes the first stage's faults to the last, which replies. Returns what `read_faults` reads."""
     texts = b"".join(faults.get(key, "").encode(errors="replace")[:_FAULT_BYTES].ljust(_FAULT_BYTES) for key in keys)
-    values = upload(np.frombuffer(texts, np.uint8).reshape(len(keys), -1), device)
-    if not ranks.is_first_stage:
-        ranks.receive_into(values)
-    if not ranks.is_last_stage:
-        ranks.send_on(values)
+    ranks.relay(values := upload(np.frombuffer(texts, np.uint8).reshape(len(keys), -1), ranks.device))
     return download(values)
 
 

@@ -104,7 +104,7 @@ class StageRunner(ModelRunner):
         for new in step.admissions:
             self._prefill_ends[new.slots] = [new.length(seq) for seq in new.seqs]
         if step.image_work:
-            self._faults = pass_faults(self._ranks, [work.key for work in step.image_work], faults, self.device)
+            self._faults = pass_faults(self._ranks, [work.key for work in step.image_work], faults)
         return faults
 
     def _forward(self, rows: StepRows) -> PromptScores | None:

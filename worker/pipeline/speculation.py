@@ -20,10 +20,7 @@ class StageSpeculation(Speculation):
     def share(self, values: Tensor) -> None:
         if self.ranks.is_first_stage:
             self.ranks.broadcast(values)
-        else:
-            self.ranks.receive_into(values)
-        if not self.ranks.is_last_stage:
-            self.ranks.send_on(values.clone())
+        self.ranks.relay(values)
 
     def _use_spare_tokens(
         self, step: Step, slots: Ints, starts: Ints, counts: Ints

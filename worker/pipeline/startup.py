@@ -18,6 +18,7 @@ from octavo.worker.loader.loader import Loader
 from octavo.worker.loader.sharding import Stage
 from octavo.worker.model_executor import ModelExecutor
 from octavo.worker.model_runner import ModelRunner
+from octavo.worker.pipeline.encoder_decoder import FirstStageExecutor, LaterStageExecutor
 from octavo.worker.pipeline.images import ImageFollower, NoWeights
 from octavo.worker.pipeline.partition import choose_stage
 from octavo.worker.pipeline.pooling import PoolingStageRunner
@@ -43,6 +44,8 @@ class StageStartup(Startup):
     def choose_stage(self, rank: int) -> Stage:
         stage = choose_stage(self.settings, self.config, rank)
         log.info("the %d stages have %s layers", len(stage.partition), ", ".join(map(str, stage.partition)))
+        if self.config.encoder_activations:
+            self.executor_class = FirstStageExecutor if stage.is_first else LaterStageExecutor
         return stage
 
     def load_weights(self) -> None:

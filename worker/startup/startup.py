@@ -115,6 +115,7 @@ class Startup:
     share: DeviceShare | None = None
     vision: Vision | None = None
     why_no_images = ""
+    executor_class = ModelExecutor
 
     def __init__(
         self,
@@ -247,7 +248,7 @@ class Startup:
         lora_cache = HostLoraCache(AdapterStore(run_folder), converter, self.loader)
         shared = (dtype, config.vocab_size, self.graphs)
         adapters = LoraSlots(lora_tables, lora_cache, self.kernels, tables)
-        executor = ModelExecutor(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
+        executor = self.executor_class(self.model, self.kernels, self.ranks, input_batch, adapters, *shared)
         if self.vision:
             executor.images = self.vision.make_encoder(executor, self.kv_format, self.layout, self.step_tokens)
         self.runner = self.make_runner(executor, input_batch, kv_cache)

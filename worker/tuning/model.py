@@ -21,11 +21,12 @@ from octavo.worker.device import choose_device
 from octavo.worker.distributed import TensorParallel
 from octavo.worker.kernels import cards
 from octavo.worker.kernels.tuned import TunedTiles, step_size
-from octavo.worker.loader.sharding import Shard
+from octavo.worker.loader.sharding import Shard, Stage
 from octavo.worker.model_runner import ModelRunner
+from octavo.worker.pipeline.partition import choose_stage
 from octavo.worker.startup.gpu.dummy_requests import DummyRequests
 from octavo.worker.startup.gpu.paths import GpuOptions
-from octavo.worker.startup.startup import start_runner
+from octavo.worker.startup.startup import Startup, start_runner
 from octavo.worker.tuning import timing
 
 DECODE_ROWS, PROMPT_TOKENS, DECODE_STEPS = (1, 16, 64), (128, 2048), 16
@@ -46,6 +47,13 @@ class _FirstRank(TensorParallel):
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         return value
+
+
+class _FirstStage(Startup):
+    """A model that needs a pipeline may not fit on one card. It is timed with the layers of its first stage alone."""
+
+    def choose_stage(self, rank: int) -> Stage:
+        return Stage(0, choose_stage(self.settings, self.config, rank).partition[:1])
 
 
 class _WatchedTiles(TunedTiles):
@@ -73,7 +81,7 @@ def time_model(question: TimeModel) -> ModelTimes:
     settings = replace(settings, random_weights=not gguf)
     ranks, options = _FirstRank(Shard(0, settings.tensor_parallel)), GpuOptions(tuning=(question.tuning.trials, tiles))
     with tempfile.TemporaryDirectory() as folder:
-        runner, capacity, _, paths = start_runner(settings, 0, Path(folder), ranks, options)
+        runner, capacity, _, paths = start_runner(settings, 0, Path(folder), ranks, options, _FirstStage)
         step_ms = _time_steps(runner, capacity)
     from octavo.worker.tuning.candidates import list_candidates
 

@@ -16,7 +16,7 @@ from octavo.services.tune.search import Search
 _KERNEL_SETTINGS = (
     *("model", "revision", "hf_overrides", "device", "dtype", "quantize", "kv_cache_dtype", "tensor_parallel"),
     *("max_length", "max_sequences", "step_tokens", "memory_fraction", "kv_cache_tokens", "enforce_eager"),
-    *("lora", "lora_folder", "lora_slots", "max_lora_rank", "model_impl"),
+    *("lora", "lora_folder", "lora_slots", "max_lora_rank", "model_impl", "pipeline_parallel", "pipeline_partition"),
 )
 OTHER_SETTINGS = tuple(name for name in Settings.__struct_fields__ if name not in _KERNEL_SETTINGS)
 _MAX_DEFAULT_JOBS = 4
