@@ -180,7 +180,7 @@ def own_actors(status):
 
 
 def neighbours(model):
-    own = {"model": model, "replicas": 1, "tensor_parallel": 1}
+    own = {"model": model, "replicas": 1, "tensor_parallel": 1, "pipeline_parallel": 1}
     # Its processes start, and then find that it has no such tokenizer.
     return {NEIGHBOUR: own | NEIGHBOUR_LIMITS, BROKEN: own | {"lazy": True, "tokenizer": "/no/such/folder"}}
 
@@ -196,6 +196,8 @@ async def main(arguments):
     pick = random.Random(arguments.seed)
     settings = {"replicas": arguments.replicas, "tensor_parallel": arguments.tensor_parallel, "dtype": "float32"}
     settings |= {"tokenizers": arguments.tokenizers, "gateways": arguments.gateways}
+    settings |= {"pipeline_parallel": arguments.pipeline_parallel}
+    ranks = arguments.tensor_parallel * arguments.pipeline_parallel
     settings |= {"fake_workers": True, "fake_step_ms": 1} if arguments.fake_workers else {}
     # Faults come faster than in life, and must not be taken for a crash loop.
     settings |= {"stall_timeout_s": arguments.stall_timeout_s, "max_restarts": arguments.faults + 1}
@@ -210,7 +212,7 @@ async def main(arguments):
         run, began_s = kind(client, session, requests, arguments.at_once), time.monotonic()
         _, answers = await asyncio.gather(run.disturb(arguments.faults, pick), run.send_all())
         async with asyncio.timeout(HANG_S):
-            while len(await run.ready_workers()) < arguments.replicas * arguments.tensor_parallel:
+            while len(await run.ready_workers()) < arguments.replicas * ranks:
                 await asyncio.sleep(0.05)
         await asyncio.sleep(0.2)
         status = await client.status()
@@ -245,7 +247,7 @@ if __name__ == "__main__":
     for flag, default in (
         *(("--requests", 10_000), ("--faults", 100), ("--seed", 0), ("--tokens", 64), ("--at-once", 64)),
         *(("--replicas", 2), ("--tensor-parallel", 1), ("--stall-timeout-s", 2.0), ("--log-level", "error")),
-        *(("--tokenizers", 1), ("--gateways", 1)),
+        *(("--tokenizers", 1), ("--gateways", 1), ("--pipeline-parallel", 1)),
     ):
         parser.add_argument(flag, type=type(default), default=default)
     sys.exit(uvloop.run(main(parser.parse_args())))
