@@ -1,21 +1,25 @@
 """The scheduler's process."""
 
 import math
+import os
 import time
 
-from octavo.protocol.actor import Actor, run_actor
+from octavo.protocol.actor import Actor, importing, run_actor
 from octavo.protocol.messages.adapters import ReadAdapter
 from octavo.protocol.messages.steps import StepResult
 from octavo.protocol.storage.adapter_store import AdapterStore
 from octavo.protocol.transport.keys import read_keys
 from octavo.protocol.transport.sockets import Poller, ServerSocket
-from octavo.scheduler.server import Inbound, SchedulerServer
 
 # Past this many frames in a turn, steps wait for its end. Or replicas could answer so fast that requests went unread.
 _EAGER_FRAMES = 16
 
 
 def main(actor: Actor) -> None:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy would start a thread for each core as it loads
+    with importing():
+        from octavo.scheduler.server import Inbound, SchedulerServer
+
     settings, store = actor.settings, AdapterStore(actor.shared_folder.path)
     socket = ServerSocket(actor.shared_folder.address("scheduler"), Inbound | ReadAdapter, settings.stall_timeout_s)
     if settings.cluster_listen and settings.cluster_key:

@@ -248,22 +248,21 @@ class Scheduler:
         if output.may_draft or 0 in gains[: output.decode_rows]:
             settle_drafts(self.replica, output, reply, gains, self._totals)
         gainers = (offloader := self.replica.offloader) and offloader.gainers(output, gains)
-        self._append_tokens(output, gains, reply)
+        self._append_tokens(output, reply)
         if offloader and gainers:
             offloader.write_gains(gainers)
 
-    def _append_tokens(self, output: SchedulerOutput, gains: list[int], result: StepResult) -> None:
-        taken = self.replica.slot_table.take_tokens(output.slots, gains, result)
-        for owner, numbers in taken.plain_tokens.items():
-            self._out.send_plain_tokens(owner, numbers)
-        for row in taken.rows_with_full_page:
-            self.replica.kv_cache.advance(seq := output.seqs[row], len(seq.tokens) - 1)
-        for row, token_ids in taken.other_rows.items():
+    def _append_tokens(self, output: SchedulerOutput, result: StepResult) -> None:
+        plain_tokens, other_rows = self.replica.slot_table.take_tokens(output.slots, result)
+        for owner, tokens in plain_tokens:
+            self._out.send_plain_tokens(owner, tokens)
+        for row, token_ids in other_rows.items():
             if (seq := output.seqs[row]).epoch == output.epochs[row]:  # an earlier row may have ended its request
                 self._append(seq, token_ids, result, row)
 
     def _append(self, seq: Sequence, token_ids: list[int], result: StepResult, row: int) -> None:
         group, kv_cache = seq.group, self.replica.kv_cache
+        self.replica.slot_table.close_fast_path(seq)
         group.failures, status = 0, group.append(seq, token_ids, result, row, self._out)
         kv_cache.advance(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
         self.replica.slot_table.open_fast_path(seq)

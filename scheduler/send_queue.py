@@ -27,9 +27,9 @@ class SendQueue:
         else:
             self._events[peer].append(event)
 
-    def send_plain_tokens(self, peer: Peer, numbers: list[int]) -> None:
+    def send_plain_tokens(self, peer: Peer, tokens: PlainTokens) -> None:
         """They pass any backlog, which only beams have."""
-        self._events[peer].append(PlainTokens(numbers))
+        self._events[peer].append(tokens)
 
     def send_gradually(self, peer: Peer, request_id: int, events: Iterable[PackedTokens]) -> None:
         """Sends events that may be too much for one turn or frame. The request's later events wait behind them."""

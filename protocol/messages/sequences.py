@@ -1,5 +1,6 @@
 """Messages between a tokenizer and the scheduler. They carry token ids, and never text."""
 
+from array import array
 from collections.abc import Iterator
 
 import msgspec
@@ -157,8 +158,11 @@ Event = (
 class PlainTokens(Message):
     """Many `Tokens` in short form. Each is one token that has no scores and ends nothing, as nearly all are."""
 
-    # For each, the request's id, the sequence's index and the token's id.
-    numbers: list[int]
+    # For each, the request's id, the sequence's index and the token's id, as 64-bit integers.
+    entries: bytes
+
+    def __len__(self) -> int:
+        return len(self.entries) // 24
 
 
 class Events(Message):
@@ -167,7 +171,7 @@ class Events(Message):
     def __iter__(self) -> Iterator[Event]:
         for event in self.events:
             if isinstance(event, PlainTokens):
-                numbers = iter(event.numbers)
+                numbers = iter(array("q", event.entries))
                 for request_id, seq_index, token_id in zip(numbers, numbers, numbers, strict=False):
                     yield Tokens(request_id, seq_index, [token_id], _NO_SCORES, None)
             else:

@@ -21,8 +21,9 @@ from octavo.scheduler.scheduler_output import SchedulerOutput
 from octavo.scheduler.sequence.images import why_not_served
 from octavo.scheduler.sequence.sequence import BY_ARRIVAL, Sequence, SequenceGroup
 
-_PREALLOCATED_PAGES = 3
-# They are preallocated only while this many times as many as all the slots could take are available.
+# Allocating or caching a few pages at once costs the scheduler little more than one.
+_PAGES_AT_ONCE = 4
+# They are allocated ahead only while this many times as many as all the slots could take are available.
 _PLENTY = 4
 
 
@@ -46,7 +47,12 @@ class Replica:
         self.isolated: list[SequenceGroup] = []
         # Slots that have been freed since the last step was sent.
         self.freed_slots: list[int] = []
-        self.slot_table, self.decode_batch = SlotTable(capacity), DecodeBatch(self.running)
+        self.decode_batch = DecodeBatch(self.running)
+        # Windows, recurrent states and offloading act on each page as it fills.
+        self._goes_by_page = self.kv_cache.frees_pages or bool(self.offloader)
+        self.slot_table = SlotTable(
+            capacity.slots, capacity.page_tokens * (1 if self._goes_by_page else _PAGES_AT_ONCE)
+        )
 
     @property
     def free_slots(self) -> int:
@@ -63,12 +69,10 @@ class Replica:
 
     @property
     def tokens_to_preallocate(self) -> int:
-        """Taking a few pages at once costs the scheduler little more than one. Windows and states go page by page."""
-        capacity = self.capacity
-        plenty = _PLENTY * _PREALLOCATED_PAGES * capacity.slots * self.kv_cache.tables_per_seq
-        if self.kv_cache.frees_pages or self.kv_cache.spare_pages < plenty:
-            return 0
-        return _PREALLOCATED_PAGES * capacity.page_tokens
+        """How far past its next token a decoding sequence takes pages."""
+        capacity, ahead = self.capacity, _PAGES_AT_ONCE - 1
+        plenty = _PLENTY * ahead * capacity.slots * self.kv_cache.tables_per_seq
+        return 0 if self.kv_cache.frees_pages or self.kv_cache.spare_pages < plenty else ahead * capacity.page_tokens
 
     def could_ever_hold(self, group: SequenceGroup) -> bool:
         if group.images and why_not_served(group.images, group.prompt_tokens, self.capacity):
@@ -132,11 +136,14 @@ class Replica:
     def remove_seq(self, seq: Sequence) -> None:
         """Frees what one sequence holds. The caller takes it out of its group, which runs on."""
         self.decode_batch.leave_out(seq.group)
+        self._cache_last_pages(seq)
         self.kv_cache.free_seq(seq)
         self._free_slot(seq)
 
     def remove(self, group: SequenceGroup, will_resume: bool = False) -> None:
         """`will_resume` says that its KV is sound, and worth caching for it."""
+        for seq in group.seqs:
+            self._cache_last_pages(seq)
         self.kv_cache.free(group, group.suspend() if will_resume and self.kv_cache.can_suspend else 0)
         self.calls.changing(group).running.remove(group)
         self.decode_batch.forget(group)
@@ -152,6 +159,11 @@ class Replica:
         del self.running[bisect.bisect_left(self.running, group.arrival, key=BY_ARRIVAL)]
         group.is_running = False
         self._totals.running -= not _is_request_running(group)
+
+    def _cache_last_pages(self, seq: Sequence) -> None:
+        """Caches the pages that its tokens have filled on the fast path."""
+        if seq.collect_tokens and not self._goes_by_page:
+            self.kv_cache.advance(seq, len(seq.tokens) - 1)
 
     def _free_slot(self, seq: Sequence) -> None:
         self.calls.changing(seq.group).slots -= 1

@@ -1,82 +1,97 @@
 """A replica's slots, and the fast path by which nearly every new token is taken from them.
 
 With many replicas, a sequence's objects have left the processor's cache before its next step, and reading them would
-double a token's cost. So what the fast path needs is copied into columns, which lie together in memory.
+cost more than all the rest. So the fast path works on arrays that are indexed by slot, and touches no sequence.
 """
 
-import functools
 from array import array
-from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from octavo.protocol.messages.capacity import Capacity
-from octavo.protocol.messages.steps import StepResult
-from octavo.protocol.transport import codec
+import numpy as np
+
+from octavo.protocol.messages.sequences import PlainTokens
+from octavo.protocol.messages.steps import NO_TOKEN, StepResult
 from octavo.protocol.transport.sockets import Peer
 from octavo.scheduler.sequence.sequence import NO_EPOCH, Sequence
 
-_NO_TOKENS = array("i")
-
-
-@functools.lru_cache(64)
-def _interned(peer: Peer) -> Peer:
-    """Each request comes with its own copy of its owner's name."""
-    return peer
-
-
-class TakenTokens(NamedTuple):
-    # By owner, as in `PlainTokens`. They have been added to their sequences.
-    plain_tokens: dict[Peer, list[int]]
-    # The rows among them whose sequences have just got the KV that fills a page.
-    rows_with_full_page: list[int]
-    # By row, the tokens that were not added, since they are several, have scores, or may end their sequence.
-    other_rows: dict[int, list[int]]
+# A sequence with more tokens that may end it takes the slow path.
+_MOST_STOP_CANDIDATES = 8
 
 
 class SlotTable:
-    def __init__(self, capacity: Capacity) -> None:
-        slots, self._page_tokens = capacity.slots, capacity.page_tokens
+    """A token that brings its sequence to one past a multiple of `period_tokens` takes the slow path."""
+
+    def __init__(self, slots: int, period_tokens: int) -> None:
         self.free = list(reversed(range(slots)))
-        self._epochs = array("i", [NO_EPOCH]) * slots
-        self._owners: list[Peer] = [b""] * slots
-        self._request_ids, self._choices = array("q", [0]) * slots, [0] * slots
-        # Each sequence's own array, and not a copy.
-        self._tokens = [_NO_TOKENS] * slots
-        self._fast_path_lengths = array("i", [0]) * slots
-        self._stop_candidates: list[frozenset[int]] = [frozenset()] * slots
+        self._period_tokens = period_tokens
+        self._epochs = np.full(slots, NO_EPOCH, np.int32)
+        # Each slot's owner, by its number here, and its entry in `PlainTokens`.
+        self._owner_numbers: dict[Peer, int] = {}
+        self._owners, self._entries = np.zeros(slots, np.int32), np.zeros((slots, 3), np.int64)
+        self._stop_candidates = np.zeros((_MOST_STOP_CANDIDATES, slots), np.int32)
+        # The tokens that each sequence has yet to collect, how many they are, and how many they may be.
+        self._recent = np.zeros((slots, period_tokens), np.int32)
+        self._counts, self._most_counts = np.zeros(slots, np.int32), np.zeros(slots, np.int32)
 
     def assign(self, seq: Sequence, epoch: int) -> None:
         """Gives a sequence a slot. Its tokens take the slow path until `open_fast_path`."""
         seq.slot = slot = self.free.pop()
         seq.epoch = self._epochs[slot] = epoch
         group = seq.group
-        self._owners[slot] = _interned(group.owner)
-        self._request_ids[slot], self._choices[slot] = group.id, seq.choice
-        self._tokens[slot], self._stop_candidates[slot] = seq.tokens, group.stop_checker.candidates
-        self._fast_path_lengths[slot] = 0
+        self._owners[slot] = self._owner_numbers.setdefault(group.owner, len(self._owner_numbers))
+        self._entries[slot] = group.id, seq.choice, 0
+        if (unused := _MOST_STOP_CANDIDATES - len(candidates := group.stop_checker.candidates)) >= 0:
+            self._stop_candidates[:, slot] = [*candidates, *[NO_TOKEN] * unused]
 
     def open_fast_path(self, seq: Sequence) -> None:
-        self._fast_path_lengths[seq.slot] = seq.group.fast_path_length
+        length, group = len(seq.tokens), seq.group
+        if length < group.fast_path_length and len(group.stop_checker.candidates) <= _MOST_STOP_CANDIDATES:
+            self._most_counts[seq.slot] = min(group.fast_path_length - length, -length % self._period_tokens)
+            seq.collect_tokens = self._collect
+
+    def close_fast_path(self, seq: Sequence) -> None:
+        """Hands a sequence all its tokens. Call it before anything else adds to them."""
+        if seq.collect_tokens:
+            seq.collect_tokens = None
+            seq.tokens.frombytes(self._collect(seq.slot))
+            self._most_counts[seq.slot] = 0
+
+    def _collect(self, slot: int) -> bytes:
+        if not (count := self._counts.item(slot)):
+            return b""
+        self._counts[slot] = 0
+        self._most_counts[slot] -= count
+        return self._recent[slot, :count].tobytes()
 
     def release(self, seq: Sequence) -> None:
+        self.close_fast_path(seq)
         seq.epoch = self._epochs[seq.slot] = NO_EPOCH
-        self._tokens[seq.slot], self._stop_candidates[seq.slot] = _NO_TOKENS, frozenset()
         self.free.append(seq.slot)
 
-    def take_tokens(self, slots: "array[int]", gains: list[int], result: StepResult) -> TakenTokens:
-        """Sorts out a step's result. `slots` and `gains` have each row's slot, and its number of new tokens."""
-        plain, full_pages, others = taken = TakenTokens(defaultdict(list), [], {})
-        tokens, cursor, page_tokens = codec.unpack(result.tokens).tolist(), 0, self._page_tokens
-        for row, (slot, epoch, gained) in enumerate(zip(slots, codec.unpack(result.epochs), gains, strict=True)):
-            cursor += gained
-            if epoch != self._epochs[slot] or not gained:
-                continue  # it is prefilling, or it ended or was preempted while this step was in flight
-            length, token = len(own := self._tokens[slot]), tokens[cursor - 1]
-            if gained == 1 and length < self._fast_path_lengths[slot] and token not in self._stop_candidates[slot]:
-                own.append(token)
-                plain[self._owners[slot]] += self._request_ids[slot], self._choices[slot], token
-                if not length % page_tokens:
-                    full_pages.append(row)
-            else:
-                others[row] = tokens[cursor - gained : cursor]
-        return taken
+    def take_tokens(
+        self, row_slots: "array[int]", result: StepResult
+    ) -> tuple[list[tuple[Peer, PlainTokens]], dict[int, list[int]]]:
+        """Takes the tokens that have no scores and end nothing. Returns them by owner, and the other tokens by row."""
+        if not result.tokens:
+            return [], {}
+        slots = np.array(row_slots, np.intp)
+        epochs, gains, tokens = (np.frombuffer(one, np.int32) for one in (result.epochs, result.counts, result.tokens))
+        ends, counts = gains.cumsum(), self._counts[slots]
+        last_tokens = tokens[ends - 1]
+        # The other rows are prefilling, or ended or were preempted while this step was in flight.
+        has_tokens = (self._epochs[slots] == epochs) & (gains > 0)
+        is_plain = has_tokens & (gains == 1) & (counts < self._most_counts[slots])
+        is_plain &= (self._stop_candidates.take(slots, 1) != last_tokens).all(0)
+        slots, counts, last_tokens = slots[is_plain], counts[is_plain], last_tokens[is_plain]
+        self._recent[slots, counts], self._counts[slots] = last_tokens, counts + 1
+        other_rows = (has_tokens ^ is_plain).nonzero()[0]
+        places = zip(other_rows.tolist(), ends[other_rows].tolist(), gains[other_rows].tolist(), strict=True)
+        others = {row: tokens[end - gained : end].tolist() for row, end, gained in places}
+        return list(self._by_owner(slots, last_tokens)), others
+
+    def _by_owner(self, slots: np.ndarray, tokens: np.ndarray) -> Iterator[tuple[Peer, PlainTokens]]:
+        entries, owners = self._entries.take(slots, 0), self._owners[slots]
+        entries[:, 2] = tokens
+        peers = list(self._owner_numbers)
+        for number in np.bincount(owners).nonzero()[0].tolist():
+            yield peers[number], PlainTokens(entries.compress(owners == number, 0).tobytes())

@@ -6,6 +6,7 @@ A group's sequences run and wait together. A request may be split into several g
 import copy
 import hashlib
 from array import array
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Literal
 
@@ -32,17 +33,19 @@ class Sequence:
     """One choice or beam. Its tokens outlive any admission, which is why it can resume on any replica."""
 
     __slots__ = (
-        "allocated", "choice", "draft_length", "epoch", "group", "page_keys", "prefill_end", "reach", "scheduled",
-        "slot", "tables", "tokens",
+        "_tokens", "allocated", "choice", "collect_tokens", "draft_length", "epoch", "group", "page_keys",
+        "prefill_end", "reach", "scheduled", "slot", "tables",
     )  # fmt: skip
 
     def __init__(self, group: "SequenceGroup", choice: int, prompt: "array[int]") -> None:
-        self.group, self.choice, self.tokens = group, choice, prompt
+        self.group, self.choice, self._tokens = group, choice, prompt
         self.page_keys: list[bytes] = []
         self.draft_length = DraftLength()
         # The rest holds while it runs. Each admission has a new epoch, so that late results can be told apart.
         self.epoch = NO_EPOCH
         self.slot = 0
+        # While its newest tokens gather in the replica's slot table, this takes them from its slot.
+        self.collect_tokens: Callable[[int], bytes] | None = None
         # An upper bound on the positions that have KV once the steps in flight are done.
         self.scheduled = 0
         # Below this position the sequence is prefilling, and from there on it decodes.
@@ -50,6 +53,12 @@ class Sequence:
         # The KV cache manager keeps the tables, how many positions have pages, and how many could have pages by now.
         self.tables: list[PageTable] = []
         self.allocated = self.reach = 0
+
+    @property
+    def tokens(self) -> "array[int]":
+        if self.collect_tokens:
+            self._tokens.frombytes(self.collect_tokens(self.slot))
+        return self._tokens
 
     @property
     def computed(self) -> int:
@@ -188,12 +197,14 @@ class SequenceGroup:
 
     def page_keys(self, seq: Sequence, pages: int, page_tokens: int) -> list[bytes]:
         """The keys of at least the first `pages`. Each chains the one before, so it covers all that shaped its page."""
-        keys = seq.page_keys
-        while (index := len(keys)) < pages:
-            tokens = seq.tokens[index * page_tokens : (index + 1) * page_tokens].tobytes()
-            if self.images:
-                tokens += page_identity(self.images, index * page_tokens, (index + 1) * page_tokens)
-            keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens).digest())
+        if len(keys := seq.page_keys) < pages:
+            key, page_bytes = keys[-1] if keys else self.root_key, 4 * page_tokens
+            tokens = seq.tokens[len(keys) * page_tokens : pages * page_tokens].tobytes()
+            for start in range(0, (pages - len(keys)) * page_bytes, page_bytes):
+                content = key + tokens[start : start + page_bytes]
+                if self.images:
+                    content += page_identity(self.images, len(keys) * page_tokens, (len(keys) + 1) * page_tokens)
+                keys.append(key := hashlib.sha256(content).digest())
         return keys
 
     def reusable_tokens(self, seq: Sequence, page_tokens: int) -> int:
@@ -241,13 +252,13 @@ class SequenceGroup:
         if not_finite := NO_TOKEN in token_ids:  # the tokens before it stand, and may yet end the sequence
             del token_ids[token_ids.index(NO_TOKEN) :]
         reason: FinishReason | None = None
-        scores = result.scores.get(row, [])
+        tokens, scores = seq.tokens, result.scores.get(row, [])
         for place, token_id in enumerate(token_ids):
-            if reason or len(seq.tokens) > self.rescale_past:  # past that, it was sampled with the wrong frequencies
+            if reason or len(tokens) > self.rescale_past:  # past that, it was sampled with the wrong frequencies
                 break
-            seq.tokens.append(token_id)
-            if (is_full := len(seq.tokens) == self.max_length) or token_id in self.stop_checker.candidates:
-                reason = self.stop_checker.reason(seq.tokens, len(seq.tokens) - self.prompt_tokens, is_full)
+            tokens.append(token_id)
+            if (is_full := len(tokens) == self.max_length) or token_id in self.stop_checker.candidates:
+                reason = self.stop_checker.reason(tokens, len(tokens) - self.prompt_tokens, is_full)
             out.send_event(self.owner, Tokens(self.id, seq.choice, [token_id], scores[place : place + 1], reason))
         return "finished" if reason else "not_finite" if not_finite else "running"
 

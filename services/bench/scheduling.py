@@ -43,7 +43,7 @@ def load_scheduler(deployment: Deployment, pid: int, open_requests: int, tokens:
                     submit()
             elif isinstance(message, Events):
                 for event in message.events:
-                    received += len(event.numbers) // 3 if isinstance(event, PlainTokens) else isinstance(event, Tokens)
+                    received += len(event) if isinstance(event, PlainTokens) else isinstance(event, Tokens)
                     if isinstance(event, Ended):
                         submit()
         if received >= tokens * (len(marks) + 1):
