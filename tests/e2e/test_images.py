@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -247,3 +248,13 @@ def test_the_page_sends_an_attached_or_pasted_image(server, said):
         answers(page)
         expect(page.locator("#attachments")).to_be_hidden()
         assert page.page_errors() == []
+
+
+def test_a_stream_about_an_image_outlives_its_tokenizer(server):
+    messages = [user(image_part(data_url(RED)), text_part("Describe it at length."))]
+    expected, [victim] = ask(server, messages, 24).choices[0].message.content, server.pids("tokenizer")
+    chunks = server.openai.chat.completions.create(messages=messages, max_tokens=24, stream=True, **GREEDY)
+    first = [next(chunks), next(chunks)]
+    os.kill(victim, signal.SIGKILL)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in (*first, *chunks)) == expected
+    server.wait_until_whole()
