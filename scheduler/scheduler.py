@@ -90,7 +90,7 @@ class Scheduler:
                 output.add_row(seq, count)
             if group.tokens_to_prefill:
                 prefilling.append(group)
-        output.add_batch(batch)
+        output.add_single_rows(batch.seqs, batch.slots, batch.epochs)
         output.decode_rows = len(output.seqs)
         return prefilling
 

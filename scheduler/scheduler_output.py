@@ -5,7 +5,6 @@ from array import array
 from octavo.protocol.messages.images import ImageWork
 from octavo.protocol.messages.steps import Admission, Step
 from octavo.protocol.transport import codec
-from octavo.scheduler.replica.decode_batch import DecodeBatch
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup
 
 _ONE = array("i", [1])
@@ -62,14 +61,14 @@ class SchedulerOutput:
         self.budget_tokens -= count
         seq.scheduled += count
 
-    def add_batch(self, batch: DecodeBatch) -> None:
-        """Adds a row of one token for each of its sequences."""
-        self.seqs += batch.seqs
-        self.slots += batch.slots
-        self.epochs += batch.epochs
-        self.counts += _ONE * len(batch.seqs)
-        self.budget_tokens -= len(batch.seqs)
-        for seq in batch.seqs:
+    def add_single_rows(self, seqs: list[Sequence], slots: "array[int]", epochs: "array[int]") -> None:
+        """Adds a row of one token for each sequence."""
+        self.seqs += seqs
+        self.slots += slots
+        self.epochs += epochs
+        self.counts += _ONE * len(seqs)
+        self.budget_tokens -= len(seqs)
+        for seq in seqs:
             seq.scheduled += 1
 
     def widen_row(self, row: int, tokens: int, spare: int) -> None:
