@@ -50,7 +50,7 @@ def test_pages_outlive_a_stop_and_serve_a_host_that_joins_another_deployment(tin
         head.assert_healthy()
 
 
-@pytest.mark.parametrize("flag", ["--tensor-parallel"])
+@pytest.mark.parametrize("flag", ["--tensor-parallel", "--pipeline-parallel"])
 def test_ranks_resume_from_the_pages_that_all_of_them_kept_through_a_kill(tiny, tmp_path, flag):
     small = ("--kv-cache-tokens", 256, "--kv-offloading-size", 0.01, "--kv-offloading-backend", "native")
     with Server(tiny, flag, 2, *small, "--kv-offload-folder", tmp_path) as server:
