@@ -63,12 +63,12 @@ async def measure_front_end(model: str, settings: dict[str, Any], scale: float) 
     """
     each, counts = max(round(_SEQUENCES * min(scale, 1)), 1), (1, 2, 4) if scale >= 0.1 else (1, 2)
     for kind, step_ms, tokens in _PACES if scale >= 0.1 else _PACES[:1]:
-        paced = settings | {"fake_step_ms": step_ms, "max_sequences": each * (most := counts[-1]), "port": 0}
+        common: dict[str, Any] = {"fake_step_ms": step_ms, "max_sequences": each * (most := counts[-1]), "port": 0}
         async with contextlib.AsyncExitStack() as stack:
             clients = []
             for count in (*counts, *[1] * (0 if step_ms else most - 1)):
-                starting = serve_async(model, **paced | {"tokenizers": count, "gateways": count})
-                clients.append(await stack.enter_async_context(await starting))
+                own: dict[str, Any] = settings | common | {"tokenizers": count, "gateways": count}
+                clients.append(await stack.enter_async_context(await serve_async(model, **own)))
                 await _decode_every_token(clients[-1], count)
             loads = {
                 f"x {count}, {at_once} streams, {kind}": ([client], at_once)

@@ -97,3 +97,16 @@ def test_a_cards_capacity_counts_what_a_model_held_when_it_was_read(held_gib, wh
     for free_gib in (6, 1):  # only the first reading counts
         divider.note_cards([(free_gib * GIB, 80 * GIB)], [first])
     assert divider.make_room(managed(model("new", 8)), [first]) == whole_gib * GIB // 4
+
+
+def test_further_tokenizers_take_from_the_hosts_memory(monkeypatch):
+    def share_gib(tokenizers):
+        settings, survey = Settings(model="m", tokenizers=tokenizers), Mock(**{"done.return_value": True})
+        new, other = (
+            Mock(settings=settings, survey=survey, children=[], units=[], demand=lambda _, one=demand: one)
+            for demand in (model("new", 2, ranks={None: 1}), model("other", 2, ranks={None: 1}))
+        )
+        return MemoryDivider(memory_fraction=0.5).make_room(new, [other]) / GIB
+
+    monkeypatch.setattr("octavo.protocol.host.free_bytes", lambda: 32 * GIB)
+    assert (share_gib(1), share_gib(5)) == (8, 7)
