@@ -89,7 +89,7 @@ class Isolate(Message):
 
 
 class Isolated(Message):
-    """An isolated request's turn begins or ends. A tokenizer that dies in between has died of that request."""
+    """An isolated request's turn begins or ends. A tokenizer that dies in between may have died of it."""
 
     id: int
     begins: bool

@@ -115,7 +115,7 @@ def test_requests_wait_for_the_only_tokenizer_until_their_time_limit_or_the_depl
         assert time.monotonic() - began_s < 60  # and not --recovery-timeout-s
 
 
-@pytest.mark.parametrize(("place", "deaths"), [("_prepare", 2), ("_handle_tokens", 3)])
+@pytest.mark.parametrize(("place", "deaths"), [("_prepare", 3), ("_handle_tokens", 4)])
 def test_a_request_that_keeps_killing_tokenizers_fails_alone(bare, place, deaths, tmp_path):
     poison = f"""
         import os, sys

@@ -57,7 +57,9 @@ class OpenRequest:
         self.origin: Origin | None = None
         # How many tokenizers it has lost since it last got further, and how far that was.
         self.losses, self.furthest = 0, (0, 0)
-        self.is_isolated = False
+        # Whether it has its turn among the isolated, how many of those losses came in such turns, and its next turn.
+        self.is_isolated, self.lost_turns = False, 0
+        self.turn_due_s: float | None = None
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -81,7 +83,7 @@ class OpenRequest:
         elif not isinstance(update, Accepted):
             self.receiver.deliver(update, True)
         elif self.origin is None:
-            self.origin = update.origin
+            self.origin, self.lost_turns = update.origin, 0
             self.receiver.deliver(update, True)
 
     def rewind(self) -> None:

@@ -1,11 +1,12 @@
 """Finds another tokenizer for the requests of one that is lost, and stops a request that kills tokenizers.
 
 A request that was accepted has been through all of the input's processing, and resumes at once. One that was not is
-isolated, and so is one that has lost two tokenizers without getting further. If it then loses one during its turn, it
-fails.
+isolated, and so is one that has lost two tokenizers without getting further. If it then loses two more during its own
+turns, it fails.
 """
 
 import asyncio
+import random
 import socket
 import time
 from collections.abc import Callable
@@ -27,11 +28,14 @@ _PAUSE_S = 0.05
 _POLL_S = 0.25
 # An isolated request waits this long for a second tokenizer, so that it cannot take down the last.
 _SPARE_WAIT_S = 10.0
-_LOSSES_TO_ISOLATE = 2
+_LOSSES_TO_ISOLATE = _LOST_TURNS_TO_FAIL = 2
+# Whoever kills tokenizers in turn strikes just as one is back, and so during some innocent request's turn. The second
+# turn comes at a random time in this range, so that chance does not hit the same request again.
+_SECOND_TURN_S = (0.5, 2.0)
 # How long a started request is watched for its next token.
 _WATCH_S = 1.0
 # This ends a request that kills tokenizers only after its turn.
-_MOST_LOSSES = 6
+_MOST_LOSSES = 10
 _KILLER = ErrorInfo("failed", "tokenizers kept dying while they handled this request")
 
 
@@ -56,9 +60,10 @@ class Recovery:
 
     def note_loss(self, request: OpenRequest, reason: str) -> None:
         if (progress := request.progress) > request.furthest:
-            request.losses, request.furthest = 0, progress
+            request.losses, request.lost_turns, request.furthest = 0, 0, progress
         request.losses += not isinstance(request.message, AskStatus | ListAdapters)
-        if request.is_isolated or request.losses >= _MOST_LOSSES:
+        request.lost_turns, request.turn_due_s = request.lost_turns + request.is_isolated, None
+        if request.lost_turns >= _LOST_TURNS_TO_FAIL or request.losses >= _MOST_LOSSES:
             self._fail(request, _KILLER)
         else:
             request.rewind()
@@ -89,7 +94,10 @@ class Recovery:
             if (timeout_s := self._timeout_s(request)) and time.time() - request.sent_at_s > timeout_s:
                 self._fail(request, expired(timeout_s))
             elif serving and not (isolate and lacks_spare and waited_s < _SPARE_WAIT_S):
-                self._send(request, isolate)
+                if request.lost_turns and request.turn_due_s is None:
+                    request.turn_due_s = now_s + random.SystemRandom().uniform(*_SECOND_TURN_S)
+                if now_s >= (request.turn_due_s or 0.0):
+                    self._send(request, isolate)
                 if time_slice.spent:
                     self.wake(0)
                     return

@@ -1,4 +1,4 @@
-"""Starts, one at a time, the requests that may have killed a tokenizer, so that another death shows which did."""
+"""Starts, one at a time, the requests that may have killed a tokenizer, so that further deaths show which did."""
 
 import math
 from collections import deque
