@@ -247,10 +247,7 @@ class Scheduler:
         gains = codec.unpack(reply.counts).tolist()
         if output.may_draft or 0 in gains[: output.decode_rows]:
             settle_drafts(self.replica, output, reply, gains, self._totals)
-        gainers = (offloader := self.replica.offloader) and offloader.gainers(output, gains)
         self._append_tokens(output, reply)
-        if offloader and gainers:
-            offloader.write_gains(gainers)
 
     def _append_tokens(self, output: SchedulerOutput, result: StepResult) -> None:
         plain_tokens, other_rows = self.replica.slot_table.take_tokens(output.slots, result)
@@ -263,9 +260,12 @@ class Scheduler:
     def _append(self, seq: Sequence, token_ids: list[int], result: StepResult, row: int) -> None:
         group, kv_cache = seq.group, self.replica.kv_cache
         self.replica.slot_table.close_fast_path(seq)
+        length = len(seq.tokens)
         group.failures, status = 0, group.append(seq, token_ids, result, row, self._out)
         kv_cache.advance(seq, len(seq.tokens) - 1)  # the newest token has no KV yet
         self.replica.slot_table.open_fast_path(seq)
+        if self.replica.offloader and status != "not_finite":
+            self.replica.offloader.write_gain(seq, length)
         if status == "not_finite":
             kv_cache.invalidate(seq)
             if not self._retry_apart(group):

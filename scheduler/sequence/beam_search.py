@@ -73,7 +73,7 @@ class BeamSearchGroup(SequenceGroup):
     def page_keys(self, seq: Sequence, pages: int, page_tokens: int) -> list[bytes]:
         public = min(pages, self.public_tokens // page_tokens)
         own = [f"{self._key_prefix}/{seq.choice}/{index}".encode() for index in range(public, pages)]
-        return super().page_keys(self.seqs[0] if self.seqs else seq, public, page_tokens)[:public] + own
+        return super().page_keys(self.seqs[0], public, page_tokens)[:public] + own
 
     def reusable_tokens(self, seq: Sequence, page_tokens: int) -> int:
         return self._cached_tokens or super().reusable_tokens(seq, page_tokens)

@@ -24,7 +24,6 @@ from octavo.scheduler.kv_cache.offload.tiers import (
     release_entry,
 )
 from octavo.scheduler.kv_cache.page_pool import References
-from octavo.scheduler.scheduler_output import SchedulerOutput
 from octavo.scheduler.sequence.sequence import Sequence, SequenceGroup
 
 # For one stay in the queue. Another load helps where a file was bad, or the pages were evicted before they were used.
@@ -194,20 +193,15 @@ class Offloader:
         if self._folder:
             self._folder.cancel(key)
 
-    def gainers(self, output: SchedulerOutput, gains: list[int]) -> list[tuple[Sequence, int]]:
-        """The sequences that a step's result is about to extend, with their lengths. Pass them to `write_gains`."""
-        rows = zip(output.seqs, output.epochs, gains, strict=True) if self._folder else ()
-        return [(seq, len(seq.tokens)) for seq, epoch, gained in rows if gained and epoch == seq.epoch]
+    def write_gain(self, seq: Sequence, earlier_length: int) -> None:
+        """Writes the pages before a sequence's new tokens. Only a token shows that the KV which led to it was finite.
 
-    def write_gains(self, gainers: list[tuple[Sequence, int]]) -> None:
-        """Writes the pages before each new token. Only a token shows that the KV which led to it was finite."""
-        assert self._folder
-        page_tokens = self._page_tokens
-        for seq, before in gainers:
-            # A beam's prefill ends a token early.
-            start, end = before - 1 if before > seq.prefill_end + 1 else 0, len(seq.tokens) - 1
-            if not start or start // page_tokens < end // page_tokens:
-                self._folder.write(self._stored.keys_of(seq, start, end))
+        It must see a sequence's first token, and each that follows a full page.
+        """
+        # A beam's prefill ends a token early.
+        start, end = earlier_length - 1 if earlier_length > seq.prefill_end + 1 else 0, len(seq.tokens) - 1
+        if self._folder and (not start or start // self._page_tokens < end // self._page_tokens):
+            self._folder.write(self._stored.keys_of(seq, start, end))
 
     def write_all(self, seq: Sequence) -> None:
         """Takes a sequence that is being freed. This adds its last checkpoints, and marks all its files as used."""

@@ -78,6 +78,17 @@ def test_a_preempted_request_resumes_from_host_memory_alone(tiny):
     assert resumed and all(40 + len(seq.output) // 4 - seq.cached_tokens <= 16 for seq in resumed)
 
 
+@pytest.mark.parametrize("options", [{}, {"seqs": 2, "beams": {}}])
+def test_pages_are_written_while_their_request_still_runs(tiny, tmp_path, options):
+    engine = Engine.of(tiny, **SMALL, speculate="off", kv_offload_folder=str(tmp_path))
+    outcome, counts = engine.submit(PROMPT[:40], 50, **options), []
+    while not outcome.endings:
+        engine.runner.page_store.folder.finish_writes(60)
+        counts.append(len(page_files(tmp_path)))
+        engine.turn()
+    assert sorted(set(counts)) == ([0, 2] if options else [0, 2, 3, 4, 5])
+
+
 def test_a_draft_models_pages_come_back_too(tiny, tmp_path):
     engine = Engine.of(tiny, **SMALL, speculate=tiny, kv_offload_folder=str(tmp_path))
     expected = engine.generate(PROMPT, 24, **FEW)
