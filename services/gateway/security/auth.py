@@ -38,6 +38,11 @@ class ApiKey:
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
+    for flag, path in (("--tls-cert", settings.tls_cert), ("--tls-key", settings.tls_key or settings.tls_cert)):
+        try:
+            Path(path).open("rb").close()  # OpenSSL's error would not say which file it could not open
+        except OSError as error:
+            raise StartupError(f"{flag}: cannot read {path}: {error.strerror}") from None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         # Without a password callback, OpenSSL would prompt for one.
