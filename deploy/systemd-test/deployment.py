@@ -15,12 +15,14 @@ GATEWAY, TOKENIZER, SCHEDULER = (f"octavo-actor@{role}.service" for role in ("ga
 REPLICA = "octavo-replica@0.service"
 PARTS = [SCHEDULER, REPLICA, TOKENIZER, GATEWAY]
 PROMPT = [5, 6, 7]
-# A stream of fake tokens lasts half of `drain_timeout_s`.
-STREAM_TOKENS = 150
+# A stream of this many fake tokens lasts 12 s, which is time to disturb it.
+STREAM_TOKENS = 120
 
 _SETTINGS = {"host": "0.0.0.0", "served_model_name": "model", "tls_cert": "tls.crt", "tls_key": "tls.key"}
 # Under emulation, a process may need minutes to import its libraries.
 _SETTINGS |= {"handshake_timeout_s": PATIENCE_S}
+# The longest that the manual allows with the units as they are.
+_SETTINGS |= {"drain_timeout_s": 45}
 FAKE = {"model": "/srv/bare", "fake_workers": True, "fake_step_ms": 100}
 BARE_CONFIG = '{"vocab_size": 1000, "max_position_embeddings": 100000}'
 

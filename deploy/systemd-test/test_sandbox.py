@@ -9,6 +9,8 @@ WRITABLE = ["/var/cache/octavo", "/var/lib/octavo", "/tmp"]
 # The guest's root lets anyone write to these, so only the sandbox can refuse.
 READ_ONLY = ["/run/shared", "/srv/shared"]
 HIDDEN = ["/home/seen", "/root/seen", "/tmp/seen"]
+# RestrictNamespaces cannot read this call's flags, so it says that there is no such call, and glibc uses `clone`.
+CLONE3 = "435"
 
 
 def denied_calls(guest):
@@ -34,7 +36,7 @@ def test_each_service_sees_and_writes_only_what_the_manual_says(deployment, gues
 def test_no_system_call_of_octavo_was_denied(guest):
     # A call that must be denied shows that the log works.
     guest.attempt("systemd-run --wait -p SystemCallFilter=@system-service -p SystemCallErrorNumber=EPERM chroot / true")
-    assert denied_calls(guest) == {("chroot", "161")}
+    assert {(program, call) for program, call in denied_calls(guest) if call != CLONE3} == {("chroot", "161")}
 
 
 def test_no_service_has_logged_a_refusal_or_a_traceback(guest):

@@ -2,6 +2,7 @@ import graphlib
 import json
 import os
 import re
+import runpy
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,8 @@ import yaml
 import octavo
 from octavo.protocol.config.file import Config
 from octavo.protocol.config.settings import parse_settings
-from octavo.protocol.errors import UnavailableError
+from octavo.protocol.errors import StartupError, UnavailableError
+from octavo.services.gateway.security.auth import tls_context
 from support.servers import alive, command, wait_until
 from support.systemd import DEPLOY, KEY, UNITS, Host, read_unit
 
@@ -131,6 +133,20 @@ def test_a_service_that_cannot_start_fails_with_the_cause_and_is_never_ready(tin
         assert service.process.wait(60) == 1
         assert "API key must be one line" in service.log
         assert "READY=1" not in service.said
+
+
+@pytest.mark.quick
+def test_a_tls_key_that_cannot_be_read_is_named():
+    settings = parse_settings({"model": "unused", "tls_cert": __file__, "tls_key": "/etc/octavo/absent.key"})
+    with pytest.raises(StartupError, match=r"--tls-key: cannot read /etc/octavo/absent\.key: No such file"):
+        tls_context(settings)
+
+
+@pytest.mark.quick
+def test_the_guests_checks_find_their_commands_in_the_manual():
+    steps = runpy.run_path(DEPLOY / "systemd-test/manual.py")
+    assert "pip install" in steps["PIP_INSTALL"] and steps["ENABLE"].startswith("systemctl enable --now octavo.service")
+    assert steps["PS"].endswith("octavo ps")
 
 
 def test_separate_services_serve_together_restart_alone_and_stop_in_order(tiny, monkeypatch):
