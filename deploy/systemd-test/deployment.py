@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import ssl
 import urllib.error
 import urllib.request
@@ -43,7 +42,7 @@ def config_text(settings):
 
 class Deployment:
     def __init__(self, guest):
-        self.guest, self._settings, self._cursor = guest, None, ""
+        self.guest, self._settings, self._since = guest, None, ""
         guest.run(_MAKE_TLS_KEY)
         guest.write("/srv/bare/config.json", BARE_CONFIG)
         self.key = guest.run("cat /etc/octavo/api-key")
@@ -96,11 +95,11 @@ class Deployment:
         return {row["name"]: row["state"] for row in json.loads(self.as_service_user("octavo ps --json"))}
 
     def mark_journal(self):
-        self._cursor = re.search("cursor: (.+)", self.guest.run("journalctl --lines 1 --show-cursor"))[1]
+        self._since = self.guest.run("date +@%s.%6N")
 
     def journal(self, units="octavo*"):
         """What has been logged since the check began."""
-        options = f"--unit '{units}' --no-hostname --after-cursor '{self._cursor}'"
+        options = f"--unit '{units}' --no-hostname --since {self._since}"
         return self.guest.attempt(f"journalctl --sync; journalctl {options}").stdout
 
     def open(self, path, body=None, key=None):

@@ -14,9 +14,9 @@ CLONE3 = "435"
 
 
 def denied_calls(guest):
-    """The program and the system call's number, for each call that a filter has denied in any boot."""
+    """The program and the system call's number, for each call of the service's user that was denied in any boot."""
     records = guest.run("journalctl --sync; journalctl _TRANSPORT=audit --output cat")
-    return set(re.findall(r'SECCOMP .* comm="(.+?)" .* syscall=(\d+)', records))
+    return set(re.findall(rf'SECCOMP .* uid={guest.run("id -u octavo")} .* comm="(.+?)" .* syscall=(\d+)', records))
 
 
 @pytest.mark.parametrize(("layout", "units"), [(SERVICE, [SERVICE]), (TARGET, PARTS)], ids=["service", "target"])
@@ -35,7 +35,8 @@ def test_each_service_sees_and_writes_only_what_the_manual_says(deployment, gues
 
 def test_no_system_call_of_octavo_was_denied(guest):
     # A call that must be denied shows that the log works.
-    guest.attempt("systemd-run --wait -p SystemCallFilter=@system-service -p SystemCallErrorNumber=EPERM chroot / true")
+    sandbox = "-p User=octavo -p SystemCallFilter=@system-service -p SystemCallErrorNumber=EPERM"
+    guest.attempt(f"systemd-run --wait {sandbox} chroot / true")
     assert {(program, call) for program, call in denied_calls(guest) if call != CLONE3} == {("chroot", "161")}
 
 

@@ -55,7 +55,7 @@ def test_the_service_downloads_a_gated_model_and_gives_the_hosts_tokens(deployme
 
 
 def test_a_grammar_is_compiled_in_the_sandbox(deployment, hub):
-    body = {"model": "model", "prompt": "Well?", "structured_outputs": {"choice": ["yes", "no"]}}
+    body = {"model": "model", "prompt": "Well?", "stop_token_ids": [0], "structured_outputs": {"choice": ["yes", "no"]}}
     assert deployment.serve(SERVICE, SETTINGS).call("/v1/completions", body)["choices"][0]["text"] in ("yes", "no")
 
 
