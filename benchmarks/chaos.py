@@ -73,6 +73,8 @@ class Run:
         self.client, self.session, self.requests, self.at_once = client, session, requests, at_once
         self.answers, self.resident_bytes, self.longest_s = {}, [], 0
         self.allowed = len(requests)
+        # A frozen process runs for a moment as it is killed, while the status still says that it is ready.
+        self.struck = set()
         self.gateway_faults = self.sent_again = 0
 
     async def send_all(self):
@@ -123,7 +125,7 @@ class Run:
         """Where there are several gateways or tokenizers, a fault that is for one waits until all are up."""
         actors = own_actors(await self.client.status())
         for role, period, turn in (("gateway", 3, 1), ("tokenizer", 2, 0)):
-            pids = [one["state"] == "ready" and running_pid(one["pid"]) for one in actors if one["role"] == role]
+            pids = [self.ready_pid(one) for one in actors if one["role"] == role]
             if len(pids) > 1 and len(self.resident_bytes) % period == turn:
                 self.gateway_faults += role == "gateway" and all(pids)
                 return pids if all(pids) else []
@@ -131,16 +133,18 @@ class Run:
 
     async def strike(self, victims, pick):
         victim = psutil.Process(victims[int(pick.random() * len(victims))])
+        self.struck.add(victim.pid)
         victim.send_signal(pick.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
+
+    def ready_pid(self, actor):
+        return actor["state"] == "ready" and actor["pid"] not in self.struck and running_pid(actor["pid"])
 
     async def ready_workers(self):
         """Those of the replicas that are whole."""
         replicas = {}
         for actor in own_actors(await self.client.status()):
             if actor["role"] == "worker":
-                replicas.setdefault(actor["replica"], []).append(
-                    actor["state"] == "ready" and running_pid(actor["pid"])
-                )
+                replicas.setdefault(actor["replica"], []).append(self.ready_pid(actor))
         return [pid for pids in replicas.values() if all(pids) for pid in pids]
 
 
@@ -164,7 +168,7 @@ class NeighbourRun(Run):
 
     async def victims(self):
         actors = [actor for actor in (await self.client.status())["actors"] if actor.get("model") == NEIGHBOUR]
-        pids = [actor["state"] == "ready" and running_pid(actor["pid"]) for actor in actors]
+        pids = list(map(self.ready_pid, actors))
         return pids if all(pids) else []
 
     async def strike(self, victims, pick):

@@ -56,7 +56,8 @@ class Recovery:
         self._settings, self._scheduler_address = settings, scheduler_address
         # Each with the time since when it waits, and why.
         self._waiting: dict[OpenRequest, tuple[float, str]] = {}
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._due_s = 0.0  # not every timer of uvloop's can tell it
 
     def note_loss(self, request: OpenRequest, reason: str) -> None:
         if (progress := request.progress) > request.furthest:
@@ -78,11 +79,11 @@ class Recovery:
 
     def wake(self, after_s: float = _PAUSE_S) -> None:
         """Has the waiting requests looked at, at the latest after this time."""
-        loop = asyncio.get_running_loop()
-        if self._waiting and (self._timer is None or self._timer.when() > loop.time() + after_s):
+        due_s = time.monotonic() + after_s
+        if self._waiting and (self._timer is None or due_s < self._due_s):
             if self._timer:
                 self._timer.cancel()
-            self._timer = loop.call_later(after_s, self._resend)
+            self._timer, self._due_s = asyncio.get_running_loop().call_later(after_s, self._resend), due_s
 
     def _resend(self) -> None:
         self._timer, time_slice, now_s = None, TimeSlice(), time.monotonic()
