@@ -17,7 +17,7 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 
 # Stages idle while the first step fills the pipeline and the last one drains it. So the prompts that are still to be
 # computed are spread over this many steps for each stage.
-_PREFILL_STEPS_PER_STAGE = 4
+_PREFILL_STEPS_PER_STAGE = 8
 # With less than this share of its budget, a step is bound by reading the weights.
 _SMALLEST_PREFILL_SHARE = 1 / 8
 

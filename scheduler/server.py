@@ -302,8 +302,9 @@ class SchedulerServer:
         if len(ranks := list(self._membership.ranks_with(join))) < join.ranks:
             return
         replica = Replica(next(self._replica_numbers), join.capacity, join.ranks, self._ids, self._totals)
-        kind = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
-        kind = PipelineScheduler if join.capacity.stages > 1 else kind
+        kind: type[Scheduler] = EncoderOnlyScheduler if join.capacity.is_encoder_only else Scheduler
+        if join.capacity.stages > 1:
+            kind = PipelineScheduler
         self._router.add(scheduler := kind(replica, ranks, self._out, self._end_group, self._totals, self._step_tokens))
         for rank in ranks:
             self._by_rank[rank] = scheduler

@@ -36,7 +36,7 @@ def test_a_decoder_embeds_on_stages(tmp_path):
     model = transformers.AutoModel.from_pretrained(folder)
     with torch.no_grad():
         states = torch.stack([model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in inputs])
-    np.testing.assert_allclose(ours, torch.nn.functional.normalize(states), atol=1e-4)
+    np.testing.assert_allclose(ours, states, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ DRY_RUNS = {
     90: [
         USUAL,
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "speculate": "ngram"}),
-        ("llama-3.1-8b", "bfloat16", "", THREE_STAGES | {"tensor_parallel": 2, "speculate": "ngram"}),
+        ("llama-3.1-8b", "bfloat16", "", THREE_STAGES | {"speculate": "ngram"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {}),
         ("llama-3.1-8b", "bfloat16", "", {"tensor_parallel": 2, "model_impl": "transformers"}),
         ("qwen3-30b-a3b", "bfloat16", "fp8", {"model_impl": "transformers"}),

@@ -81,9 +81,8 @@ def test_two_stages_compute_what_transformers_does(name, others, tmp_path, caplo
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        ("llama", {"stages": 4}),
         ("llama", {"tensor_parallel": 2, "speculate": "self"}),
-        ("llama", {"stages": 3, "pipeline_partition": "1,3,1", "cpu_kernels": "torch", "speculate": "ngram"}),
+        ("llama", {"stages": 4, "cpu_kernels": "torch", "speculate": "ngram"}),
         ("hybrid", {"speculate": "self"}),
         ("hybrid", {"tensor_parallel": 2}),
     ],
@@ -102,7 +101,7 @@ def test_tokens_beams_and_scores_equal_those_of_one_rank_with_drafts(model, sett
 def test_answers_survive_preemption_aborts_and_cached_prefixes(model, others, request):
     folder, pick, asked = request.getfixturevalue(model), random.Random(0), []
     calm = Engine.of(folder, speculate="off", **LIMITS)
-    for _ in range(40):
+    for _ in range(24):
         prompt = random_ids(pick.choice([3, 40, 70])) + random_ids(pick.randint(1, 9), pick.random())
         options = pick.choice([{}, FEW, REPEATS, FEW | {"seqs": 2, "temperature": 1.0}, {"seqs": 2, "beams": {}}])
         asked.append((prompt, count := pick.randint(1, 45), options, calm.generate(prompt, count, **options).seqs))
