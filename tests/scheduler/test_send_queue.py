@@ -2,6 +2,7 @@
 
 from octavo.protocol.messages.adapters import DropAdapter
 from octavo.protocol.messages.capacity import Capacity
+from octavo.protocol.messages.resuming import BeamCheckpoint
 from octavo.protocol.messages.sequences import Ended, Events
 from octavo.protocol.messages.steps import Joined
 from octavo.protocol.transport import codec
@@ -26,11 +27,13 @@ def test_events_leave_while_the_rest_is_held_in_order_and_nothing_is_kept_for_a_
 
 def test_a_long_beam_search_leaves_in_small_frames_and_in_order():
     capacity = Capacity(20, 2000, "", 4000, 16, 16, 64, steps_in_flight=2)
-    engine, sizes = Engine(InstantRunner(capacity.vocab_size, 0), capacity), []
+    engine, sizes, checkpoint_sizes = Engine(InstantRunner(capacity.vocab_size, 0), capacity), [], []
 
     def flush(flush=engine.scheduler.flush):
         messages = flush()
-        sizes.append(sum(len(codec.encode(message)) for peer, message in messages if peer == CLIENT))
+        events = [event for peer, message in messages if peer == CLIENT for event in message]
+        sizes.append(sum(len(codec.encode(event)) for event in events if not isinstance(event, BeamCheckpoint)))
+        checkpoint_sizes.extend(len(event.packed) for event in events if isinstance(event, BeamCheckpoint))
         return messages
 
     engine.scheduler.flush = flush
@@ -38,3 +41,4 @@ def test_a_long_beam_search_leaves_in_small_frames_and_in_order():
     assert ([len(seq) for seq in search.seqs], len(search.scores), search.endings) == ([600] * 16, 9600, [None])
     assert len(search.beam_scores) == 16
     assert sum(sizes) > 1 << 20 and max(sizes) < 300 << 10
+    assert max(checkpoint_sizes) < 1 << 20  # nobody on the way decodes one
