@@ -279,7 +279,7 @@ class Connection:
         elif self.info is None:
             self.loop.call_later(_OTHERS_WAIT_S, lambda: self._served.set() if self.info else None)
         self.info = info
-        self._recovery.wake()
+        self._recovery.note_ready()
         self._send_failure_counts()
         self._on_change()
 

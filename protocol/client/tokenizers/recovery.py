@@ -70,14 +70,20 @@ class Recovery:
             request.rewind()
             self.add(request, reason)
 
+    def note_ready(self) -> None:
+        """Call it when a tokenizer is ready. Second turns are drawn again, so that none comes just as it is back."""
+        for request in self._waiting:
+            request.turn_due_s = None
+        self._wake(_PAUSE_S)
+
     def add(self, request: OpenRequest, reason: str) -> None:
         self._waiting[request] = time.monotonic(), reason
-        self.wake(_PAUSE_S)
+        self._wake(_PAUSE_S)
 
     def remove(self, request: OpenRequest) -> None:
         self._waiting.pop(request, None)
 
-    def wake(self, after_s: float = _PAUSE_S) -> None:
+    def _wake(self, after_s: float) -> None:
         """Has the waiting requests looked at, at the latest after this time."""
         due_s = time.monotonic() + after_s
         if self._waiting and (self._timer is None or due_s < self._due_s):
@@ -92,22 +98,23 @@ class Recovery:
         lacks_spare = serving < min(len(self._links), 2) and not self.draining
         for request, (since_s, reason) in list(self._waiting.items()):
             isolate, waited_s = _isolation(request), now_s - since_s
+            may_go = serving and not (isolate and lacks_spare and waited_s < _SPARE_WAIT_S)
             if (timeout_s := self._timeout_s(request)) and time.time() - request.sent_at_s > timeout_s:
                 self._fail(request, expired(timeout_s))
-            elif serving and not (isolate and lacks_spare and waited_s < _SPARE_WAIT_S):
+            elif may_go:
                 if request.lost_turns and request.turn_due_s is None:
                     request.turn_due_s = now_s + random.SystemRandom().uniform(*_SECOND_TURN_S)
                 if now_s >= (request.turn_due_s or 0.0):
                     self._send(request, isolate)
                 if time_slice.spent:
-                    self.wake(0)
+                    self._wake(0)
                     return
             elif is_hopeless or (not serving and isinstance(request.message, AskStatus)):
                 self._fail(request, ErrorInfo("unavailable", reason))
             elif not serving and waited_s > (limit_s := self._settings.recovery_timeout_s):
                 wait = f"{limit_s:g} s (--recovery-timeout-s)"
                 self._fail(request, ErrorInfo("unavailable", f"there has been no tokenizer for {wait}"))
-        self.wake(_POLL_S)
+        self._wake(_POLL_S)
 
     def _send(self, request: OpenRequest, isolate: Isolate | None) -> None:
         del self._waiting[request]
