@@ -341,6 +341,9 @@ class Scheduler:
         """Gives up a replica that was lost, and returns its groups."""
         blame_lost_replica((output for _, output in self._in_flight), self._end)
         self._reset()
+        # These break the cycles. A full collection is rare, and until then each lost replica would keep megabytes.
+        del self._fair_share
+        self.replica.kv_cache.detach_offloader()
         return list(self.waiting)
 
     def _reset(self) -> None:

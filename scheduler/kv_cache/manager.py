@@ -337,6 +337,9 @@ class KVCacheManager:
         if self.offloader:
             self.offloader.reset()
 
+    def detach_offloader(self) -> None:
+        self.offloader = self.pool.on_evict = self.pool.on_unpublish = None
+
     def pages_of(self, seqs: list[Sequence]) -> set[int]:
         """The pages that these sequences hold. A group's first counts as holding those that all of them share."""
         pages = {page for seq in seqs for table in seq.tables for page in table.pages}

@@ -1,9 +1,13 @@
 """The router's shortcuts and the running counts that spare it and the server a pass over every replica."""
 
+import gc
+import weakref
+
 import pytest
 
-from octavo.protocol.messages.capacity import Capacity
+from octavo.protocol.messages.capacity import Capacity, OffloadCapacity
 from octavo.protocol.messages.steps import Join
+from octavo.protocol.transport.sockets import Lost
 from octavo.scheduler.kv_cache.manager import KVCacheManager
 from octavo.scheduler.router import Router
 from octavo.scheduler.server import SchedulerServer
@@ -67,3 +71,16 @@ def test_pages_are_preallocated_only_while_there_are_plenty(pages, most_held):
         engine.turn()
     assert engine.scheduler.load().kv_pages_in_use == most_held
     engine.finish()
+
+
+@pytest.mark.parametrize("offload", [None, OffloadCapacity(50, True)])
+def test_a_lost_replica_is_freed_without_the_garbage_collector(offload, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    requests = Requests()
+    requests.scheduler.handle(b"worker", Join(0, 0, 1, Capacity(331, 60, "", 100, 4, 8, 32, 2, offload=offload)))
+    requests.submit(random_ids(3), 5)
+    assert requests.flush()
+    pool = weakref.ref(requests.scheduler._by_rank[b"worker"].replica.kv_cache.pool)
+    requests.scheduler.handle(b"worker", Lost("killed"))
+    assert pool() is None
