@@ -172,7 +172,7 @@ def test_it_does_not_start_without_the_api_keys_file(deployment, guest):
     guest.run("mv /etc/octavo/api-key /root")
     has_started = guest.succeeds(f"systemctl start {SERVICE}")
     guest.run("mv /root/api-key /etc/octavo")
-    assert not has_started and "/etc/octavo/api-key" in deployment.journal()
+    assert not has_started and "Failed to set up credentials" in deployment.journal()
 
 
 def test_systemd_gives_up_after_ten_starts_until_reset_failed(deployment, guest):
