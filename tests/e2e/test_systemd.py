@@ -100,6 +100,7 @@ def test_each_part_has_the_timeouts_and_sandbox_of_the_single_service(name):
     differing -= {"Description", "After", "Before", "Conflicts", "PartOf", "WantedBy", "ExecStart"}
     of_gpu = set() if name == FIRST else {"ExecStartPre", "LimitMEMLOCK", "PrivateDevices", "ProtectClock"}
     assert differing == of_gpu | (set() if name == GATEWAY else {"LoadCredential"})
+    assert part["ReadOnlyPaths"] == ["/run"]
     drain_s = Config(DEPLOY / "octavo.toml").values["drain_timeout_s"]
     assert int(part["TimeoutStopSec"][0].removesuffix("s")) >= drain_s + 15
 
