@@ -101,11 +101,11 @@ def test_tokens_beams_and_scores_equal_those_of_one_rank_with_drafts(model, sett
 def test_answers_survive_preemption_aborts_and_cached_prefixes(model, others, request):
     folder, pick, asked = request.getfixturevalue(model), random.Random(0), []
     calm = Engine.of(folder, speculate="off", **LIMITS)
-    for _ in range(24):
+    for _ in range(40):
         prompt = random_ids(pick.choice([3, 40, 70])) + random_ids(pick.randint(1, 9), pick.random())
         options = pick.choice([{}, FEW, REPEATS, FEW | {"seqs": 2, "temperature": 1.0}, {"seqs": 2, "beams": {}}])
         asked.append((prompt, count := pick.randint(1, 45), options, calm.generate(prompt, count, **options).seqs))
-    with others.engine(folder, kv_cache_tokens=384 + 16 * 5 * calm.capacity.state_pages) as engine:
+    with others.engine(folder, kv_cache_tokens=384 + 16 * 3 * calm.capacity.state_pages) as engine:
         outcomes, aborted = [], set()
         for prompt, count, options, _ in asked:
             outcomes.append(engine.submit(prompt, count, **options))
