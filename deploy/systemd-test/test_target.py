@@ -160,11 +160,14 @@ def test_a_stop_lets_an_open_stream_finish_and_leaves_nothing(target, guest):
     assert not guest.succeeds("pgrep -u octavo")
 
 
-def test_the_port_opens_although_the_replica_has_failed(deployment, guest):
+def test_the_start_waits_while_its_only_replica_has_failed(deployment, guest):
+    deployment.configure(FAKE)
     guest.write(f"/run/systemd/system/{REPLICA}.d/fail.conf", "[Service]\nEnvironment=OCTAVO_DEVICE=abacus\n")
-    deployment.serve(TARGET, FAKE)
+    guest.run(f"systemctl daemon-reload; systemctl start --no-block {TARGET}")
+    wait_until(lambda: "loading the tokenizer took" in deployment.journal(TOKENIZER))
     guest.run(f"rm -r /run/systemd/system/{REPLICA}.d; systemctl daemon-reload")
-    assert deployment.outcome(REPLICA) == ("failed", "exit-code") and "abacus" in deployment.journal(REPLICA)
-    assert (deployment.code("/live"), deployment.code("/health")) == (200, 503)
+    assert REPLICA in guest.run("systemctl --failed") and "abacus" in deployment.journal(REPLICA)
+    assert deployment.show(TOKENIZER, "ActiveState") == "activating" and deployment.code("/live") is None
     guest.run(f"systemctl start {REPLICA}")
+    deployment.wait_for(TARGET, "active")
     deployment.assert_serves()
