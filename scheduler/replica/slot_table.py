@@ -4,6 +4,7 @@ With many replicas, a sequence's objects have left the processor's cache before 
 cost more than all the rest. So the fast path works on arrays that are indexed by slot, and touches no sequence.
 """
 
+import itertools
 from array import array
 from collections.abc import Iterator
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from octavo.protocol.messages.sequences import PlainTokens
 from octavo.protocol.messages.steps import NO_TOKEN, StepResult
+from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import Peer
 from octavo.scheduler.sequence.sequence import NO_EPOCH, Sequence
 
 # A sequence with more tokens that may end it takes the slow path.
 _MOST_STOP_CANDIDATES = 8
+# So does all of a step with fewer rows, since array operations have a fixed cost that they would not repay.
+FEWEST_ROWS = 16
 
 
 class SlotTable:
@@ -23,7 +27,7 @@ class SlotTable:
 
     def __init__(self, slots: int, period_tokens: int) -> None:
         self.free = list(reversed(range(slots)))
-        self._period_tokens = period_tokens
+        self._period_tokens, self._last_step_rows = period_tokens, 0
         self._epochs = np.full(slots, NO_EPOCH, np.int32)
         # Each slot's owner, by its number here, and its entry in `PlainTokens`.
         self._owner_numbers: dict[Peer, int] = {}
@@ -44,6 +48,8 @@ class SlotTable:
             self._stop_candidates[:, slot] = [*candidates, *[NO_TOKEN] * unused]
 
     def open_fast_path(self, seq: Sequence) -> None:
+        if self._last_step_rows < FEWEST_ROWS:
+            return
         length, group = len(seq.tokens), seq.group
         if length < group.fast_path_length and len(group.stop_checker.candidates) <= _MOST_STOP_CANDIDATES:
             self._most_counts[seq.slot] = min(group.fast_path_length - length, -length % self._period_tokens)
@@ -72,8 +78,9 @@ class SlotTable:
         self, row_slots: "array[int]", result: StepResult
     ) -> tuple[list[tuple[Peer, PlainTokens]], dict[int, list[int]]]:
         """Takes the tokens that have no scores and end nothing. Returns them by owner, and the other tokens by row."""
-        if not result.tokens:
-            return [], {}
+        self._last_step_rows = len(row_slots)
+        if len(row_slots) < FEWEST_ROWS or not result.tokens:
+            return [], self._tokens_by_row(row_slots, result)
         slots = np.array(row_slots, np.intp)
         epochs, gains, tokens = (np.frombuffer(one, np.int32) for one in (result.epochs, result.counts, result.tokens))
         ends, counts = gains.cumsum(), self._counts[slots]
@@ -88,6 +95,15 @@ class SlotTable:
         places = zip(other_rows.tolist(), ends[other_rows].tolist(), gains[other_rows].tolist(), strict=True)
         others = {row: tokens[end - gained : end].tolist() for row, end, gained in places}
         return list(self._by_owner(slots, last_tokens)), others
+
+    def _tokens_by_row(self, slots: "array[int]", result: StepResult) -> dict[int, list[int]]:
+        tokens, gains = codec.unpack(result.tokens).tolist(), codec.unpack(result.counts)
+        rows = enumerate(zip(slots, codec.unpack(result.epochs), gains, itertools.accumulate(gains), strict=True))
+        return {
+            row: tokens[end - gained : end]
+            for row, (slot, epoch, gained, end) in rows
+            if gained and epoch == self._epochs.item(slot)
+        }
 
     def _by_owner(self, slots: np.ndarray, tokens: np.ndarray) -> Iterator[tuple[Peer, PlainTokens]]:
         entries, owners = self._entries.take(slots, 0), self._owners[slots]

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from unittest import mock
 
 from octavo.protocol.messages.adapters import AdapterFetched, DropAdapter, FetchAdapter
 from octavo.protocol.messages.capacity import Capacity, CrossAttentionSpec, FullAttentionSpec, SlidingWindowSpec
@@ -11,6 +12,7 @@ from octavo.protocol.messages.sequences import FinishSequence
 from octavo.protocol.messages.steps import Join, Step, StepFailed
 from octavo.protocol.transport import codec
 from octavo.protocol.transport.sockets import Lost
+from octavo.scheduler.replica import slot_table
 from support.engine import CLIENT, Requests
 from support.fake_runner import FakeRunner, draw_token, state_after, token_logprob
 
@@ -198,6 +200,7 @@ def run_world(seed, with_windows, with_states=False):
     return run(World(seed, with_windows, with_states))
 
 
+@mock.patch.object(slot_table, "FEWEST_ROWS", 2)  # so that these small steps take the fast path and the slow by turns
 def run(world):
     actions = [world.arrive, world.interrupt, world.schedule, world.work, world.reply, world.kill]
     for action in world.random.choices(actions, [3, 1, 12, 12, 12, 0.15], k=300):
