@@ -18,8 +18,8 @@ from octavo.scheduler.sequence.sequence import SequenceGroup
 # Stages idle while the first step fills the pipeline and the last one drains it. So the prompts that are still to be
 # computed are spread over this many steps for each stage.
 _PREFILL_STEPS_PER_STAGE = 8
-# With less than this share of its budget, a step is bound by reading the weights.
-_SMALLEST_PREFILL_SHARE = 1 / 8
+# A small step is bound by reading the weights. So one full step's prompts take at most this many for each stage.
+_SMALLEST_STEPS_PER_STAGE = 2
 
 
 class PipelineScheduler(Scheduler):
@@ -78,7 +78,7 @@ class PipelineScheduler(Scheduler):
         tokens = sum(group.tokens_to_prefill for group in prefilling)
         if self.waiting:
             tokens += self.waiting.tokens * min(self.replica.free_slots, len(self.waiting)) // len(self.waiting)
-        smallest = max(int(capacity.step_tokens * _SMALLEST_PREFILL_SHARE), 1)
+        smallest = max(capacity.step_tokens // (_SMALLEST_STEPS_PER_STAGE * self._stages), 1)
         return max(tokens // (_PREFILL_STEPS_PER_STAGE * self._stages), smallest)
 
     def _broadcast(self, message: Message) -> None:
