@@ -128,6 +128,8 @@ class Run:
             pids = [self.ready_pid(one) for one in actors if one["role"] == role]
             if len(pids) > 1 and len(self.resident_bytes) % period == turn:
                 self.gateway_faults += role == "gateway" and all(pids)
+                if all(pids):  # clients take up to 0.2 s to connect to one that has just come back
+                    await asyncio.sleep(0.4)
                 return pids if all(pids) else []
         return await self.ready_workers()
 
